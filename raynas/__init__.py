@@ -1,0 +1,51 @@
+"""Neural architecture search and hyper-parameter tuning on Ray Tune."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from raynas.errors import InputError, SearchError
+    from raynas.results import Results
+    from raynas.search import Search
+    from raynas.spaces.decorator import space
+    from raynas.spaces.space import Space
+    from raynas.spaces.stage import Stage
+    from raynas.strategies.blind import Grid, Random
+    from raynas.strategies.nsga2 import NSGA2
+
+__all__ = [
+    "NSGA2",
+    "Grid",
+    "InputError",
+    "Random",
+    "Results",
+    "Search",
+    "SearchError",
+    "Space",
+    "Stage",
+    "space",
+]
+
+# Names load on first use: `raynas --help` stays quick, and scoring needs torch alone.
+_MODULES = {
+    "Grid": "strategies.blind",
+    "InputError": "errors",
+    "NSGA2": "strategies.nsga2",
+    "Random": "strategies.blind",
+    "Results": "results",
+    "Search": "search",
+    "SearchError": "errors",
+    "Space": "spaces.space",
+    "Stage": "spaces.stage",
+    "space": "spaces.decorator",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'raynas' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"raynas.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

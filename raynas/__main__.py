@@ -1,0 +1,3 @@
+from raynas.cli import main
+
+raise SystemExit(main())

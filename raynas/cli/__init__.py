@@ -1,0 +1,84 @@
+"""The command line. Each command's module is imported only when that command runs."""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from raynas.errors import InputError, SearchError
+
+
+def parser() -> argparse.ArgumentParser:
+    top = argparse.ArgumentParser(
+        prog="raynas",
+        description="Neural architecture search and hyper-parameter tuning on Ray Tune.",
+        epilog="Exit status: 0 done, 1 the run failed, 2 bad usage or input, 130 interrupted.",
+    )
+    top.add_argument("--version", action="store_true", help="print the version")
+    commands = top.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, job: str, *, config: bool = False) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=job, description=job, allow_abbrev=False)
+        if config:
+            sub.add_argument("config", metavar="CONFIG", help="a Python file that sets `search`")
+            sub.add_argument("--out", metavar="DIR", help="the run directory (runs/<config name>)")
+        return sub
+
+    search = command("search", "run a search, or go on with one", config=True)
+    search.add_argument("--address", metavar="ADDR", help="a running Ray to use")
+    search.add_argument("--inline", action="store_true", help="run in this process, without Ray")
+
+    command("check", "validate a config, try one candidate and estimate the time", config=True)
+    command("train", "train a config's super-net alone", config=True)
+
+    show = command("show", "print a run's front")
+    show.add_argument("run", metavar="RUN", help="a run directory")
+    show.add_argument("--json", action="store_true", help="print it as a list of rows")
+
+    export = command("export", "write one network of a run to a file, and verify it")
+    export.add_argument("run", metavar="RUN", help="a run directory; its config is run")
+    export.add_argument(
+        "-o", "--output", metavar="FILE", required=True, help="a .onnx, .pt2 or .pt file"
+    )
+    which = export.add_mutually_exclusive_group()
+    which.add_argument("--arch", metavar="TEXT", help="the network (default: the best)")
+    which.add_argument(
+        "--at-most", metavar="METRIC=X", action="append", help="the best within this limit"
+    )
+    export.add_argument("--config", metavar="FILE", help="for a run made by search.run()")
+
+    command("list", "list the built-in spaces, data sets, trials and strategies")
+    return top
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = parser().parse_args(argv)
+    if arguments.version:
+        from importlib.metadata import version
+
+        print(version("raynas"))
+        return 0
+    if arguments.command is None:
+        parser().print_help(sys.stderr)
+        return 2
+    try:
+        importlib.import_module(f"raynas.cli.{arguments.command}").main(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return _fail("interrupted. The same command goes on from what is recorded", 130)
+    except InputError as error:
+        return _fail(f"error: {error}", 2)
+    except SearchError as error:
+        return _fail(f"error: {error}", 1)
+    except BrokenPipeError:  # The reader, such as `head`, has all it wants.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        return _fail(f"error: {where}{error.strerror or error}", 1)
+    return 0
+
+
+def _fail(message: str, status: int) -> int:
+    print(f"raynas: {message}", file=sys.stderr)
+    return status

@@ -1,0 +1,28 @@
+"""What the commands that take a config share."""
+
+import argparse
+import contextlib
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+from raynas.config import Config
+from raynas.errors import InputError, SearchError
+from raynas.search import Search
+
+
+@contextlib.contextmanager
+def configured(arguments: argparse.Namespace) -> Iterator[tuple[Config, Search, Path]]:
+    """Load the config, and trace later errors back to its lines."""
+    config = Config.read(arguments.config)
+    search = config.load()
+    try:
+        # What the user's code prints is not a result.
+        with contextlib.redirect_stdout(sys.stderr):
+            yield config, search, Path(arguments.out or Path("runs", Path(arguments.config).stem))
+    except SearchError:
+        raise
+    except Exception as error:
+        if message := config.explain(error):
+            raise InputError(message) from error
+        raise

@@ -1,0 +1,55 @@
+"""`raynas export`"""
+
+import argparse
+import math
+import re
+from pathlib import Path
+
+from raynas.config import Config
+from raynas.errors import InputError, figure
+from raynas.results import Results
+
+_SCALES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9}
+
+
+def main(arguments: argparse.Namespace) -> None:
+    at_most = dict(map(limit, arguments.at_most or ()))
+    results = Results.load(arguments.run)
+    row = results.pick(at_most=at_most) if arguments.arch is None else None
+    from raynas import export
+
+    path = Path(arguments.output).expanduser()
+    export.check_path(path)
+    if arguments.config:
+        results = Results.load(arguments.run, search=Config.read(arguments.config).load())
+    space, evaluator = results._restored
+    arch = space.format(row or arguments.arch)
+    row = row or next((row for row in results.rows if row.get("arch") == arch), {})
+    notes = {"arch": arch, **evaluator.input_notes()}
+    example = evaluator.example(7)
+    forward, gap = export.export(evaluator.model(arch), example, path, notes)
+    costs = ", ".join(f"{name} {figure(value)}" for name, value in space.cost(arch).items())
+    print(f"Wrote {path}: {arch} ({costs})")
+    print(f"Its outputs are within {gap:.1g} of the network's. On the validation data it has:")
+    for name, value in evaluator.measure(forward).items():
+        recorded = f" (in the search: {row[name]:.4f})" if isinstance(row.get(name), float) else ""
+        print(f"  {name} {value:.4f}{recorded}")
+    shape = ", ".join(map(str, ["N", *example.shape[1:]]))
+    print(
+        f"It takes floats of shape ({shape})" + (f": {notes['input']}" if "input" in notes else "")
+    )
+
+
+def limit(text: str) -> tuple[str, float]:
+    """`macs=2500000`, also as `2.5e6`, `2.5M` or, as tables print it, `2,500,000`."""
+    name, _, number = (part.strip() for part in text.partition("="))
+    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", number):
+        number = number.replace(",", "")
+    scale = number[-1:].lower() if number[-1:].lower() in _SCALES else ""
+    try:
+        value = float(number[: len(number) - len(scale)]) * _SCALES[scale]
+    except ValueError:
+        value = math.nan
+    if not name or not math.isfinite(value):
+        raise InputError(f"--at-most: {text!r} is not of the form macs=2500000 or macs=2.5M")
+    return name, value

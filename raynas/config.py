@@ -1,0 +1,128 @@
+"""A config file: ordinary Python that leaves a `Search` in the variable `search`."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import contextvars
+import importlib.util
+import inspect
+import linecache
+import re
+import sys
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+from raynas.errors import InputError, suggestion
+
+if TYPE_CHECKING:
+    from raynas.search import Search
+
+MODULE = "__raynas_config__"
+
+loading = contextvars.ContextVar("loading", default=False)
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path
+    source: bytes
+    cwd: Path  # Relative paths in the config start here.
+
+    @classmethod
+    def read(cls, path: Path | str) -> Config:
+        file = Path(path).expanduser()
+        if file.is_dir():
+            raise InputError(f"{path} is a directory; give a config, which is a Python file")
+        if not file.exists():
+            siblings = [str(other) for other in file.parent.glob("*.py")]
+            raise InputError(f"{path} does not exist.{suggestion(str(path), siblings)}")
+        if file.suffix.lower() in (".yaml", ".yml", ".json", ".toml", ".ipynb"):
+            raise InputError(f"{path} is not Python; a config is a .py file that sets `search`")
+        return cls(file.resolve(), file.read_bytes(), Path.cwd())
+
+    def load(self) -> Search:
+        """Run the config, as `python config.py` would."""
+        from raynas.search import Search
+
+        module = sys.modules[MODULE] = ModuleType(MODULE)
+        module.__file__ = str(self.path)
+        if str(self.path.parent) not in sys.path:
+            sys.path.append(str(self.path.parent))  # Last, or a trials.py there would hide ours.
+        importlib.invalidate_caches()
+        argv, sys.argv = sys.argv, [str(self.path)]
+        token = loading.set(True)
+        try:
+            code = compile(self.source, self.path, "exec", dont_inherit=True)
+            # Tracebacks and fingerprints must see this text, whatever the file holds by now.
+            lines = importlib.util.decode_source(self.source).splitlines(keepends=True)
+            linecache.cache[str(self.path)] = (len(self.source), None, lines, str(self.path))
+            with contextlib.redirect_stdout(sys.stderr):
+                exec(code, vars(module))
+        except (Exception, SystemExit) as error:
+            raise InputError(self.explain(error) or f"{self.path.name}: {error}") from error
+        finally:
+            sys.argv = argv
+            loading.reset(token)
+        search = vars(module).get("search")
+        if not isinstance(search, Search):
+            others = [name for name, value in vars(module).items() if isinstance(value, Search)]
+            found = "has no variable `search`" if search is None else "has another kind of `search`"
+            fix = f"Rename `{others[0]}`" if others else "Write search = Search(...)"
+            raise InputError(f"{self.path.name} {found}. {fix} at its top level")
+        return search
+
+    def explain(self, error: BaseException) -> str | None:
+        """The error in one message that starts with its line, if it comes from the user's code."""
+        from raynas.fingerprint import is_users_file
+
+        if isinstance(error, SyntaxError):
+            where = f"{Path(error.filename or self.path).name}, line {error.lineno or 1}"
+            return f"{where}: SyntaxError: {error.msg}\n    {(error.text or '').strip()}".rstrip()
+        text = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        frames = traceback.extract_tb(error.__traceback__)
+        entry = max((i for i, f in enumerate(frames) if _is_ours(f.filename)), default=-1)
+        if isinstance(error, InputError) or loading.get():
+            entry = min((i for i, f in enumerate(frames) if _is_ours(f.filename)), default=-1)
+        theirs = [
+            f for f in frames[entry + 1 :] if f.filename[0] != "<" and is_users_file(f.filename)
+        ]
+        argument = getattr(error, "argument", None)
+        if misspelt := re.search(
+            r"(\w+)[\w.]*\(\) got an unexpected keyword argument '(\w+)'", text
+        ):
+            argument = misspelt[2]
+            text = _unknown_argument(misspelt[1], argument) or text
+        elif missing := re.search(
+            r"cannot import name '(\w+)' from '(raynas|trials|search\w+)'", text
+        ):
+            hint = suggestion(missing[1], sys.modules[missing[2]].__dict__.get("__all__", ()))
+            text = f"{missing[2]} has no {missing[1]!r}; `raynas list` shows what there is.{hint}"
+        if theirs and Path(theirs[-1].filename) != self.path:
+            return f"{Path(theirs[-1].filename).name}, line {theirs[-1].lineno}: {text}"
+        line = self._line(argument, theirs[-1].lineno if theirs else None)
+        return f"{self.path.name}, line {line}: {text}" if line else None
+
+    def _line(self, argument: str | None, call: int | None) -> int | None:
+        """Where that keyword is passed, in the call at the given line or else in any."""
+        for node in ast.walk(ast.parse(self.source)) if argument else ():
+            if isinstance(node, ast.Call) and call in (None, node.lineno):
+                for keyword in node.keywords:
+                    if keyword.arg == argument:
+                        return keyword.lineno
+        return call
+
+
+def _is_ours(file: str) -> bool:
+    return Path(file).is_relative_to(Path(__file__).parent)
+
+
+def _unknown_argument(function: str, argument: str) -> str | None:
+    called: Any = vars(sys.modules[MODULE]).get(function)
+    if not callable(called):
+        return None
+    hint = suggestion(argument, inspect.signature(called).parameters)
+    return f"{function} has no argument {argument!r}.{hint}"

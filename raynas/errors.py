@@ -1,0 +1,45 @@
+"""The two failures that raynas explains to its user, and wording that their messages share."""
+
+import difflib
+from collections.abc import Iterable
+from numbers import Integral, Real
+from typing import Any
+
+
+class InputError(ValueError):
+    """A config, argument or file is wrong. The command line exits with status 2."""
+
+    def __init__(self, message: str, *, argument: str | None = None) -> None:
+        super().__init__(message)
+        self.argument = argument  # Lets the command line point at the config's line.
+
+
+class SearchError(RuntimeError):
+    """A run failed or has no result to give. The command line exits with status 1."""
+
+
+def listing(items: Iterable[Any], most: int = 12) -> str:
+    names = [str(item) for item in items]
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence that offers the closest known name, or nothing if none is close."""
+    by_case = {str(other).lower(): other for other in known}
+    close = difflib.get_close_matches(str(name).lower(), by_case, n=1)
+    return f" Did you mean {by_case[close[0]]!r}?" if close else ""
+
+
+def figure(value: float) -> str:
+    """A number as people read it."""
+    if isinstance(value, Integral) or 1e4 <= abs(value) < 1e15:
+        return f"{value:,.0f}"
+    return f"{value:.4g}"
+
+
+def require_number(name: str, value: Any, least: float, *, whole: bool = False) -> None:
+    fits = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+    if not (fits and value >= least):
+        kind = "whole number" if whole else "number"
+        raise InputError(f"{name}: {value!r} is not a {kind} of {least} or more", argument=name)

@@ -1,0 +1,106 @@
+"""Writing one network to a file, which is kept only if it computes what the network does."""
+
+import contextlib
+import logging
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from raynas.errors import InputError, SearchError, listing
+from raynas.files import replacing
+
+Forward = Callable[[Tensor], Tensor]
+
+TOLERANCE = 1e-4  # Of the largest output, where that is above 1.
+
+
+def check_path(path: Path) -> None:
+    if path.suffix.lower() not in _WRITERS:
+        raise InputError(f"{path}: the name must end in one of {listing(_WRITERS)}")
+    if path.is_dir():
+        raise InputError(f"{path} is a directory")
+
+
+def export(
+    network: nn.Module, example: Tensor, path: Path, notes: Mapping[str, str]
+) -> tuple[Forward, float]:
+    """Return the file as a function, and its largest difference from the network."""
+    check_path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    example = example.contiguous()
+    with replacing(path) as draft, _quietly():
+        try:
+            # An example batch of one would be taken for a constant.
+            forward = _WRITERS[draft.suffix](network, example[:2].clone(), draft, notes)
+        except OSError:
+            raise
+        except Exception as error:
+            cause = str(error.__cause__ or error).strip().splitlines()[0]
+            raise SearchError(
+                f"torch cannot write this network as {path.suffix}: {cause}"
+            ) from error
+        gap = 0.0
+        for inputs in (example[:1], example):
+            with torch.no_grad():
+                expected = network(inputs)
+                difference = float((forward(inputs) - expected).abs().max())
+            if not difference <= TOLERANCE * max(1.0, float(expected.abs().max())):
+                raise SearchError(
+                    f"{path} was not written: at a batch of {len(inputs)}, its outputs differ "
+                    f"from the network's by {difference:.2g}"
+                )
+            gap = max(gap, difference)
+    return forward, gap
+
+
+def _onnx(network: nn.Module, example: Tensor, path: Path, notes: Mapping[str, str]) -> Forward:
+    import onnx
+    import onnxruntime
+
+    program = torch.onnx.export(
+        network,
+        (example,),
+        input_names=["input"],
+        output_names=["output"],
+        dynamic_shapes=({0: "batch"},),
+        verbose=False,
+    )
+    assert program is not None
+    model = program.model_proto
+    graph = model.graph
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
+        del part.metadata_props[:]  # They hold paths of this machine.
+    onnx.helper.set_model_props(model, dict(notes))
+    path.write_bytes(model.SerializeToString())
+    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+    return lambda x: torch.from_numpy(session.run(None, {"input": x.contiguous().numpy()})[0])
+
+
+def _program(network: nn.Module, example: Tensor, path: Path, notes: Mapping[str, str]) -> Forward:
+    batch = {0: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(network, (example,), dynamic_shapes=(batch,))
+    torch.export.save(program, path, extra_files=dict(notes))
+    return torch.export.load(path).module()
+
+
+def _script(network: nn.Module, example: Tensor, path: Path, notes: Mapping[str, str]) -> Forward:
+    torch.jit.save(torch.jit.trace(network, example), path, _extra_files=dict(notes))
+    loaded: Forward = torch.jit.load(path)
+    return loaded
+
+
+_WRITERS = {".onnx": _onnx, ".pt2": _program, ".pt": _script}
+
+
+@contextlib.contextmanager
+def _quietly() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)

@@ -1,0 +1,109 @@
+"""Objectives and limits: what makes one result better than another."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from raynas.errors import InputError, figure, listing, suggestion
+
+Row = dict[str, Any]
+
+RESERVED = ("arch", "status", "step", "error")
+_HIGHER_IS_BETTER = ("accuracy", "top5", "test_accuracy")
+_LOWER_IS_BETTER = ("loss", "macs", "params", "latency_ms", "seconds")
+
+
+@dataclass(frozen=True)
+class Goal:
+    maximize: Sequence[str] = ()
+    minimize: Sequence[str] = ()
+    at_most: Mapping[str, float] = field(default_factory=dict)
+    at_least: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def objectives(self) -> list[str]:
+        return [*self.maximize, *self.minimize]
+
+    @property
+    def limited(self) -> list[str]:
+        return list({**self.at_most, **self.at_least})
+
+    @property
+    def metrics(self) -> list[str]:
+        return list(dict.fromkeys(self.objectives + self.limited))
+
+    def losses(self, metrics: Mapping[str, Any]) -> tuple[float, ...]:
+        """The objectives, signed so that lower is better."""
+        return (*(-metrics[k] for k in self.maximize), *(metrics[k] for k in self.minimize))
+
+    def _misses(self, metrics: Mapping[str, Any]) -> Iterator[tuple[str, str, float]]:
+        for name, bound in self.at_most.items():
+            if metrics.get(name, bound) > bound:
+                yield name, "at most", bound
+        for name, bound in self.at_least.items():
+            if metrics.get(name, bound) < bound:
+                yield name, "at least", bound
+
+    def violation(self, metrics: Mapping[str, Any]) -> float:
+        """How far outside the limits, relative to each. Absent metrics break none."""
+        misses = self._misses(metrics)
+        return sum(abs(metrics[name] - bound) / (abs(bound) or 1) for name, _, bound in misses)
+
+    def broken(self, metrics: Mapping[str, Any]) -> str:
+        return " and ".join(
+            f"{name} {figure(metrics[name])} where {side} {figure(bound)} is asked"
+            for name, side, bound in self._misses(metrics)
+        )
+
+    def flaw(self, metrics: Mapping[str, Any]) -> str | None:
+        """Why these metrics cannot be judged, if they cannot."""
+        for name in self.metrics:
+            if name not in metrics:
+                hint = suggestion(name, metrics)
+                return f"the trial gave no {name!r}, only {listing(metrics)}.{hint}"
+            if metrics[name] is None:
+                return f"{name} is NaN, infinite or None"
+            if not isinstance(metrics[name], int | float):
+                return f"{name} is {metrics[name]!r}, which is not a number"
+        return None
+
+    def status(self, metrics: Mapping[str, Any], error: str | None) -> tuple[str, str | None]:
+        """A result's status, and its error if it has failed."""
+        if error := error or self.flaw(metrics):
+            return "failed", error
+        return "infeasible" if self.violation(metrics) else "ok", None
+
+    def target(self, values: Mapping[str, float], argument: str) -> "Goal":
+        """The limits that hold once each metric has reached its value."""
+        higher, lower = {}, {}
+        clues = [
+            (self.maximize, self.minimize),
+            (self.at_least, self.at_most),
+            (_HIGHER_IS_BETTER, _LOWER_IS_BETTER),
+        ]
+        for name, value in values.items():
+            rising = next(
+                (name in up for up, down in clues if (name in up) != (name in down)), None
+            )
+            if rising is None:
+                raise InputError(
+                    f"{argument}: cannot tell whether more or less {name!r} is better. Name it as "
+                    f"an objective or a limit too.{suggestion(name, self.metrics)}",
+                    argument=argument,
+                )
+            (higher if rising else lower)[name] = value
+        return Goal(at_most=lower, at_least=higher)
+
+    def met_by(self, metrics: Mapping[str, Any]) -> bool:
+        return self.status(metrics, None)[0] == "ok"
+
+    def front(self, rows: Sequence[Row]) -> list[Row]:
+        """The rows that no other dominates, best on the first objective first."""
+        losses = [self.losses(row) for row in rows]
+        if len(self.objectives) == 1 or not rows:
+            best = min(losses, default=None)
+            return [row for row, loss in zip(rows, losses, strict=True) if loss == best]
+        import moocore
+
+        kept = moocore.is_nondominated(losses, keep_weakly=True)
+        return sorted((row for row, keep in zip(rows, kept, strict=True) if keep), key=self.losses)

@@ -1,0 +1,183 @@
+"""The ledger stands between a strategy and the workers.
+
+It owns what every strategy would otherwise repeat: limits, duplicates, failed results, the stop
+rules and the journal. It is plain Python, and the same with or without Ray.
+"""
+
+import dataclasses
+import time
+from collections import deque
+from collections.abc import Iterable
+
+from raynas.attempt import Report
+from raynas.errors import InputError, SearchError, figure
+from raynas.goal import Row
+from raynas.journal import Event, Journal, row_of
+from raynas.plan import Plan
+from raynas.problem import Outcome
+from raynas.progress import say
+from raynas.spaces.space import Candidate
+
+HOPELESS = 10  # If so many trials fail before any works, the fault is not the candidates'.
+PATIENCE = 100  # After so many proposals in a row that are not admitted, chance makes one.
+
+
+class Ledger:
+    def __init__(self, plan: Plan, journal: Journal, reusable: bool) -> None:
+        """Check that the search can be run. `reusable`: the journal is of this space and trial."""
+        self.plan, self.goal, self._journal = plan, plan.goal, journal
+        history = journal.history
+        # Failures alone say more about a fault, since mended perhaps, than about candidates.
+        # If the fault was a misspelt metric, what they measured holds.
+        self._afresh = not history.has_scores and not (
+            reusable and any(row["status"] != "failed" for row in history.rows(self.goal))
+        )
+        self._recorded = [] if self._afresh else history.results
+        self._earlier = 0.0 if self._afresh else history.elapsed
+        self.problem = plan.problem(told=len(self._recorded))
+        self._strategy = plan.strategy(self.problem)
+        self.count = self.failures = self.pending = 0
+        self.best: Row | None = None
+        self._reached = self._spent = False
+        self._clock: float | None = None
+        self._queue: deque[Candidate] = deque()
+        self._refuse_unmeasured(self._recorded)
+        plan.example()
+
+    def open(self) -> None:
+        """Go through the recorded results, as if they had just come in."""
+        start = {"event": "start", "time": time.time(), "goal": dataclasses.asdict(self.goal)}
+        family = self.plan.space.family
+        start["in_arch"] = list(family.survey.choices) if family else []
+        discard = self._afresh and self._journal.history.results
+        self._journal.write(start | ({"afresh": True} if discard else {}))
+        for index, result in enumerate(self._recorded):
+            candidate = self.plan.space.candidate(result["choices"])
+            costs = self.problem.costs(candidate)
+            if not costs.items() <= result["metrics"].items():
+                self._journal.write({"event": "costs", "row": index, "metrics": costs})
+            self.problem.take(candidate)
+            self._learn(candidate, result)
+        self._queue.extend(self._admitted(self.plan.first))
+
+    def _refuse_unmeasured(self, results: list[Event]) -> None:
+        measured = {name for result in results for name in result["metrics"]}
+        if results and (flaw := self.goal.flaw(dict.fromkeys([*measured, *self.problem.known], 0))):
+            raise InputError(f"in the results so far, {flaw}")
+
+    def _admitted(self, first: Iterable[Candidate]) -> Iterable[Candidate]:
+        for candidate in first:
+            if self.problem.admits(candidate):
+                self.problem.take(candidate)
+                yield candidate
+            elif self.problem.violation(candidate):
+                broken = self.goal.broken(self.problem.costs(candidate))
+                say(f"warning: {candidate} is in `first`, but is left out: it has {broken}")
+
+    @property
+    def elapsed(self) -> float:
+        """Seconds of searching, earlier runs' included, from the first candidate handed out."""
+        return self._earlier + (time.monotonic() - self._clock if self._clock else 0)
+
+    @property
+    def wanted(self) -> float:
+        """How many more candidates may be handed out."""
+        if self._rule_met:
+            return 0
+        return (self.plan.samples or float("inf")) - self.count - self.pending
+
+    @property
+    def _rule_met(self) -> str | None:
+        search = self.plan.search
+        if self._reached:
+            values = ", ".join(f"{name} {figure(x)}" for name, x in (search.until or {}).items())
+            return f"it reached {values}"
+        if self.plan.samples is not None and self.count >= self.plan.samples:
+            return f"it reached samples={self.plan.samples}"
+        if search.seconds is not None and self.elapsed >= search.seconds:
+            return f"it ran for seconds={search.seconds:g}"
+        return None
+
+    @property
+    def reason(self) -> str | None:
+        """Why the search is over, once it is."""
+        if self.pending:
+            return None
+        if not self._rule_met and self._spent and not self._queue:
+            if self.problem.draw() is None:
+                return self.problem.why_exhausted()
+            return "the strategy has no more to propose"
+        return self._rule_met
+
+    def has_work(self) -> bool:
+        """Look ahead, so that a finished search starts no worker."""
+        if self.wanted > 0 and not self._queue and (candidate := self._propose()):
+            self._queue.append(candidate)
+        return self.wanted > 0 and bool(self._queue)
+
+    def ask(self, most: int = 1) -> list[Candidate]:
+        """Up to `most` candidates for one worker. On one worker, `most` never changes the order."""
+        self._clock = self._clock or time.monotonic()
+        if self.plan.search.until or self.count == self.failures:
+            most = 1  # Any result may be the last.
+        batch: list[Candidate] = []
+        while len(batch) < most and self.wanted > 0:
+            if batch and not self._strategy.can_run_ahead(self.pending):
+                break
+            candidate = self._queue.popleft() if self._queue else self._propose()
+            if candidate is None:
+                break
+            batch.append(candidate)
+            self.pending += 1
+        return batch
+
+    def _propose(self) -> Candidate | None:
+        if self._spent:
+            return None
+        for _ in range(PATIENCE):
+            candidate = self._strategy.ask()
+            if candidate is None or self.problem.admits(candidate):
+                break
+        else:
+            candidate = self.problem.draw()
+        if candidate is None:
+            self._spent = True
+        else:
+            self.problem.take(candidate)
+        return candidate
+
+    def give_back(self, candidates: list[Candidate]) -> None:
+        """Take back candidates that were not evaluated; they are handed out first."""
+        self.pending -= len(candidates)
+        self._queue.extendleft(reversed(candidates))
+
+    def tell(self, candidate: Candidate, report: Report, worker: int = 0) -> None:
+        result: Event = {"event": "result", "choices": candidate.values}
+        if candidate.arch is not None:
+            result["arch"] = candidate.arch
+        result["metrics"] = report.metrics | self.problem.costs(candidate)
+        if report.error:
+            result["error"] = report.error
+        self._journal.write(result | {"worker": worker, "elapsed": round(self.elapsed, 3)})
+        self.pending -= 1
+        self._learn(candidate, result)
+        if self.failures == self.count == HOPELESS:
+            error = row_of(self._journal.history.results[0], self.goal)["error"]
+            raise SearchError(f"the first {HOPELESS} trials all failed. The first: {error}")
+
+    def _learn(self, candidate: Candidate, result: Event) -> None:
+        row, metrics = row_of(result, self.goal), result["metrics"]
+        self.count += 1
+        if row["status"] == "failed":
+            self.failures += 1
+            outcome = Outcome(None, 0.0, metrics)
+        else:
+            outcome = Outcome(self.goal.losses(row), self.goal.violation(row), metrics)
+        if row["status"] == "ok":
+            self.best = min(self.best or row, row, key=self.goal.losses)
+            self._reached |= bool(self.plan.search.until) and self.plan.until.met_by(row)
+        self._spent = False  # What it has learned may give the strategy more to propose.
+        self._strategy.tell(candidate, outcome)
+
+    def close(self, reason: str) -> None:
+        self._journal.write({"event": "stop", "reason": reason, "elapsed": round(self.elapsed, 3)})

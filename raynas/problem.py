@@ -1,0 +1,156 @@
+"""The search as a strategy sees it: a space, what is known in advance, and what is still open."""
+
+import math
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from raynas.errors import InputError, figure
+from raynas.goal import Goal
+from raynas.plain import plain
+from raynas.spaces.choices import Choice, is_number
+from raynas.spaces.space import Candidate, Space
+
+Cost = Callable[[dict[str, Any]], float]
+
+DRAWS = 200  # So many fruitless draws in a row mean that chance will not do.
+MOST_LISTED = 100_000  # A space up to this size is then gone through.
+DESCENTS = 4
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """A result, in the terms that strategies share."""
+
+    losses: tuple[float, ...] | None  # One for each objective, lower is better. None: it failed.
+    violation: float  # Zero within the limits.
+    metrics: Mapping[str, Any]
+
+
+class Problem:
+    def __init__(self, space: Space, goal: Goal, costs: Mapping[str, Cost], seed: int) -> None:
+        self.space, self.goal, self.rng = space, goal, random.Random(seed)
+        self._functions = costs
+        self._counted = bool(space.family and (space.family.shape or _COUNTS & set(goal.metrics)))
+        self.known = list(dict.fromkeys([*(("macs", "params") if self._counted else ()), *costs]))
+        self._limited = [name for name in goal.limited if name in self.known]
+        self._taken: set[str] = set()
+        self._left: list[dict[str, Any]] | None = None  # Genes of what a listing found open.
+        self._spans: dict[str, tuple[float, float]] = {}
+
+    def costs(self, candidate: Candidate) -> dict[str, float]:
+        """The metrics that are known without a trial."""
+        if candidate.costs is None:
+            costs: dict[str, float] = {}
+            if self._counted:
+                costs |= self.space.cost(candidate.values)
+            for name, function in self._functions.items():
+                costs[name] = value = plain(function(candidate.config))
+                if not is_number(value):
+                    raise InputError(
+                        f"costs: {name} of {candidate} is {value}, not a finite number",
+                        argument="costs",
+                    )
+            candidate.costs = costs
+        return candidate.costs
+
+    def violation(self, candidate: Candidate) -> float:
+        """How far the known costs are outside the limits."""
+        if not self._limited:
+            return 0.0
+        costs = self.costs(candidate)
+        for name in self._limited:
+            low, high = self._spans.get(name, (math.inf, -math.inf))
+            self._spans[name] = min(low, costs[name]), max(high, costs[name])
+        return self.goal.violation(costs)
+
+    def admits(self, candidate: Candidate) -> bool:
+        """Whether it is worth proposing: new, and not ruled out by a known cost."""
+        return candidate.key not in self._taken and not self.violation(candidate)
+
+    def take(self, candidate: Candidate) -> None:
+        self._taken.add(candidate.key)
+
+    def point(self, candidate: Candidate) -> list[float]:
+        """A unit for each of the space's choices, NaN where the candidate does not read it."""
+        genes = candidate.genes
+        return [c.unit(genes[c.name]) if c.name in genes else math.nan for c in self.space.choices]
+
+    def at(self, point: Sequence[float]) -> Candidate:
+        """The candidate at a point of the unit cube. Chance decides where the point is NaN."""
+
+        def pick(choice: Choice) -> Any:
+            unit = point[self.space.places[choice.name]]
+            return choice.gene(self.rng.random() if math.isnan(unit) else min(max(unit, 0), 1))
+
+        return self.space.walk(pick)
+
+    def neighbour(self, candidate: Candidate) -> Candidate:
+        """The candidate with one of its choices changed."""
+        choices = [c for c in self.space.choices if c.name in candidate.genes and c.size != 1]
+        if not choices:
+            return self.space.sample(self.rng)
+        changed = self.rng.choice(choices)
+
+        def pick(choice: Choice) -> Any:
+            gene = candidate.genes.get(choice.name)
+            if gene is None or isinstance(gene, tuple):  # Newly read, or computed from others.
+                return choice.gene(self.rng.random())
+            return (
+                choice.gene(choice.nudge(choice.unit(gene), self.rng))
+                if choice is changed
+                else gene
+            )
+
+        return self.space.walk(pick)
+
+    def draw(self) -> Candidate | None:
+        """A random candidate that is admitted, or None if none is left to find."""
+        for _ in range(0 if self._left else DRAWS):
+            if self.admits(candidate := self.space.sample(self.rng)):
+                return candidate
+        if self._left is None and self.space.size <= MOST_LISTED + 2 * len(self._taken):
+            self._left = [c.genes for c in self.space.everything() if self.admits(c)]
+            self.rng.shuffle(self._left)
+        if self._left is None:
+            return self._descend()
+        while self._left:
+            if self.admits(candidate := self.space.from_genes(self._left.pop())):
+                return candidate
+        return None
+
+    def _descend(self) -> Candidate | None:
+        """Walk downhill towards the limits, in a space too large to go through."""
+        for _ in range(DESCENTS):
+            here = self.space.sample(self.rng)
+            distance, patience = self.violation(here), 200 + 20 * len(self.space.choices)
+            for _ in range(20 * patience):
+                step = self.neighbour(here)
+                if self.admits(step):
+                    return step
+                if (after := self.violation(step)) >= distance and (patience := patience - 1) < 0:
+                    break
+                if after <= distance:
+                    here, distance = step, after
+        return None
+
+    def why_exhausted(self) -> str:
+        within = " within the limits" if self._limited else ""
+        if self._left is None:
+            return f"no further candidate{within} was found"
+        return f"every candidate{within} has been evaluated"
+
+    def why_impossible(self) -> InputError:
+        """To be raised when not even one candidate was admitted."""
+        asked = [f"{name} at most {figure(x)}" for name, x in self.goal.at_most.items()]
+        asked += [f"{name} at least {figure(x)}" for name, x in self.goal.at_least.items()]
+        spans = [f"{name} {figure(a)} to {figure(b)}" for name, (a, b) in self._spans.items()]
+        where = "A search for one reached" if self._left is None else "The space has"
+        return InputError(
+            f"no candidate has {' and '.join(asked)}. {where} {', '.join(spans)}",
+            argument="at_most" if self.goal.at_most.keys() & self._limited else "at_least",
+        )
+
+
+_COUNTS = {"macs", "params"}

@@ -1,0 +1,149 @@
+"""A run's folder: its lock, its `run.json`, and the check that old scores still hold."""
+
+import contextlib
+import csv
+import importlib.metadata
+import json
+import platform
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from raynas.config import Config
+from raynas.errors import InputError
+from raynas.files import replacing
+from raynas.goal import Row
+
+FORMAT = 1
+PACKAGES = ("raynas", "ray", "torch", "numpy", "pymoo")
+
+Parts = Mapping[str, Mapping[str, str]]
+
+
+class RunDirectory:
+    def __init__(self, path: Path | str) -> None:
+        self.name = str(path)  # As the user wrote it, for messages.
+        self.path = Path(path).expanduser().absolute()
+        self.journal = self.path / "journal.jsonl"
+        self.config = self.path / "config.py"
+        self._about = self.path / "run.json"
+
+    def about(self) -> dict[str, Any]:
+        """What `run.json` holds."""
+        if not self._about.is_file():
+            raise InputError(f"{self.name} is not a run directory: it has no run.json")
+        try:
+            about: dict[str, Any] = json.loads(self._about.read_bytes())
+            newer = about["format"] > FORMAT
+            about["fingerprint"] = dict(about["fingerprint"]) if not newer else {}
+        except (ValueError, TypeError, KeyError) as error:
+            raise InputError(f"{self._about} is damaged: {error!r}") from None
+        if newer:
+            raise InputError(
+                f"{self.name} has format {about['format']}, and this raynas reads up to {FORMAT}. "
+                "Upgrade raynas to open it"
+            )
+        return about
+
+    @contextlib.contextmanager
+    def claimed(self, config: Config | None) -> Iterator[None]:
+        """Make the folder, and keep other processes out. The lock ends with this process."""
+        import filelock
+
+        if self.path.is_file():
+            raise InputError(f"{self.name} is a file, and a run needs a directory")
+        if self._about.exists():
+            self.about()
+        else:
+            self._spare_strangers(config)
+        self.path.mkdir(parents=True, exist_ok=True)
+        lock = filelock.FileLock(self.path / ".lock")
+        try:
+            lock.acquire(blocking=False)
+        except filelock.Timeout:
+            raise InputError(
+                f"another search is running in {self.name}. Wait for it, or give another --out"
+            ) from None
+        try:
+            yield
+        finally:
+            lock.release()
+
+    def _spare_strangers(self, config: Config | None) -> None:
+        for name in ("config.py", "results.csv", "front.csv"):
+            file = self.path / name
+            if file.exists() and not (config and config.path == file.resolve()):
+                raise InputError(
+                    f"{self.name} is not a run directory, and a run would overwrite its {name}. "
+                    "Give another --out"
+                )
+
+    def verify(self, fingerprint: Parts) -> None:
+        """Refuse a search whose scores would differ from the recorded ones."""
+        about = self.about()
+        for subject, parts in fingerprint.items():
+            old = about["fingerprint"].get(subject, {})
+            if parts == about.get("fingerprint_at_stop", {}).get(subject):
+                continue
+            changed = [name for name, value in parts.items() if old.get(name, value) != value]
+            if subject != "weights":  # The digest of trained weights joins the others later.
+                changed += sorted(parts.keys() ^ old.keys())
+            if changed or not old:
+                raise InputError(
+                    f"the {subject} has changed ({', '.join(changed[:5]) or 'its kind'}) since "
+                    f"{self.name} was made, so its scores would not hold. Undo the change, or "
+                    "give another --out",
+                    argument="space" if subject == "space" else "trial",
+                )
+
+    def matches(self, fingerprint: Parts) -> bool:
+        try:
+            self.verify(fingerprint)
+        except InputError:
+            return False
+        return True
+
+    def begin(self, fingerprint: Parts, seed: int, config: Config | None, keep: bool) -> None:
+        """Record what this run is made of. With `keep`, the recorded fingerprint stands."""
+        old = self.about() if self._about.exists() else {}
+        about = {"fingerprint": fingerprint} if not keep else dict(old)
+        versions = {name: importlib.metadata.version(name) for name in PACKAGES}
+        about |= {"format": FORMAT, "seed": seed}
+        about["versions"] = {"python": platform.python_version(), **versions}
+        is_copy = config is not None and config.path == self.config.resolve()
+        if config and is_copy and old.get("config"):
+            about["config"] = old["config"]
+        else:
+            about["config"] = config and {"path": str(config.path), "cwd": str(config.cwd)}
+        self._write(about)
+        if config and not is_copy:
+            with replacing(self.config) as draft:
+                draft.write_bytes(config.source)
+
+    def amend(self, section: str, fingerprint: Parts) -> None:
+        about = self.about()
+        for subject, parts in fingerprint.items():
+            about.setdefault(section, {}).setdefault(subject, {}).update(parts)
+        self._write(about)
+
+    def _write(self, about: Mapping[str, Any]) -> None:
+        with replacing(self._about) as draft:
+            draft.write_text(json.dumps(about, indent=2, sort_keys=True) + "\n")
+
+    def write_table(self, name: str, rows: Sequence[Row]) -> None:
+        columns = list({key: None for row in rows for key in row})
+        columns.sort(key=lambda key: (key == "error", key == "status"))
+        with (
+            replacing(self.path / name) as draft,
+            draft.open("w", -1, "utf-8", "replace", "") as file,
+        ):
+            writer = csv.writer(file)
+            writer.writerow(map(_cell, columns))
+            writer.writerows([_cell(row.get(key, "")) for key in columns] for row in rows)
+
+
+def _cell(value: Any) -> Any:
+    """Spreadsheets run text that starts like a formula; an apostrophe keeps it text."""
+    if isinstance(value, str):
+        return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
+    return json.dumps(value) if isinstance(value, list | dict) else value

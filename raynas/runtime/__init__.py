@@ -1,0 +1,1 @@
+"""The only part of raynas that uses Ray's runtime."""

@@ -1,0 +1,93 @@
+"""Getting the user's code and data into a worker, so that it acts as it does when run by hand."""
+
+import contextlib
+import dataclasses
+import importlib
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from ray import cloudpickle
+
+from raynas.config import MODULE, Config
+from raynas.errors import InputError
+from raynas.fingerprint import is_users_module
+from raynas.spaces.space import Space, as_space
+from raynas.trial import Evaluator, Job, as_trial
+
+_SETTINGS = (bool, int, float, str, Path, tuple, list, dict, set, type(None))
+
+
+@dataclass
+class Parcel:
+    """Plain data only, so that it opens before the user's modules can be imported."""
+
+    path: list[str]
+    cwd: str
+    pickled: bytes | None
+    config: Config | None
+    folder: Path
+    seed: int
+
+    def unpack(self, gpu: bool) -> tuple[Space, Evaluator]:
+        if home := os.environ.get("RAYNAS_HOME"):
+            os.environ["HOME"] = home
+        sys.path[:] = dict.fromkeys([*self.path, *sys.path])
+        if os.path.isdir(self.cwd):
+            os.chdir(self.cwd)
+        if self.pickled is None:
+            assert self.config is not None
+            search = self.config.load()
+            trial = as_trial(search.trial)
+            space = trial.fit(as_space(search.space))
+            return space, trial.prepare(Job(space, self.seed, self.folder, gpu))
+        space, evaluator, settings = cloudpickle.loads(self.pickled)
+        for name, values in settings.items():
+            vars(importlib.import_module(name)).update(values)
+        _make_importable(getattr(getattr(evaluator, "function", None), "__globals__", {}))
+        return space, evaluator
+
+
+def pack(job: Job, evaluator: Evaluator, config: Config | None) -> Parcel:
+    """Pickle once for all workers. Where that cannot be done, they run the config themselves."""
+    path = [os.path.abspath(entry) for entry in sys.path]
+    parcel = Parcel(path, os.getcwd(), None, config, job.folder, job.seed)
+    if config:
+        cloudpickle.register_pickle_by_value(sys.modules[MODULE])
+    try:
+        pickled = cloudpickle.dumps((job.space, evaluator, _settings(config) if config else {}))
+    except Exception as error:
+        if config:
+            return parcel
+        raise InputError(
+            f"the trial cannot be sent to workers: {error}. Make that object inside the trial, "
+            "or use `raynas search` or inline=True"
+        ) from error
+    return dataclasses.replace(parcel, pickled=pickled)
+
+
+def _settings(config: Config) -> dict[str, dict[str, Any]]:
+    """Plain globals of the modules beside the config, which the config may have changed."""
+    found = {}
+    for name, module in list(sys.modules.items()):
+        if not name.startswith("__") and isinstance(module, ModuleType) and is_users_module(name):
+            with contextlib.suppress(KeyError):
+                if Path(vars(module)["__file__"]).is_relative_to(config.path.parent):
+                    found[name] = {
+                        key: value
+                        for key, value in vars(module).items()
+                        if not key.startswith("__")
+                        and (isinstance(value, _SETTINGS) or hasattr(type(value), "__array__"))
+                    }
+    return found
+
+
+def _make_importable(namespace: dict[str, Any]) -> None:
+    """Let the trial pickle its own functions by name, as `multiprocessing` does."""
+    name = namespace.get("__name__")
+    if name in (MODULE, "__main__"):
+        module = sys.modules.setdefault(name, ModuleType(name))
+        vars(module).update({k: v for k, v in namespace.items() if not k.startswith("__")})

@@ -1,0 +1,152 @@
+"""`Search`: everything that a user says about a search."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raynas import config
+from raynas.errors import InputError, require_number
+from raynas.goal import RESERVED, Goal
+from raynas.plain import plain
+from raynas.spaces.choices import is_number
+from raynas.spaces.space import Arch, Space, as_space
+from raynas.strategies.strategy import Strategy
+from raynas.trial import Trial, as_trial
+
+if TYPE_CHECKING:
+    from raynas.results import Results
+
+
+@dataclass(frozen=True, eq=False)
+class Search:
+    """A space, a trial that scores its candidates, and what to look for.
+
+    The arguments are described in docs/search.md.
+    """
+
+    space: Space | Mapping[str, Any]
+    trial: Trial | Callable[[dict[str, Any]], Mapping[str, Any]]
+    _: KW_ONLY
+    strategy: Strategy | None = None
+    maximize: str | Sequence[str] = ()
+    minimize: str | Sequence[str] = ()
+    at_most: Mapping[str, float] | None = None
+    at_least: Mapping[str, float] | None = None
+    costs: Mapping[str, Callable[[dict[str, Any]], float]] | None = None
+    first: Sequence[Arch] = ()
+    samples: int | None = None
+    seconds: float | None = None
+    until: Mapping[str, float] | None = None
+    require: Mapping[str, float] | None = None
+    trial_seconds: float | None = None
+    seed: int = 0
+    workers: int | None = None
+    cpus: float | None = None
+    gpus: float | None = None
+
+    def __post_init__(self) -> None:
+        as_space(self.space)
+        as_trial(self.trial)
+        self._check_strategy()
+        require_number("seed", self.seed, 0, whole=True)
+        for name, least in _LEAST.items():
+            if (value := getattr(self, name)) is not None:
+                require_number(name, value, least, whole=isinstance(least, int))
+        if self.gpus and self.gpus > 1 and self.gpus % 1:
+            raise InputError("gpus: above 1, it must be a whole number", argument="gpus")
+        if not isinstance(self.costs or {}, Mapping) or not all(
+            map(callable, (self.costs or {}).values())
+        ):
+            raise InputError("costs: write {metric: function of a config}", argument="costs")
+        for name in ("until", "require"):
+            goal_of(self).target(bounds(name, getattr(self, name)), name)
+
+    def _check_strategy(self) -> None:
+        if self.strategy is None or isinstance(self.strategy, Strategy):
+            return
+        example = self.strategy.__name__ if isinstance(self.strategy, type) else "Random"
+        raise InputError(
+            f"strategy: {plain(self.strategy)} is not a strategy; make one, as in {example}(). "
+            "`raynas list` shows them",
+            argument="strategy",
+        )
+
+    def run(
+        self, out: Path | str | None = None, address: str | None = None, inline: bool = False
+    ) -> Results:
+        """Run the search, or go on with the one in `out` (default: `runs/<script name>`).
+
+        It joins the Ray at `address` or the one already started, and else starts its own.
+        `inline` runs trials in this process, without Ray.
+        """
+        from raynas.runner import run
+
+        if config.loading.get():
+            raise InputError(
+                "raynas runs a config's search itself. Remove search.run(), or put it under "
+                '`if __name__ == "__main__":`'
+            )
+        script = getattr(sys.modules["__main__"], "__file__", "search")
+        return run(self, out or Path("runs", Path(script).stem), address, inline)
+
+
+_LEAST = {
+    "samples": 1,
+    "workers": 1,
+    "seconds": 0.0,
+    "trial_seconds": 0.001,
+    "cpus": 0.001,
+    "gpus": 0.0,
+}
+
+
+def goal_of(search: Search) -> Goal:
+    goal = Goal(
+        _names("maximize", search.maximize),
+        _names("minimize", search.minimize),
+        bounds("at_most", search.at_most),
+        bounds("at_least", search.at_least),
+    )
+    if not goal.objectives:
+        raise InputError('name a metric to maximize or minimize, as in maximize="accuracy"')
+    for name in goal.metrics:
+        argument = argument_naming(goal, name)
+        if goal.objectives.count(name) > 1:
+            raise InputError(f"{name} is an objective twice", argument=argument)
+        if name in RESERVED:
+            raise InputError(
+                f"{name!r} is a key that every row may have; call the metric something else",
+                argument=argument,
+            )
+        if goal.at_least.get(name, -math.inf) > goal.at_most.get(name, math.inf):
+            raise InputError(f"{name}: at_least is above at_most", argument="at_least")
+    return goal
+
+
+def argument_naming(goal: Goal, metric: str) -> str | None:
+    return next((name for name, metrics in vars(goal).items() if metric in metrics), None)
+
+
+def _names(argument: str, value: Any) -> list[str]:
+    names = [value] if isinstance(value, str) else value or []
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise InputError(
+            f"{argument}: {value!r} is neither a metric's name nor a list of names",
+            argument=argument,
+        )
+    return list(names)
+
+
+def bounds(argument: str, value: Any) -> dict[str, float]:
+    given = plain(value or {})
+    if not isinstance(given, dict) or not all(map(is_number, given.values())):
+        raise InputError(
+            f'{argument}: {value!r} is not a dict of finite numbers, like {{"params": 150_000}}',
+            argument=argument,
+        )
+    return given

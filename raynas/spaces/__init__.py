@@ -1,0 +1,1 @@
+"""What can be searched: choices, the networks they describe, and those networks' costs."""

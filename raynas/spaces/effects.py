@@ -1,0 +1,45 @@
+"""Finding the choices that change nothing."""
+
+import random
+from collections.abc import Hashable, Mapping
+
+from raynas.fingerprint import digest
+from raynas.spaces.choices import Options
+from raynas.spaces.family import Family
+from raynas.spaces.tensors import outline, slots
+
+RANDOM_SETTINGS = 30  # A choice may matter only beside certain others.
+
+
+def idle_choices(family: Family) -> list[str]:
+    """The choices whose options all gave the same layers, in every network tried."""
+    choices, rng = family.survey.choices, random.Random(0)
+    settings = [dict.fromkeys(choices, 0) | genes for genes in family.survey.widening]
+    for _ in range(RANDOM_SETTINGS):
+        settings.append({name: rng.randrange(choice.size) for name, choice in choices.items()})
+    described: dict[Hashable, str] = {}
+
+    def layers(genes: Mapping[str, int]) -> tuple[str, ...]:
+        def decide(choice: Options) -> object:
+            return choice.options[genes[choice.name]]
+
+        found = []
+        for stage in family.stages(decide):
+            if stage.recipe not in described:
+                module = outline(stage)
+                shapes = [(path, slot.shape) for path, slot, _ in slots(module)]
+                parts = [
+                    (type(part), {k: v for k, v in vars(part).items() if not k.startswith("_")})
+                    for part in module.modules()
+                ]
+                described[stage.recipe] = digest([shapes, parts])
+            found.append(described[stage.recipe])
+        return tuple(found)
+
+    def matters(choice: Options) -> bool:
+        options = range(choice.size)
+        return any(
+            len({layers(genes | {choice.name: i}) for i in options}) > 1 for genes in settings
+        )
+
+    return [name for name, choice in choices.items() if choice.size > 1 and not matters(choice)]

@@ -1,0 +1,246 @@
+"""A generator of stages, and the exploration that finds its choices and shared tensors."""
+
+from __future__ import annotations
+
+import inspect
+import random
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from raynas.errors import InputError
+from raynas.plain import flatten
+from raynas.spaces.choices import Options, unknown_choice
+from raynas.spaces.stage import Stage
+from raynas.spaces.text_form import parse_text
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from raynas.spaces.counting import Counter
+    from raynas.spaces.tensors import Layout
+
+MOST_STAGES = 10_000
+RANDOM_WALKS = 200
+OF_DATA = ("shape", "classes")
+
+Decide = Callable[[Options], Any]  # Returns one of the choice's options.
+
+
+@dataclass
+class Survey:
+    """What walking a generator has shown."""
+
+    layout: Layout
+    choices: dict[str, Options] = field(default_factory=dict)
+    offered: dict[str, list[Any]] = field(default_factory=dict)  # As the generator lists them.
+    widening: list[dict[str, int]] = field(default_factory=list)  # Walks that showed something.
+    conditional: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    generator: Callable[..., Iterator[Stage]]
+    arguments: Mapping[str, Any]
+    parse: Callable[[str], Mapping[str, Any]] | None = None
+    format: Callable[[Mapping[str, Any]], str] | None = None
+    examples: Sequence[Mapping[str, Any] | str] = ()
+    masks: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    parent: Family | None = None  # The family that `masks` narrow.
+
+    @property
+    def name(self) -> str:
+        return self.generator.__name__
+
+    @cached_property
+    def _parameters(self) -> dict[str, inspect.Parameter]:
+        return dict(list(inspect.signature(self.generator).parameters.items())[1:])
+
+    def _missing(self) -> str | None:
+        """An argument that the generator needs and that data could give."""
+        for name in OF_DATA:
+            wanted = self._parameters.get(name)
+            if wanted and wanted.default is wanted.empty and name not in self.arguments:
+                return name
+        return None
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        """The generator's keyword arguments, its defaults included."""
+        if missing := self._missing():
+            raise self._lacks(missing)
+        unused = set(OF_DATA) - self._parameters.keys()
+        defaults = {k: p.default for k, p in self._parameters.items() if p.default is not p.empty}
+        return defaults | {k: value for k, value in self.arguments.items() if k not in unused}
+
+    def _lacks(self, name: str) -> InputError:
+        return InputError(
+            f"the space {self.name} needs `{name}`, and the trial has no data to take it from. "
+            f"Pass it, as in {self.name}(shape=(3, 32, 32), classes=10)",
+            argument="space",
+        )
+
+    @property
+    def shape(self) -> tuple[int, ...] | None:
+        return self.arguments.get("shape") or self._settings.get("shape")
+
+    def fitted(self, shape: tuple[int, ...], classes: int) -> Family:
+        """This family for data of that shape and number of classes."""
+        found = {"shape": shape, "classes": classes}
+        for name, value in found.items():
+            if self.arguments.get(name, value) != value:
+                raise InputError(
+                    f"the space has {name}={self.arguments[name]}, but the data has {value}. "
+                    f"Leave `{name}` out to take it from the data",
+                    argument="space",
+                )
+        if found.keys() <= self.arguments.keys():
+            return self
+        parent = self.parent and self.parent.fitted(shape, classes)
+        return replace(self, arguments={**self.arguments, **found}, parent=parent)
+
+    def narrowed(self, values: Mapping[str, Sequence[Any]]) -> Family:
+        family = replace(self, masks={**self.masks, **values}, parent=self.widest)
+        if self._missing() is None:  # Else the data has yet to give a shape.
+            self._check_masks(values)
+        return family
+
+    def _check_masks(self, masks: Mapping[str, Sequence[Any]]) -> None:
+        for name, values in masks.items():
+            if name not in self.survey.choices:
+                raise unknown_choice(name, list(self.survey.choices))
+            self.survey.choices[name].only(values)
+
+    @property
+    def widest(self) -> Family:
+        return self.parent or self
+
+    def stages(self, decide: Decide) -> Iterator[Stage]:
+        """One network's stages, made as they are read: a lambda then sees its loop's variables."""
+        survey = self.survey
+
+        def choose(name: str, options: Sequence[Any]) -> Any:
+            if name not in survey.choices:
+                raise InputError(
+                    f"the choice {name} was missed when the space {self.name} was explored. "
+                    "Show it a network that reads it, with @space(examples=[...])"
+                )
+            _same_options(name, options, survey.offered[name])
+            return decide(survey.choices[name])
+
+        return self._checked(choose)
+
+    def _checked(self, choose: Callable[[str, Sequence[Any]], Any]) -> Iterator[Stage]:
+        names: set[str] = set()
+        for stage in self.generator(choose, **self._settings):
+            if not isinstance(stage, Stage):
+                raise InputError(
+                    f"the space {self.name} yielded {type(stage).__name__}; "
+                    "yield Stage(name, callable, *arguments)"
+                )
+            if stage.name in names:
+                raise InputError(f"the stage name {stage.name!r} occurs twice in one network")
+            if len(names) == MOST_STAGES:
+                raise InputError(f"a network of {self.name} has over {MOST_STAGES:,} stages")
+            names.add(stage.name)
+            yield stage
+        if not names:
+            raise InputError(f"the space {self.name} yields no stage", argument="space")
+
+    def build(self, decide: Decide) -> nn.Sequential:
+        from torch import nn
+
+        return nn.Sequential(OrderedDict((s.name, s.build()) for s in self.stages(decide)))
+
+    @cached_property
+    def counter(self) -> Counter:
+        from raynas.spaces.counting import Counter
+
+        if self.shape is None:
+            raise self._lacks("shape")
+        return Counter(self.shape)
+
+    @cached_property
+    def survey(self) -> Survey:
+        """Walk the extremes, then at random, then every neighbour of a walk that showed news.
+
+        Random walks alone miss the end of a long chain of `break`s.
+        """
+        from raynas.spaces.tensors import Layout
+
+        if self.parent:
+            self.parent._check_masks(self.masks)
+        survey, rng, read = Survey(Layout()), random.Random(0), set()
+        fertile: deque[dict[str, int]] = deque()
+
+        def walk(pick: Callable[[Options], int]) -> None:
+            genes: dict[str, int] = {}
+            known = len(survey.choices)
+
+            def choose(name: str, options: Sequence[Any]) -> Any:
+                if name not in survey.choices:
+                    self._admit(survey, name, options)
+                _same_options(name, options, survey.offered[name])
+                choice = survey.choices[name]
+                if name not in genes:
+                    genes[name] = pick(choice)
+                return choice.options[genes[name]]
+
+            grew = [survey.layout.add(_well_named(stage)) for stage in self._checked(choose)]
+            read.add(frozenset(genes))
+            if any(grew) or len(survey.choices) > known:
+                fertile.append(genes)
+                survey.widening.append(genes)
+
+        walk(lambda choice: 0)
+        walk(lambda choice: choice.size - 1)
+        for example in self.examples:
+            given = parse_text(example, self) if isinstance(example, str) else flatten(example)
+            walk(lambda choice, given=given: self._shown(choice, given))  # type: ignore[misc]
+        for _ in range(RANDOM_WALKS):
+            walk(lambda choice: rng.randrange(choice.size))
+        while fertile:
+            genes = fertile.popleft()
+            for name in genes:
+                for other in set(range(survey.choices[name].size)) - {genes[name]}:
+                    near = genes | {name: other}
+                    walk(lambda c, near=near: near.get(c.name, rng.randrange(c.size)))  # type: ignore[misc]
+        survey.conditional = len(read) > 1
+        return survey
+
+    def _admit(self, survey: Survey, name: str, options: Sequence[Any]) -> None:
+        if not isinstance(name, str) or isinstance(options, str | set | frozenset | Iterator):
+            raise InputError(f"choose takes a name and a list, not {name!r} and {options!r}")
+        survey.offered[name] = list(options)
+        choice = Options(name, options)
+        survey.choices[name] = choice.only(self.masks[name]) if name in self.masks else choice
+
+    def _shown(self, choice: Options, example: Mapping[str, Any]) -> int:
+        try:
+            return choice.match(example) or 0
+        except InputError:
+            if choice.name in self.masks:
+                return 0
+            raise
+
+
+def _same_options(name: str, options: Sequence[Any], first: list[Any]) -> None:
+    if list(options) != first and Options(name, options).labels != Options(name, first).labels:
+        raise InputError(
+            f"the options of {name} vary: {Options(name, first)} in one network, "
+            f"{Options(name, options)} in another. Give each list of options its own name"
+        )
+
+
+def _well_named(stage: Stage) -> Stage:
+    from torch import nn
+
+    name = stage.name
+    if not isinstance(name, str) or not name or "." in name or hasattr(nn.Sequential, name):
+        raise InputError(
+            f"{name!r} cannot name a stage: torch wants text without a dot that is not "
+            "already an attribute of nn.Sequential"
+        )
+    return stage

@@ -1,0 +1,286 @@
+"""`Space`: a family of networks, a Tune dict, or both; and the candidates in it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import itertools
+import math
+import random
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from raynas.errors import InputError, listing
+from raynas.fingerprint import digest
+from raynas.plain import flatten, plain
+from raynas.spaces.choices import Choice, Options, Pick, unknown_choice
+from raynas.spaces.family import Decide, Family
+from raynas.spaces.text_form import format_text, parse_text
+from raynas.spaces.tune_dict import Reading, first_of, leaves, tree_of, within
+
+if TYPE_CHECKING:
+    from torch import nn
+
+Arch = Mapping[str, Any] | str
+
+
+@dataclass(eq=False)
+class Candidate:
+    """One point of a space. It holds only the choices that were read."""
+
+    genes: dict[str, Any]
+    values: dict[str, Any]  # Flat and plain, as in a row.
+    config: dict[str, Any]  # Nested, as a trial receives it.
+    arch: str | None
+    costs: dict[str, float] | None = field(default=None, repr=False)
+
+    @cached_property
+    def key(self) -> str:
+        return repr(sorted(self.values.items()))
+
+    def __str__(self) -> str:
+        return format_text(self.values, None) if self.arch is None else self.arch
+
+
+class Space:
+    """Made by calling a function decorated with `@space`. Add a Tune dict with `|`."""
+
+    def __init__(self, family: Family | None = None, hyper: Mapping[str, Any] | None = None):
+        self.family, self.hyper = family, dict(hyper or {})
+        self._tree = {key: tree_of(item, str(key), str(key)) for key, item in self.hyper.items()}
+
+    def __repr__(self) -> str:
+        parts = []
+        if self.family:
+            arguments = ", ".join(f"{k}={v!r}" for k, v in self.family.arguments.items())
+            parts.append(f"{self.family.name}({arguments})")
+        return " | ".join(parts + ([f"{{{listing(self.hyper)}}}"] if self.hyper else [])) or "{}"
+
+    def __or__(self, other: Space | Mapping[str, Any]) -> Space:
+        other = as_space(other)
+        if self.family and other.family:
+            raise InputError("a space has one network; `|` adds a dict of Tune parameters to it")
+        return Space(self.family or other.family, self.hyper | other.hyper)
+
+    def __ror__(self, other: Mapping[str, Any]) -> Space:
+        return as_space(other) | self
+
+    @property
+    def params(self) -> dict[str, Any]:
+        """The Tune parameter space, for a plain `tune.Tuner`."""
+        from ray import tune
+
+        network = self.family.survey.choices if self.family else {}
+        return {name: tune.choice(choice.options) for name, choice in network.items()} | self.hyper
+
+    def build(self, arch: Arch) -> nn.Module:
+        """The network, with fresh weights."""
+        return self.network.build(self._decide(arch))
+
+    def cost(self, arch: Arch) -> dict[str, int]:
+        """Multiply-adds for one input, and the number of parameters."""
+        return self.network.counter.count(self.network.stages(self._decide(arch)))
+
+    def parse(self, text: str) -> dict[str, Any]:
+        """The choices that a text form names."""
+        return self._part(text).config
+
+    def format(self, arch: Arch) -> str:
+        """The text form: the published one where there is one, else `name=value,...`."""
+        return str(self._part(arch))
+
+    def only(self, **options: Sequence[Any]) -> Space:
+        """A smaller space whose networks still fit the same super-net."""
+        masks, hyper = {}, dict(self.hyper)
+        for name, values in options.items():
+            values = values if isinstance(values, list | tuple | range) else [values]
+            choice = self._tree.get(name)
+            if type(choice) is Options:
+                from ray import tune
+
+                hyper[name] = tune.choice(choice.only(values).options)
+            elif name in hyper:
+                raise InputError(f"{name} is not a list of options; replace it with `| {{...}}`")
+            else:
+                masks[name] = values
+        if masks and self.family is None:
+            self._refuse_unknown(masks)
+        return Space(self.network.narrowed(masks) if masks else self.family, hyper)
+
+    # The rest serves strategies and trials.
+
+    @property
+    def network(self) -> Family:
+        if self.family is None:
+            raise InputError("this space has no network, only a Tune dict", argument="space")
+        return self.family
+
+    @cached_property
+    def choices(self) -> list[Choice]:
+        """Every choice that some candidate reads."""
+        hyper = [leaf for _, leaf in leaves(self._tree) if isinstance(leaf, Choice)]
+        if self.family is None:
+            return hyper
+        for name in self.family.widest.survey.choices.keys() & self.hyper.keys():
+            raise InputError(
+                f"{name} is a choice of the network and a key of the dict; "
+                f"to narrow the choice, use .only({name}=[...])",
+                argument="space",
+            )
+        return [*self.family.survey.choices.values(), *hyper]
+
+    @cached_property
+    def places(self) -> dict[str, int]:
+        return {choice.name: place for place, choice in enumerate(self.choices)}
+
+    def walk(self, pick: Pick) -> Candidate:
+        """The candidate that results when `pick` decides each choice as it is read."""
+        reading = Reading(pick)
+        config, arch = {}, None
+        if self.family:
+
+            def decide(choice: Options) -> Any:
+                config[choice.name] = option = reading.option(choice)
+                return option
+
+            for _ in self.family.stages(decide):
+                pass
+            arch = format_text(reading.values, self.family)
+        if self._tree:
+            config = reading.finish(config | reading.read(self._tree))
+        return Candidate(reading.genes, reading.values, config, arch)
+
+    def sample(self, rng: random.Random) -> Candidate:
+        return self.walk(lambda choice: choice.gene(rng.random()))
+
+    def from_genes(self, genes: Mapping[str, Any]) -> Candidate:
+        return self.walk(lambda choice: genes[choice.name])
+
+    def candidate(self, given: Arch, rng: random.Random | None = None) -> Candidate:
+        """The candidate that a dict, row or text form names. `rng` decides what it leaves open."""
+        values = self._values(given)
+        if rng is None:
+            return self.walk(functools.partial(_required, values))
+        if "status" not in values:  # A row has metrics beside its choices.
+            self._refuse_unknown(values if isinstance(given, str) else flatten(given))
+        return self.walk(lambda choice: first_of(choice.match(values), choice.gene(rng.random())))
+
+    def everything(self) -> Iterator[Candidate]:
+        """Each candidate of a finite space, in the order written."""
+        path: list[int] = []
+        sizes: list[int] = []
+
+        def pick(choice: Choice) -> Any:
+            sizes.append(choice.size or 1)
+            if len(path) < len(sizes):
+                path.append(0)
+            return choice.nth(path[len(sizes) - 1])
+
+        while True:
+            sizes.clear()
+            yield self.walk(pick)
+            while path and path[-1] + 1 == sizes[len(path) - 1]:
+                path.pop()
+            if not path:
+                return
+            path[-1] += 1
+
+    @cached_property
+    def size(self) -> float:
+        """The number of candidates. For a large conditional space it is Knuth's estimate."""
+        sizes = {choice.name: choice.size or 0 for choice in self.choices}
+        if not all(sizes.values()):
+            return math.inf
+        rng = random.Random(0)
+        products = [math.prod(map(sizes.__getitem__, self.sample(rng).genes)) for _ in range(200)]
+        if not self.conditional:
+            return products[0]
+        if max(products) <= 20_000:
+            counted = sum(1 for _ in itertools.islice(self.everything(), 20_001))
+            if counted <= 20_000:
+                return counted
+        return max(20_001, sum(products) // len(products))
+
+    @cached_property
+    def conditional(self) -> bool:
+        """Whether some choices are read only by some candidates."""
+        in_network = self.family is not None and self.family.survey.conditional
+        return in_network or any(choice.name != choice.key for choice in self.choices)
+
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        """What must stay the same for recorded scores to hold, part by part."""
+        parts = {}
+        if self.family:
+            survey = self.family.survey
+            parts = {name: digest(choice.labels) for name, choice in survey.choices.items()}
+            shapes = {name: slot.shape for name, slot in survey.layout.slots.items()}
+            parts |= {"its tensors": digest(shapes), "its code": digest(self.family.generator)}
+            parts["its arguments"] = digest(dict(self.family.arguments))
+        for key, leaf in leaves(self._tree):
+            fields = {k: v for k, v in vars(leaf).items() if k in _DEFINING}
+            parts[key] = digest([parts.get(key), fields])  # Branches may share a key.
+        return parts
+
+    def _values(self, given: Arch) -> dict[str, Any]:
+        if isinstance(given, str):
+            values = parse_text(given, self.family)
+            self._refuse_unknown(values)
+            return values
+        if not isinstance(given, Mapping):
+            raise InputError(f"{given!r} is neither a dict of choices nor a text form in quotes")
+        return _given(given)
+
+    def _decide(self, arch: Arch) -> Decide:
+        values = self._values(arch)
+        return lambda choice: choice.options[_required(values, choice)]
+
+    def _part(self, arch: Arch) -> Candidate:
+        """What a text form covers: the network alone, if there is one."""
+        if self.family and self.hyper:
+            return Space(self.family).candidate(arch)
+        return self.candidate(arch)
+
+    def _refuse_unknown(self, values: Mapping[str, Any]) -> None:
+        for name in values.keys() - self._keys:
+            if not any(within(name, key) or within(key, name) for key in self._keys):
+                raise unknown_choice(name, [choice.key for choice in self.choices])
+
+    @cached_property
+    def _keys(self) -> set[str]:
+        network = self.family.widest.survey.choices if self.family else {}
+        return {*network, *(key for key, _ in leaves(self._tree))}
+
+
+_DEFINING = ("value", "options", "low", "high", "step", "log", "normal", "function")
+
+
+def _given(values: Mapping[str, Any]) -> dict[str, Any]:
+    """A dict's values under their flat keys: containers whole, and item by item."""
+    flat = {str(key): value for key, value in values.items()}
+    for key, value in list(flat.items()):
+        if isinstance(value, Mapping | list | tuple):
+            items = value.items() if isinstance(value, Mapping) else enumerate(value)
+            flat |= _given({f"{key}/{name}": item for name, item in items})
+    return flat
+
+
+def _required(values: Mapping[str, Any], choice: Choice) -> Any:
+    gene = choice.match(values)
+    if gene is None:
+        raise InputError(f"{choice.key} is missing; it is one of {choice}")
+    return gene
+
+
+def as_space(value: Any) -> Space:
+    if isinstance(value, Space):
+        return value
+    if isinstance(value, Mapping):
+        return Space(hyper=value)
+    hint = f"; call it, as in {value.__name__}()" if inspect.isfunction(value) else ""
+    raise InputError(
+        f"space: {plain(value)} is neither a Space nor a dict of Tune parameters{hint}",
+        argument="space",
+    )

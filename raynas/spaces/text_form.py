@@ -1,0 +1,42 @@
+"""Candidates as text: a family's published form, or `name=value,...`."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+from raynas.errors import InputError
+from raynas.plain import to_text
+
+if TYPE_CHECKING:
+    from raynas.spaces.family import Family
+
+MOST_CHARACTERS = 100_000
+
+# A separator counts only before the next `name=`, as values such as [3,5] hold commas too.
+_SEPARATOR = re.compile(r"[,;\n](?=[^,;\n=()\[\]]+=)")
+
+
+def parse_text(text: str, family: Family | None) -> dict[str, Any]:
+    """The values that a text names. They are checked against the choices later."""
+    if len(text) > MOST_CHARACTERS:
+        raise InputError(f"a text form has at most {MOST_CHARACTERS:,} characters")
+    text = text.strip()
+    if family and family.parse:
+        return dict(family.parse(text))
+    values: dict[str, Any] = {}
+    for pair in _SEPARATOR.split(text) if text else ():
+        name, equals, value = (part.strip(" \t\r\n,;") for part in pair.partition("="))
+        if not equals:
+            raise InputError(f"{pair[:60]!r} is not of the form name=value,name=value")
+        if name in values:
+            raise InputError(f"{name} is given twice")
+        values[name] = value
+    return values
+
+
+def format_text(values: Mapping[str, Any], family: Family | None) -> str:
+    if family and family.format:
+        return family.format(values)
+    return ",".join(f"{name}={to_text(value)}" for name, value in values.items())

@@ -1,0 +1,41 @@
+"""The strategies that never look at a result."""
+
+from dataclasses import dataclass
+
+from raynas.errors import InputError
+from raynas.problem import Problem
+from raynas.spaces.space import Candidate
+from raynas.strategies.strategy import Strategy
+
+
+@dataclass
+class Random(Strategy):
+    """Draws each choice from its own distribution, and never the same candidate twice."""
+
+    def ask(self) -> Candidate | None:
+        return self.problem.draw()
+
+    def can_run_ahead(self, pending: int) -> bool:
+        return True
+
+
+@dataclass
+class Grid(Strategy):
+    """Visits every candidate of a finite space, in the order written."""
+
+    def start(self, problem: Problem) -> None:
+        super().start(problem)
+        for choice in problem.space.choices:
+            if choice.size is None:
+                raise InputError(
+                    f"Grid needs a finite space, and {choice.key} is continuous ({choice}). "
+                    "List its values with tune.choice, or use Random() or NSGA2()",
+                    argument="strategy",
+                )
+        self._rest = filter(problem.admits, problem.space.everything())
+
+    def ask(self) -> Candidate | None:
+        return next(self._rest, None)
+
+    def can_run_ahead(self, pending: int) -> bool:
+        return True

@@ -1,0 +1,5 @@
+"""Published families of networks."""
+
+from searchspaces.nas_bench_macro import macro
+
+__all__ = ["macro"]

@@ -1,0 +1,74 @@
+"""Running any network of a family on views of one dict of tensors."""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raynas.spaces.family import Decide, Family
+from raynas.spaces.stage import Stage
+from raynas.spaces.tensors import Slot, part_of, slots
+from trials.split import laid_out
+
+MOST_MODULES = 512
+
+
+def device_for(gpu: bool) -> torch.device:
+    return torch.device("cuda" if gpu and torch.cuda.is_available() else "cpu")
+
+
+def initial_weights(family: Family) -> dict[str, Tensor]:
+    """Each tensor as its own layer starts it, in the network where that layer is largest."""
+    survey = family.survey
+    found: dict[str, Tensor] = {}
+    built = set()
+    for genes in survey.widening:
+        for stage in family.stages(lambda c, genes=genes: c.options[genes[c.name]]):  # type: ignore[misc]
+            if (stage.name, stage.recipe) not in built:
+                built.add((stage.name, stage.recipe))
+                for path, _, tensor in slots(stage.build()):
+                    name = f"{stage.name}.{path}"
+                    if name not in found or tensor.numel() > found[name].numel():
+                        found[name] = tensor.detach().clone()
+    for name, slot in survey.layout.slots.items():
+        if found[name].shape != slot.shape:  # No network has it at its largest on every axis.
+            values = found[name].flatten()
+            found[name] = values[torch.randint(len(values), slot.shape)]
+    return found
+
+
+class SharedWeights:
+    """Gradients and batch-norm updates of a network land in the shared tensors."""
+
+    def __init__(self, family: Family, weights: dict[str, Tensor], device: torch.device) -> None:
+        self.family, self.device = family, device
+        self.tensors = {name: laid_out(tensor.to(device)) for name, tensor in weights.items()}
+        self.parameters = {
+            name: self.tensors[name].requires_grad_()
+            for name, slot in family.survey.layout.slots.items()
+            if slot.is_trained
+        }
+        self._modules: OrderedDict[Hashable, tuple[nn.Module, dict[str, Slot]]] = OrderedDict()
+
+    def forward(self, decide: Decide, x: Any) -> Any:
+        for stage in self.family.stages(decide):
+            module, parts = self._module(stage)
+            views = {
+                p: part_of(self.tensors, f"{stage.name}.{p}", slot) for p, slot in parts.items()
+            }
+            x = torch.func.functional_call(module, views, (x,))
+        return x
+
+    def _module(self, stage: Stage) -> tuple[nn.Module, dict[str, Slot]]:
+        recipe = stage.recipe
+        if recipe not in self._modules:
+            # Whether it was cached must not show in the random numbers of a resumed training.
+            with torch.random.fork_rng(devices=[]):
+                module = stage.build().to(self.device).train()
+            self._modules[recipe] = module, {path: slot for path, slot, _ in slots(module)}
+            if len(self._modules) > MOST_MODULES:
+                self._modules.popitem(last=False)
+        self._modules.move_to_end(recipe)
+        return self._modules[recipe]

@@ -1,0 +1,209 @@
+"""`Supernet`: training one set of weights for every network of a space."""
+
+import math
+import random
+import shutil
+import time
+from collections.abc import Iterator
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from raynas.errors import InputError, SearchError, require_number
+from raynas.files import replacing
+from raynas.fingerprint import digest
+from raynas.progress import Bar, duration, say
+from raynas.spaces.choices import Options
+from raynas.spaces.family import Family
+from raynas.spaces.space import Space
+from raynas.trial import Job
+from trials.data import Data, shuffled
+from trials.shared_weights import SharedWeights, device_for, initial_weights
+from trials.split import seeded
+from trials.weight_files import read_notes, read_weights, write_weights
+
+FILE = "supernet.safetensors"
+WARM_UP = 0.03  # The share of all steps over which the learning rate rises.
+MOMENTUM = 0.9
+CLIP = 5.0
+_VELOCITY = "momentum/"
+
+
+@dataclass(frozen=True)
+class Supernet:
+    """Shared weights, trained on one uniformly drawn network a step (Guo et al., 2020).
+
+    It uses SGD with Nesterov momentum and a cosine schedule. `seed` defaults to the search's.
+    """
+
+    epochs: int
+    _: KW_ONLY
+    method: str | None = None
+    batch: int = 64
+    lr: float = 0.1
+    weight_decay: float = 5e-5
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        require_number("epochs", self.epochs, 0, whole=True)
+        require_number("batch", self.batch, 2, whole=True)
+        require_number("lr", self.lr, 0)
+        require_number("weight_decay", self.weight_decay, 0)
+        if self.seed is not None:
+            require_number("seed", self.seed, 0, whole=True)
+        if self.method not in (None, "uniform"):
+            raise InputError(f"method: {self.method!r} is not one of uniform", argument="method")
+
+
+class Training:
+    """A recipe applied to one space and data set."""
+
+    def __init__(self, recipe: Supernet, data: Data, job: Job) -> None:
+        self.recipe, self.data, self.job = recipe, data, job
+        self.family: Family = job.space.network
+        self.seed = int(job.seed if recipe.seed is None else recipe.seed)
+        self.path = job.folder / FILE
+        self.steps = max(1, len(data.train) // recipe.batch)  # In one epoch.
+
+    @property
+    def settings(self) -> dict[str, str]:
+        numbers = ("epochs", "batch", "lr", "weight_decay")
+        settings = {name: f"{getattr(self.recipe, name):g}" for name in numbers}
+        return settings | {"method": self.recipe.method or "uniform", "seed": str(self.seed)}
+
+    @property
+    def identity(self) -> str:
+        data = [self.data.identity[part] for part in ("training examples", "loss")]
+        return digest([self.settings, Space(self.family).identity, data])
+
+    def find(self) -> Path | None:
+        """Finished weights of this very training, in this run or one beside it."""
+        identity, folder = self.identity, self.job.folder
+        beside = sorted(folder.parent.glob("*/supernet*.safetensors"))
+        for path in (self.path, *beside):
+            notes = read_notes(path)
+            if notes.get("identity") == identity and notes.get("epochs") == str(self.recipe.epochs):
+                return path
+        return None
+
+    def ensure(self) -> Path:
+        """Leave the finished weights in the run directory, training them only if need be."""
+        found = self.find()
+        if found == self.path:
+            say(f"Using the super-net in {found}")
+            return found
+        if other := read_notes(self.path).get("identity"):  # It may have taken days.
+            kept = self.path.replace(self.path.with_name(f"supernet-{digest(other)}.safetensors"))
+            say(f"The super-net of other settings that was here is now {kept}")
+        if found:
+            say(f"Using the super-net in {found}")
+            with replacing(self.path) as draft:
+                shutil.copyfile(found, draft)
+        else:
+            self._train()
+        return self.path
+
+    def rehearse(self) -> tuple[dict[str, Tensor], float]:
+        """Untrained weights, and the seconds that training would take, timed on a few steps."""
+        shared, optimizer = self._start()
+        times = []
+        for _ in self._epoch(shared, optimizer, 0):
+            times.append(time.perf_counter())
+            if len(times) > 40 or (len(times) > 5 and times[-1] - times[0] > 3):
+                break
+        times = times[len(times) // 2 - 1 :]  # The first steps build modules.
+        step = (times[-1] - times[0]) / max(len(times) - 1, 1)
+        weights = {name: tensor.detach().cpu() for name, tensor in shared.tensors.items()}
+        return weights, max(step, 1e-6) * self.steps * self.recipe.epochs
+
+    def _start(
+        self, saved: dict[str, Tensor] | None = None
+    ) -> tuple[SharedWeights, torch.optim.SGD]:
+        with seeded(self.seed):
+            weights = saved or initial_weights(self.family)
+        own = {name: weights[name] for name in self.family.survey.layout.slots}
+        shared = SharedWeights(self.family, own, device_for(self.job.gpu))
+        if not shared.parameters:
+            raise InputError("the space's networks have no weights to train", argument="space")
+        groups = [
+            {"params": [p for p in shared.parameters.values() if p.ndim > 1]},
+            {"params": [p for p in shared.parameters.values() if p.ndim <= 1], "weight_decay": 0},
+        ]
+        decay = self.recipe.weight_decay
+        optimizer = torch.optim.SGD(groups, 0, MOMENTUM, weight_decay=decay, nesterov=True)
+        for name, parameter in shared.parameters.items():
+            if (velocity := weights.get(_VELOCITY + name)) is not None:
+                state = torch.empty_like(parameter).copy_(velocity)
+                optimizer.state[parameter]["momentum_buffer"] = state
+        return shared, optimizer
+
+    def _train(self) -> None:
+        epochs, identity = self.recipe.epochs, self.identity
+        checkpoint = self.path.with_name(f"checkpoint-{identity}.safetensors")
+        done = int(read_notes(checkpoint).get("epochs", 0))
+        shared, optimizer = self._start(read_weights(checkpoint) if done else None)
+        going_on = f", going on after epoch {done}" if done else ""
+        say(f"Training the super-net for {epochs} epoch{'s' * (epochs != 1)}{going_on}")
+        started, loss = time.monotonic(), math.nan
+        with Bar("Training") as bar:
+            for epoch in range(done, epochs):
+                total = torch.zeros((), device=shared.device)
+                for step, last in enumerate(self._epoch(shared, optimizer, epoch), 1):
+                    total += last
+                    if step % 10 == 0 or step == self.steps:  # Reading it makes a GPU wait.
+                        loss = _finite(float(total) / step, epoch)
+                        share = (epoch + step / self.steps) / epochs
+                        bar.show(share, f"epoch {epoch + 1}/{epochs}", f"loss {loss:.3f}")
+                velocities = {
+                    _VELOCITY + name: optimizer.state[parameter]["momentum_buffer"]
+                    for name, parameter in shared.parameters.items()
+                    if parameter in optimizer.state
+                }
+                write_weights(checkpoint, shared.tensors | velocities, {"epochs": str(epoch + 1)})
+        write_weights(self.path, shared.tensors, {"identity": identity, "epochs": str(epochs)})
+        checkpoint.unlink(missing_ok=True)
+        if done < epochs:
+            say(f"Trained in {duration(time.monotonic() - started)}, to a loss of {loss:.3f}")
+
+    def _epoch(
+        self, shared: SharedWeights, optimizer: torch.optim.SGD, epoch: int
+    ) -> Iterator[Tensor]:
+        """Yield each step's loss. An epoch has its own seed, so a resumed training is the same."""
+        seed = int(digest([self.seed, epoch])[:8], 16)
+        rng, train = random.Random(seed), self.data.train.to(shared.device)
+        batches = shuffled(len(train), seed).tensor_split(self.steps)
+        with seeded(seed):
+            if shared.device.type == "cuda":
+                torch.cuda.manual_seed(seed)
+            for step, (inputs, targets) in enumerate(train.batches(batches, shared.device)):
+                for group in optimizer.param_groups:
+                    group["lr"] = self._rate(epoch * self.steps + step)
+                drawn: dict[str, object] = {}
+
+                def draw(choice: Options, drawn: dict[str, object] = drawn) -> object:
+                    return drawn.setdefault(choice.name, rng.choice(choice.options))
+
+                outputs = shared.forward(draw, inputs)
+                loss = self.data.loss(self.data.checked(outputs), targets)
+                # Tensors that this network does not use get no gradient, and so no decay.
+                optimizer.zero_grad()
+                if loss.requires_grad:
+                    loss.backward()
+                    torch.nn.utils.clip_grad_norm_(shared.parameters.values(), CLIP)
+                    optimizer.step()
+                yield loss.detach()
+
+    def _rate(self, step: int) -> float:
+        share = (step + 0.5) / (self.steps * max(self.recipe.epochs, 1))
+        return self.recipe.lr * min(share / WARM_UP, 1) * (1 + math.cos(math.pi * share)) / 2
+
+
+def _finite(loss: float, epoch: int) -> float:
+    if not math.isfinite(loss):
+        raise SearchError(
+            f"the super-net diverged in epoch {epoch + 1}: its loss is {loss}. Lower `lr`, and "
+            "check that the inputs are normalised"
+        )
+    return loss

@@ -1,0 +1,59 @@
+"""Files of tensors. Reading one never runs code."""
+
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from raynas.errors import InputError
+from raynas.files import replacing
+
+
+def read_weights(path: Path) -> dict[str, Tensor]:
+    """A `.safetensors` file, or a dict of tensors that `torch.save` wrote."""
+    import safetensors.torch
+
+    if not path.is_file():
+        raise InputError(f"weights: there is no file {path}", argument="weights")
+    try:
+        if path.suffix.lower() == ".safetensors":
+            # Not mapped: the file may be replaced while the tensors are in use.
+            return safetensors.torch.load(path.read_bytes())
+        loaded = torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise InputError(
+            f"{path} is not a file of plain tensors. Save a state_dict(), not the model",
+            argument="weights",
+        ) from None
+    except (safetensors.SafetensorError, RuntimeError, EOFError, LookupError, ValueError) as error:
+        raise InputError(
+            f"{path} is not a whole weights file: {error}", argument="weights"
+        ) from None
+    return as_weights(loaded, str(path))
+
+
+def as_weights(given: object, source: str) -> dict[str, Tensor]:
+    if not isinstance(given, Mapping) or not all(isinstance(x, Tensor) for x in given.values()):
+        raise InputError(f"{source} is not a dict of tensors", argument="weights")
+    return {name: tensor.detach().cpu() for name, tensor in given.items()}
+
+
+def read_notes(path: Path) -> dict[str, str]:
+    """The text beside the tensors; none if the file is missing or damaged."""
+    import safetensors
+
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            return file.metadata() or {}
+    except (OSError, safetensors.SafetensorError):
+        return {}
+
+
+def write_weights(path: Path, tensors: Mapping[str, Tensor], notes: dict[str, str]) -> None:
+    import safetensors.torch
+
+    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+    with replacing(path) as draft:
+        draft.write_bytes(safetensors.torch.save(plain, notes))
