@@ -75,7 +75,8 @@ class Goal:
 
     def target(self, values: Mapping[str, float], argument: str) -> "Goal":
         """The limits that hold once each metric has reached its value."""
-        higher, lower = {}, {}
+        higher: dict[str, float] = {}
+        lower: dict[str, float] = {}
         clues = [
             (self.maximize, self.minimize),
             (self.at_least, self.at_most),

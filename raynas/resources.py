@@ -28,9 +28,9 @@ def divide(search: Search, cpus: float, gpus: float) -> Resources:
     """Fill in what the search leaves open, so as to use all of `cpus` and `gpus`."""
     for name, asked, there in (("cpus", search.cpus, cpus), ("gpus", search.gpus, gpus)):
         if asked and (search.workers or 1) > _fitting(there, asked, name):
-            workers = f" for each of {search.workers} workers" if (search.workers or 1) > 1 else ""
+            each = f" for each of {search.workers} workers" if (search.workers or 1) > 1 else ""
             raise InputError(
-                f"{name}={asked:g}{workers} is more than there is: {there:g} {name[:3].upper()}s",
+                f"{name}={asked:g}{each} is more than there is: {there:g} {name[:3].upper()}s",
                 argument=name,
             )
     on_gpu = gpus and search.gpus != 0

@@ -106,7 +106,7 @@ class RunDirectory:
     def begin(self, fingerprint: Parts, seed: int, config: Config | None, keep: bool) -> None:
         """Record what this run is made of. With `keep`, the recorded fingerprint stands."""
         old = self.about() if self._about.exists() else {}
-        about = {"fingerprint": fingerprint} if not keep else dict(old)
+        about: dict[str, Any] = dict(old) if keep else {"fingerprint": fingerprint}
         versions = {name: importlib.metadata.version(name) for name in PACKAGES}
         about |= {"format": FORMAT, "seed": seed}
         about["versions"] = {"python": platform.python_version(), **versions}

@@ -113,7 +113,8 @@ class Streamed(Split):
     def targets(self) -> Tensor:
         dataset, indices = self.dataset, self.indices
         while isinstance(dataset, Subset):
-            dataset, indices = dataset.dataset, torch.as_tensor(dataset.indices)[indices]
+            indices = torch.as_tensor(dataset.indices)[indices]
+            dataset = dataset.dataset
         listed = getattr(dataset, "targets", None)
         if listed is not None and getattr(dataset, "target_transform", None) is None:
             return _as_targets(_as_tensor(listed, "targets"))[indices]
@@ -199,7 +200,7 @@ def as_split(given: Any, name: str) -> Split:
         if inputs.ndim < 2 or targets.ndim < 1 or len(inputs) != len(targets):
             raise InputError(
                 f"{name}: inputs of shape {list(inputs.shape)} and targets of shape "
-                f"{list(targets.shape)} are not one row of features and one target for each example",
+                f"{list(targets.shape)} do not give each example its features and a target",
                 argument=name,
             )
         if not (inputs.isfinite().all() and targets.isfinite().all()):

@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -127,7 +128,7 @@ class Training:
         shared = SharedWeights(self.family, own, device_for(self.job.gpu))
         if not shared.parameters:
             raise InputError("the space's networks have no weights to train", argument="space")
-        groups = [
+        groups: list[dict[str, Any]] = [
             {"params": [p for p in shared.parameters.values() if p.ndim > 1]},
             {"params": [p for p in shared.parameters.values() if p.ndim <= 1], "weight_decay": 0},
         ]

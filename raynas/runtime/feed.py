@@ -50,7 +50,7 @@ def run(
 ) -> None:
     job = ledger.plan.job
     parcel = pack(job, evaluator, config)
-    mail = ray.remote(num_cpus=0)(Mail).remote()
+    mail: Any = ray.remote(num_cpus=0)(Mail).remote()
     workers = int(min(resources.workers, ledger.wanted, job.space.size))
     feed = Feed(ledger, mail, workers, refresh)
     worker = tune.with_parameters(

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from raynas.errors import InputError
-from raynas.plain import to_text
+from raynas.plain import from_text, to_text
 
 if TYPE_CHECKING:
     from raynas.spaces.family import Family
@@ -32,7 +32,8 @@ def parse_text(text: str, family: Family | None) -> dict[str, Any]:
             raise InputError(f"{pair[:60]!r} is not of the form name=value,name=value")
         if name in values:
             raise InputError(f"{name} is given twice")
-        values[name] = value
+        typed = from_text(value)
+        values[name] = typed if to_text(typed) == value else value  # 007 may be an option's name.
     return values
 
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raynas.errors import InputError, listing
-from raynas.plain import flatten, plain
+from raynas.plain import flatten, from_text, plain
 from raynas.spaces.choices import Choice, Computed, Options, Pick, Range
 
 
@@ -39,7 +39,9 @@ class Branch(Options):
                 reasons.append(str(error))
                 continue
             offered = flatten(reading.values, lists=True)
-            if wanted.items() <= offered.items():
+            if all(
+                key in offered and _spells(value, offered[key]) for key, value in wanted.items()
+            ):
                 fits.append((len(offered), gene))
         if not fits:
             values = listing(f"{key}={value}" for key, value in wanted.items())
@@ -48,6 +50,10 @@ class Branch(Options):
 
     def __str__(self) -> str:
         return f"{self.size} alternatives"
+
+
+def _spells(given: Any, value: Any) -> bool:
+    return bool(given == value or (isinstance(given, str) and from_text(given) == value))
 
 
 def first_of(gene: Any, otherwise: Any) -> Any:
@@ -100,7 +106,8 @@ def _range(domain: Any, name: str, key: str) -> Range:
 
     sampler, step = domain.get_sampler(), None
     if isinstance(sampler, sample.Quantized):
-        sampler, step = sampler.sampler, sampler.q
+        step = sampler.q
+        sampler = sampler.sampler
     low, high = float(domain.lower), float(domain.upper)
     if isinstance(domain, sample.Integer):
         step = int(step or 1)

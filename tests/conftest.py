@@ -1,0 +1,91 @@
+import os
+import sys
+import textwrap
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from raynas.cli import main
+
+ROOT = Path(__file__).parent.parent
+
+
+def _needed(path, what):
+    if not path.exists():
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is missing: {what}")
+    return path
+
+
+@pytest.fixture(scope="session")
+def tables():
+    data = Path(os.environ.get("RAYNAS_TEST_DATA", ROOT.parent / "shared" / "data")).resolve()
+    return _needed(data / "tables", "set RAYNAS_TEST_DATA to the folder of published tables")
+
+
+@pytest.fixture(scope="session")
+def fashion_folder():
+    from trials.datasets import DEBIAN_FASHION_MNIST
+
+    return _needed(DEBIAN_FASHION_MNIST, "install Debian's dataset-fashion-mnist")
+
+
+@pytest.fixture(autouse=True)
+def in_own_folder(tmp_path, monkeypatch):
+    """Each test has a project folder, with no other test's runs or modules in sight."""
+    folder = tmp_path / "project"
+    folder.mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for name, module in list(sys.modules.items()):
+        if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(folder)):
+            del sys.modules[name]
+
+
+@pytest.fixture
+def write():
+    def write(text, name="config.py"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text(textwrap.dedent(text).lstrip("\n"))
+        return name
+
+    return write
+
+
+@pytest.fixture
+def cli(capsys):
+    """The command line, in this process."""
+
+    def cli(*arguments):
+        capsys.readouterr()
+        status = main([str(argument) for argument in arguments])
+        out, err = capsys.readouterr()
+        return SimpleNamespace(status=status, out=out, err=err)
+
+    return cli
+
+
+@pytest.fixture(scope="session")
+def convnet():
+    """The space of the digits example."""
+    import runpy
+
+    return runpy.run_path(str(ROOT / "examples" / "digits.py"))["convnet"]
+
+
+@pytest.fixture(scope="session")
+def data():
+    from trials import digits
+
+    return digits()
+
+
+@pytest.fixture(scope="session")
+def weights(tmp_path_factory, convnet, data):
+    """The file of a briefly trained super-net of `convnet`."""
+    from raynas import Search, runner
+    from trials import Subnet, Supernet
+
+    search = Search(convnet(), Subnet(data, weights=Supernet(epochs=20)), maximize="accuracy")
+    return runner.train(search, tmp_path_factory.mktemp("trained") / "run")
