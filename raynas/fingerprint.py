@@ -12,6 +12,7 @@ import functools
 import hashlib
 import importlib.util
 import inspect
+import os
 import site
 import sys
 import sysconfig
@@ -44,11 +45,16 @@ def parts_of(function: Any) -> dict[str, str]:
 def is_users_file(path: str) -> bool:
     if path.startswith("<"):
         return not path.startswith("<frozen")
-    libraries = [sysconfig.get_path("stdlib"), site.getusersitepackages(), *site.getsitepackages()]
-    libraries += [str(Path(__file__).parent.parent / package) for package in _PACKAGES]
-    file = Path(path).resolve()
-    installed = "site-packages" in file.parts
-    return not (installed or any(file.is_relative_to(Path(at).resolve()) for at in libraries))
+    if "site-packages" in path:
+        return False
+    return not os.path.realpath(path).startswith(_libraries())
+
+
+@functools.cache
+def _libraries() -> tuple[str, ...]:
+    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages()]
+    folders += [str(Path(__file__).parent.parent / package) for package in _PACKAGES]
+    return tuple(os.path.realpath(folder) + os.sep for folder in folders)
 
 
 def is_users_module(name: str) -> bool:

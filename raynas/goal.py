@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from raynas.errors import InputError, figure, listing, suggestion
@@ -28,7 +29,7 @@ class Goal:
     def limited(self) -> list[str]:
         return list({**self.at_most, **self.at_least})
 
-    @property
+    @cached_property
     def metrics(self) -> list[str]:
         return list(dict.fromkeys(self.objectives + self.limited))
 

@@ -33,7 +33,7 @@ class History:
                 if event.get("afresh"):
                     self.results, self.elapsed = [], 0.0
             case "result":
-                if not all(isinstance(event[part], dict) for part in ("choices", "metrics")):
+                if not type(event["choices"]) is type(event["metrics"]) is dict:
                     raise TypeError
                 self.results.append(event)
             case "costs":
@@ -65,14 +65,14 @@ def row_of(result: Event, goal: Goal) -> Row:
 
 def read(path: Path) -> tuple[History, int]:
     """The history, and the bytes that hold it. Only a torn last line is passed over."""
-    history, size = History(), 0
+    history, size, decode = History(), 0, json.JSONDecoder().decode
     if not path.exists():
         return history, size
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:
                 if line.strip():
-                    history.apply(json.loads(line))
+                    history.apply(decode(line.decode("utf-8-sig" if number == 1 else "utf-8")))
             except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
                 if not line.endswith(b"\n") or not file.read().strip():
                     break

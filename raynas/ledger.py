@@ -79,6 +79,9 @@ class Ledger:
         """Seconds of searching, earlier runs' included, from the first candidate handed out."""
         return self._earlier + (time.monotonic() - self._clock if self._clock else 0)
 
+    def stop_clock(self) -> None:
+        self._earlier, self._clock = self.elapsed, None
+
     @property
     def wanted(self) -> float:
         """How many more candidates may be handed out."""

@@ -58,7 +58,7 @@ class Results:
 
     @property
     def best(self) -> Row:
-        return self.pick()
+        return self.front[0] if self.front else self.pick()
 
     def pick(
         self,

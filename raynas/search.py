@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, asdict, dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -129,7 +129,7 @@ def goal_of(search: Search) -> Goal:
 
 
 def argument_naming(goal: Goal, metric: str) -> str | None:
-    return next((name for name, metrics in vars(goal).items() if metric in metrics), None)
+    return next((name for name, metrics in asdict(goal).items() if metric in metrics), None)
 
 
 def _names(argument: str, value: Any) -> list[str]:

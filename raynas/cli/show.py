@@ -23,11 +23,6 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def print_front(results: Results, file: TextIO) -> None:
-    from rich import box
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
     best, goal, front = results.best, results._goal, results.front
     shown = front[:MOST_TIES] if len(goal.objectives) == 1 else front
     metrics = list(dict.fromkeys([*goal.metrics, *(k for k in ("macs", "params") if k in best)]))
@@ -36,15 +31,14 @@ def print_front(results: Results, file: TextIO) -> None:
         key for key in results._choices if key not in in_arch and any(key in r for r in shown)
     ]
     names = ["arch", *choices] if "arch" in best else choices
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
-    for name in metrics + names:
-        table.add_column(Text(_printable(name)), justify="right" if name in metrics else "left")
-    columns = [_numbers([row.get(name) for row in shown]) for name in metrics]
-    columns += [[_choice(row.get(name, "")) for row in shown] for name in names]
-    for cells in zip(*columns, strict=True):
-        table.add_row(*map(Text, cells))
-    # No cell is cut to fit the terminal: a text form must paste back whole.
-    Console(file=file, width=100_000).print(table)
+    columns = [(name, _numbers([row.get(name) for row in shown])) for name in metrics]
+    columns += [(name, [_choice(row.get(name, "")) for row in shown]) for name in names]
+    padded = []
+    for name, cells in columns:  # No cell is cut to fit the terminal: a text form must paste back.
+        width, pad = max(map(len, [name, *cells])), str.rjust if name in metrics else str.ljust
+        padded.append([pad(cell, width) for cell in (_printable(name), "-" * width, *cells)])
+    for line in zip(*padded, strict=True):
+        print("  ".join(line).rstrip(), file=file)
     counts = Counter(row["status"] for row in results.rows)
     others = ", ".join(f"{count:,} {status}" for status, count in counts.items() if status != "ok")
     summary = f"{len(front):,} on the front, of {len(results.rows):,} evaluated"

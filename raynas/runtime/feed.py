@@ -25,7 +25,7 @@ from raynas.resources import Resources
 from raynas.runtime.mail import Mail
 from raynas.runtime.session import environment
 from raynas.runtime.shipping import pack
-from raynas.runtime.worker import Worker
+from raynas.runtime.worker import LOG, Worker
 from raynas.spaces.space import Candidate
 from raynas.trial import Evaluator
 
@@ -77,7 +77,6 @@ def run(
                     callbacks=[feed],
                     stop=_Stop(feed),
                     checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
-                    log_to_file=True,
                     verbose=0,
                 ),
             ).fit()
@@ -100,6 +99,7 @@ class Feed(tune.Callback):
         self.ledger, self.mail, self.workers, self.refresh = ledger, mail, workers, refresh
         self.fault: BaseException | None = None
         self.closed = False
+        self._actors: dict[str, Any] = {}
         self._idle: list[str] = []
         self._held: dict[str, tuple[list[Candidate], float]] = {}
         self._batch_size = 1
@@ -115,6 +115,8 @@ class Feed(tune.Callback):
         self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
     ) -> None:
         reports, problem = result.pop("reports", None), result.pop("cannot_start", None)
+        if "actor" in result:
+            self._actors[trial.trial_id] = result.pop("actor")
         with self._guarded():
             if problem:
                 raise SearchError(f"a worker could not load the trial: {problem}")
@@ -148,8 +150,8 @@ class Feed(tune.Callback):
                 if self._false_starts >= FALSE_STARTS * self.workers:
                     raise SearchError(
                         "workers keep dying as they start, as when memory runs out. Try fewer "
-                        "`workers`, or --inline to see the fault. Ray's reports are in "
-                        f"{self.ledger.plan.job.folder / 'tune'}"
+                        "`workers`, or --inline to see the fault. Their output is in "
+                        f"{self.ledger.plan.job.folder / LOG}"
                     )
             self._deal()
 
@@ -165,7 +167,7 @@ class Feed(tune.Callback):
         if len(batch) == 1 and limit is not None and time.monotonic() - dealt > limit:
             self.ledger.tell(first, Report(error=overtime(limit)), worker)
         elif len(batch) == 1 and first.key in self._killers:
-            error = "its worker died twice: it crashed, exited or ran out of memory"
+            error = f"its worker died twice: it crashed, exited or ran out of memory. See {LOG}"
             self.ledger.tell(first, Report(error=error), worker)
         else:
             if len(batch) == 1:
@@ -190,7 +192,10 @@ class Feed(tune.Callback):
     def _close(self) -> None:
         if not self.closed:
             self.closed = True
-            self.mail.close.remote(list(self._held))
+            self.ledger.stop_clock()
+            self.mail.close.remote()
+            for worker in self._held:  # Nobody will read their results.
+                ray.kill(self._actors[worker])
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -1,7 +1,7 @@
 """A worker: one long-lived Tune trial, each step of which scores a batch of candidates."""
 
 import faulthandler
-import sys
+import os
 import time
 from typing import Any
 
@@ -11,6 +11,7 @@ from ray import tune
 from raynas.attempt import attempt, describe
 from raynas.runtime.shipping import Parcel
 
+LOG = "workers.log"
 GRACE_SECONDS = 2.0  # For a trial that is deaf to the alarm, before its process is ended.
 LONGEST_BATCH_SECONDS = 1.0
 
@@ -36,16 +37,18 @@ class Worker(tune.Trainable):
             faulthandler.cancel_dump_traceback_later()
             if time.monotonic() - started > LONGEST_BATCH_SECONDS:
                 break  # Slower than foreseen; the rest is shared out anew.
-        sys.stdout.flush()
         return {"reports": reports, "batch_seconds": time.monotonic() - started}
 
     def _unpack(self, parcel: Parcel) -> dict[str, Any]:
         """The first step, so that a worker is given candidates only once it is ready."""
-        self._mail.enrol.remote(self.trial_id, ray.get_runtime_context().current_actor)
         self._parcel = None
+        if parcel.folder.is_dir():  # On another machine, output stays in Ray's logs.
+            with (parcel.folder / LOG).open("ab") as log:
+                os.dup2(log.fileno(), 1)
+                os.dup2(log.fileno(), 2)
         try:
             self._space, self._evaluator = parcel.unpack(self._gpu)
             self._evaluator.start(self._gpu)
         except Exception as error:
             return {"cannot_start": describe(error)}
-        return {"reports": []}
+        return {"reports": [], "actor": ray.get_runtime_context().current_actor}

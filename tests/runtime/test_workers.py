@@ -167,7 +167,7 @@ def test_whatever_works_by_hand_works_in_a_trial(cli, write, guard):
     assert done.status == 0, done.err
     expected = [3, 4, 5, 150_000_000, 4, "relative", True, True, str(Path.home()), True]
     assert Results.load("runs/config").best["found"] == expected
-    assert any("a word" in log.read_text() for log in Path("runs/config/tune").glob("*/stdout"))
+    assert "a word" in Path("runs/config/workers.log").read_text()
 
 
 def test_params_serve_a_plain_tuner(convnet):
