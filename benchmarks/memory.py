@@ -38,7 +38,8 @@ def main():
     for start in range(0, len(mib), step):
         part = mib[start : start + step]
         print(
-            f"candidates {start + 1:3} on: median {statistics.median(part):.0f} MiB, most {max(part):.0f}"
+            f"candidates {start + 1:3} on: median {statistics.median(part):.0f} MiB, "
+            f"most {max(part):.0f}"
         )
 
 

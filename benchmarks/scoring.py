@@ -69,11 +69,10 @@ def main():
         gap = max(gap, abs(scores["Subnet"] - scores["plain loop, batch 100"]))
     for name, taken in seconds.items():
         print(
-            f"{name:22}{taken:6.2f} s a candidate; Subnet is {taken / seconds['Subnet']:.2f} times as fast"
+            f"{name:22}{taken:6.2f} s a candidate; "
+            f"Subnet is {taken / seconds['Subnet']:.2f} times as fast"
         )
-    print(
-        f"On {scorer.device}. Accuracies differ from the plain loop's at batch 100 by at most {gap:.4f}"
-    )
+    print(f"On {scorer.device}. Largest gap to the plain loop's accuracy at batch 100: {gap:.4f}")
 
 
 if __name__ == "__main__":

@@ -6,28 +6,52 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from raynas.errors import InputError, SearchError
     from raynas.results import Results
+    from raynas.runtime.searcher import TuneSearcher
     from raynas.search import Search
     from raynas.spaces.decorator import space
     from raynas.spaces.space import Space
     from raynas.spaces.stage import Stage
+    from raynas.strategies.annealing import Annealing
+    from raynas.strategies.bayes.strategy import Bayes
     from raynas.strategies.blind import Grid, Random
+    from raynas.strategies.ddpg import DDPG
     from raynas.strategies.nsga2 import NSGA2
+    from raynas.strategies.optuna import Optuna
+    from raynas.strategies.pymoo import Pymoo
+    from raynas.strategies.reinforce import Reinforce
+    from raynas.strategies.strategy import Strategy
 
 __all__ = [
+    "DDPG",
     "NSGA2",
+    "Annealing",
+    "Bayes",
     "Grid",
     "InputError",
+    "Optuna",
+    "Pymoo",
     "Random",
+    "Reinforce",
     "Results",
     "Search",
     "SearchError",
     "Space",
     "Stage",
+    "Strategy",
+    "TuneSearcher",
     "space",
 ]
 
 # Names load on first use: `raynas --help` stays quick, and scoring needs torch alone.
 _MODULES = {
+    "Bayes": "strategies.bayes.strategy",
+    "Annealing": "strategies.annealing",
+    "Reinforce": "strategies.reinforce",
+    "DDPG": "strategies.ddpg",
+    "Optuna": "strategies.optuna",
+    "Pymoo": "strategies.pymoo",
+    "Strategy": "strategies.strategy",
+    "TuneSearcher": "runtime.searcher",
     "Grid": "strategies.blind",
     "InputError": "errors",
     "NSGA2": "strategies.nsga2",

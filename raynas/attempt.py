@@ -1,7 +1,6 @@
 """One evaluation, from a candidate to plain metrics or an error, within a time limit."""
 
 import contextlib
-import math
 import signal
 import threading
 import time
@@ -13,7 +12,7 @@ from typing import Any
 
 from raynas.errors import InputError
 from raynas.goal import RESERVED
-from raynas.plain import flatten, plain
+from raynas.plain import flatten, metric_value
 from raynas.spaces.space import Candidate
 from raynas.trial import Evaluator
 
@@ -91,9 +90,7 @@ def _metrics(returned: Any, candidate: Candidate) -> dict[str, Any]:
         )
     metrics = {}
     for name, value in flatten(returned).items():
-        if math.prod(getattr(value, "shape", (0,))) == 1:
-            value = value.item()
-        value = None if isinstance(value, float) and not math.isfinite(value) else plain(value)
+        value = metric_value(value)
         if name not in candidate.values:
             metrics[f"trial/{name}" if name in RESERVED else name] = value
         elif value != candidate.values[name]:

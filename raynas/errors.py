@@ -38,8 +38,11 @@ def figure(value: float) -> str:
     return f"{value:.4g}"
 
 
-def require_number(name: str, value: Any, least: float, *, whole: bool = False) -> None:
+def require_number(
+    name: str, value: Any, least: float, *, most: float | None = None, whole: bool = False
+) -> None:
     fits = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
-    if not (fits and value >= least):
+    if not (fits and value >= least and (most is None or value <= most)):
         kind = "whole number" if whole else "number"
-        raise InputError(f"{name}: {value!r} is not a {kind} of {least} or more", argument=name)
+        span = f"of {least} or more" if most is None else f"from {least} to {most}"
+        raise InputError(f"{name}: {value!r} is not a {kind} {span}", argument=name)

@@ -14,12 +14,11 @@ from raynas.errors import InputError, SearchError, figure
 from raynas.goal import Row
 from raynas.journal import Event, Journal, row_of
 from raynas.plan import Plan
-from raynas.problem import Outcome
 from raynas.progress import say
 from raynas.spaces.space import Candidate
+from raynas.strategies.strategy import propose, started
 
 HOPELESS = 10  # If so many trials fail before any works, the fault is not the candidates'.
-PATIENCE = 100  # After so many proposals in a row that are not admitted, chance makes one.
 
 
 class Ledger:
@@ -35,7 +34,7 @@ class Ledger:
         self._recorded = [] if self._afresh else history.results
         self._earlier = 0.0 if self._afresh else history.elapsed
         self.problem = plan.problem(told=len(self._recorded))
-        self._strategy = plan.strategy(self.problem)
+        self._strategy = started(plan.search.strategy, self.problem)
         self.count = self.failures = self.pending = 0
         self.best: Row | None = None
         self._reached = self._spent = False
@@ -70,6 +69,8 @@ class Ledger:
             if self.problem.admits(candidate):
                 self.problem.take(candidate)
                 yield candidate
+            elif not self.problem.can_score(candidate):
+                say(f"warning: {candidate} is in `first`, but is left out: the table lacks it")
             elif self.problem.violation(candidate):
                 broken = self.goal.broken(self.problem.costs(candidate))
                 say(f"warning: {candidate} is in `first`, but is left out: it has {broken}")
@@ -135,18 +136,8 @@ class Ledger:
         return batch
 
     def _propose(self) -> Candidate | None:
-        if self._spent:
-            return None
-        for _ in range(PATIENCE):
-            candidate = self._strategy.ask()
-            if candidate is None or self.problem.admits(candidate):
-                break
-        else:
-            candidate = self.problem.draw()
-        if candidate is None:
-            self._spent = True
-        else:
-            self.problem.take(candidate)
+        candidate = None if self._spent else propose(self._strategy)
+        self._spent = candidate is None
         return candidate
 
     def give_back(self, candidates: list[Candidate]) -> None:
@@ -169,18 +160,14 @@ class Ledger:
             raise SearchError(f"the first {HOPELESS} trials all failed. The first: {error}")
 
     def _learn(self, candidate: Candidate, result: Event) -> None:
-        row, metrics = row_of(result, self.goal), result["metrics"]
+        row = row_of(result, self.goal)
         self.count += 1
-        if row["status"] == "failed":
-            self.failures += 1
-            outcome = Outcome(None, 0.0, metrics)
-        else:
-            outcome = Outcome(self.goal.losses(row), self.goal.violation(row), metrics)
+        self.failures += row["status"] == "failed"
         if row["status"] == "ok":
             self.best = min(self.best or row, row, key=self.goal.losses)
             self._reached |= bool(self.plan.search.until) and self.plan.until.met_by(row)
         self._spent = False  # What it has learned may give the strategy more to propose.
-        self._strategy.tell(candidate, outcome)
+        self._strategy.tell(candidate, self.problem.outcome(result["metrics"], result.get("error")))
 
     def close(self, reason: str) -> None:
         self._journal.write({"event": "stop", "reason": reason, "elapsed": round(self.elapsed, 3)})

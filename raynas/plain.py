@@ -27,6 +27,13 @@ def plain(value: Any) -> Any:
     return type(value).__name__ if " at 0x" in name else name
 
 
+def metric_value(value: Any) -> Any:
+    """As `plain`, with a one-element array as its number, and None for NaN and infinity."""
+    if math.prod(getattr(value, "shape", (0,))) == 1:
+        value = value.item()
+    return None if isinstance(value, float) and not math.isfinite(value) else plain(value)
+
+
 def to_text(value: Any) -> str:
     """A plain value in a text form."""
     if isinstance(value, list):

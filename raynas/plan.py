@@ -1,6 +1,5 @@
 """A search with its parts fitted together and checked against each other."""
 
-import copy
 import random
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,7 +10,6 @@ from raynas.problem import Problem
 from raynas.search import Search, argument_naming, bounds, goal_of
 from raynas.spaces.space import Candidate, as_space
 from raynas.strategies.blind import Grid
-from raynas.strategies.strategy import Strategy
 from raynas.trial import Fingerprint, Job, as_trial
 
 DEFAULT_SAMPLES = 100
@@ -22,7 +20,6 @@ class Plan:
         self.search, self.goal, self.trial = search, goal_of(search), as_trial(search.trial)
         self.space = self.trial.fit(as_space(search.space))
         seed = int(search.seed) if seed is None else seed
-        self.job = Job(self.space, seed, folder, gpu=search.gpus != 0)
         self.until = self.goal.target(bounds("until", search.until), "until")
         self.require = self.goal.target(bounds("require", search.require), "require")
         self.samples = search.samples
@@ -35,30 +32,26 @@ class Plan:
                 "tune.choice([...]), tune.uniform(...) and the like; a bare list is a constant",
                 argument="space",
             )
+        wanted = dict.fromkeys([*self.goal.metrics, *self.until.metrics, *self.require.metrics])
+        self.catalogue = self.trial.catalogue(self.space, list(wanted))
+        self.job = Job(self.space, seed, folder, search.gpus != 0, self.catalogue)
         self._check_names(self.problem().known)
         self.first = self._first()
 
+    @property
+    def size(self) -> float:
+        """The number of candidates that the trial can score."""
+        return len(self.catalogue.genes) if self.catalogue else self.space.size
+
     def problem(self, told: int = 0) -> Problem:
         """A resumed search gets new random numbers, or it would propose its past again."""
-        return Problem(self.space, self.goal, self.search.costs or {}, self.job.seed + (told << 64))
-
-    def strategy(self, problem: Problem) -> Strategy:
-        strategy = copy.deepcopy(self.search.strategy)
-        if strategy is None:
-            from raynas.strategies.nsga2 import NSGA2
-
-            strategy = NSGA2()
-        strategy.start(problem)
-        return strategy
+        seed = self.job.seed + (told << 64)
+        return Problem(self.space, self.goal, self.search.costs or {}, seed, self.catalogue)
 
     def example(self) -> Candidate:
         """A candidate within the limits on known costs. It is an error if there is none."""
         problem = self.problem()
-        candidate = next(filter(problem.admits, self.first), None) or problem.draw()
-        if candidate is None:
-            raise problem.why_impossible()
-        problem.costs(candidate)
-        return candidate
+        return next(filter(problem.admits, self.first), None) or problem.example()
 
     def fingerprint(self) -> Fingerprint:
         return {"space": self.space.identity, **self.trial.fingerprint(self.job)}
@@ -67,7 +60,8 @@ class Plan:
         asked = {name: argument_naming(self.goal, name) for name in self.goal.metrics}
         asked = dict.fromkeys(self.until.metrics, "until") | asked
         asked = dict.fromkeys(self.require.metrics, "require") | asked
-        given = [*(self.trial.metrics or ()), *known, "seconds"]
+        measured = self.catalogue.measured if self.catalogue else self.trial.metrics
+        given = [*(measured or ()), *known, "seconds"]
         for name in set(known) & set(RESERVED):
             raise InputError(f"costs: {name!r} is a key of every row; rename it", argument="costs")
         for choice in self.space.choices:
@@ -77,7 +71,7 @@ class Plan:
                     f"the choice {choice.key!r} is named like {kind}; rename it", argument="space"
                 )
         for name, argument in asked.items():
-            if self.trial.metrics is not None and name not in given:
+            if measured is not None and name not in given:
                 raise InputError(
                     f"{argument}: there is no metric {name!r}, only {listing(given)}."
                     + suggestion(name, given),

@@ -6,14 +6,18 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from raynas.catalogue import Catalogue
 from raynas.errors import InputError, figure
 from raynas.goal import Goal
 from raynas.plain import plain
-from raynas.spaces.choices import Choice, is_number
+from raynas.spaces.choices import Choice, Pick, is_number
 from raynas.spaces.space import Candidate, Space
 
 Cost = Callable[[dict[str, Any]], float]
 
+COUNTS = ("macs", "params")
 DRAWS = 200  # So many fruitless draws in a row mean that chance will not do.
 MOST_LISTED = 100_000  # A space up to this size is then gone through.
 DESCENTS = 4
@@ -29,22 +33,42 @@ class Outcome:
 
 
 class Problem:
-    def __init__(self, space: Space, goal: Goal, costs: Mapping[str, Cost], seed: int) -> None:
-        self.space, self.goal, self.rng = space, goal, random.Random(seed)
+    def __init__(
+        self,
+        space: Space,
+        goal: Goal,
+        costs: Mapping[str, Cost],
+        seed: int,
+        catalogue: Catalogue | None = None,
+    ) -> None:
+        self.space, self.goal, self.rng, self.catalogue = (
+            space,
+            goal,
+            random.Random(seed),
+            catalogue,
+        )
         self._functions = costs
-        self._counted = bool(space.family and (space.family.shape or _COUNTS & set(goal.metrics)))
-        self.known = list(dict.fromkeys([*(("macs", "params") if self._counted else ()), *costs]))
+        countable = space.family and (space.family.shape or set(COUNTS) & set(goal.metrics))
+        self._listed = catalogue.known if catalogue else []
+        replaced = [*self._listed, *(catalogue.measured if catalogue else ())]
+        self._counts = [name for name in COUNTS if countable and name not in replaced]
+        self.known = list(dict.fromkeys([*self._counts, *self._listed, *costs]))
         self._limited = [name for name in goal.limited if name in self.known]
         self._taken: set[str] = set()
         self._left: list[dict[str, Any]] | None = None  # Genes of what a listing found open.
         self._spans: dict[str, tuple[float, float]] = {}
+        if catalogue:
+            self._left = self.rng.sample(catalogue.genes, len(catalogue.genes))
+            self._closed = np.zeros(len(catalogue.genes), dtype=bool)
 
     def costs(self, candidate: Candidate) -> dict[str, float]:
         """The metrics that are known without a trial."""
         if candidate.costs is None:
-            costs: dict[str, float] = {}
-            if self._counted:
-                costs |= self.space.cost(candidate.values)
+            counts = self.space.counts(candidate) if self._counts else {}
+            costs: dict[str, float] = {name: counts[name] for name in self._counts}
+            if self.catalogue:
+                row = self.catalogue.metrics[self.catalogue.places[candidate.key]]
+                costs |= {name: row[name] for name in self._listed}
             for name, function in self._functions.items():
                 costs[name] = value = plain(function(candidate.config))
                 if not is_number(value):
@@ -65,17 +89,35 @@ class Problem:
             self._spans[name] = min(low, costs[name]), max(high, costs[name])
         return self.goal.violation(costs)
 
+    def can_score(self, candidate: Candidate) -> bool:
+        return self.catalogue is None or candidate.key in self.catalogue.places
+
     def admits(self, candidate: Candidate) -> bool:
-        """Whether it is worth proposing: new, and not ruled out by a known cost."""
-        return candidate.key not in self._taken and not self.violation(candidate)
+        """Whether it is worth proposing: new, and not ruled out by a known cost or a table."""
+        is_open = candidate.key not in self._taken and self.can_score(candidate)
+        return is_open and not self.violation(candidate)
 
     def take(self, candidate: Candidate) -> None:
         self._taken.add(candidate.key)
+        if self.catalogue:
+            self._closed[self.catalogue.places[candidate.key]] = True
+
+    def outcome(self, metrics: Mapping[str, Any], error: str | None = None) -> Outcome:
+        if error or self.goal.flaw(metrics):
+            return Outcome(None, 0.0, metrics)
+        return Outcome(self.goal.losses(metrics), self.goal.violation(metrics), metrics)
 
     def point(self, candidate: Candidate) -> list[float]:
         """A unit for each of the space's choices, NaN where the candidate does not read it."""
-        genes = candidate.genes
-        return [c.unit(genes[c.name]) if c.name in genes else math.nan for c in self.space.choices]
+        return self.space.point(candidate.genes)
+
+    def walk(self, pick: Pick) -> Candidate:
+        """As `Space.walk`. In place of a candidate that a table lacks comes the nearest it has."""
+        candidate = self.space.walk(pick)
+        if self.catalogue is None or self.can_score(candidate):
+            return candidate
+        place = self.catalogue.nearest(self.point(candidate), self._closed)
+        return self.space.from_genes(self.catalogue.genes[place])
 
     def at(self, point: Sequence[float]) -> Candidate:
         """The candidate at a point of the unit cube. Chance decides where the point is NaN."""
@@ -84,14 +126,12 @@ class Problem:
             unit = point[self.space.places[choice.name]]
             return choice.gene(self.rng.random() if math.isnan(unit) else min(max(unit, 0), 1))
 
-        return self.space.walk(pick)
+        return self.walk(pick)
 
     def neighbour(self, candidate: Candidate) -> Candidate:
         """The candidate with one of its choices changed."""
         choices = [c for c in self.space.choices if c.name in candidate.genes and c.size != 1]
-        if not choices:
-            return self.space.sample(self.rng)
-        changed = self.rng.choice(choices)
+        changed = self.rng.choice(choices) if choices else None
 
         def pick(choice: Choice) -> Any:
             gene = candidate.genes.get(choice.name)
@@ -103,11 +143,21 @@ class Problem:
                 else gene
             )
 
-        return self.space.walk(pick)
+        return self.walk(pick)
+
+    def near(self, candidate: Candidate) -> Candidate | None:
+        """It, if it is admitted; else an admitted candidate as few changes away as chance finds."""
+        for changes in (0, *[1] * 20, *[2] * 10, *[3] * 5, *[5] * 3):
+            other = candidate
+            for _ in range(changes):
+                other = self.neighbour(other)
+            if self.admits(other):
+                return other
+        return self.draw()
 
     def draw(self) -> Candidate | None:
         """A random candidate that is admitted, or None if none is left to find."""
-        for _ in range(0 if self._left else DRAWS):
+        for _ in range(0 if self._left or self.catalogue else DRAWS):
             if self.admits(candidate := self.space.sample(self.rng)):
                 return candidate
         if self._left is None and self.space.size <= MOST_LISTED + 2 * len(self._taken):
@@ -139,18 +189,21 @@ class Problem:
         within = " within the limits" if self._limited else ""
         if self._left is None:
             return f"no further candidate{within} was found"
-        return f"every candidate{within} has been evaluated"
+        return (
+            f"every candidate{' of the table' if self.catalogue else ''}{within} has been evaluated"
+        )
 
-    def why_impossible(self) -> InputError:
-        """To be raised when not even one candidate was admitted."""
+    def example(self) -> Candidate:
+        """A random candidate that is admitted. It is an error if there is not even one."""
+        if candidate := self.draw():
+            self.costs(candidate)  # A fault in a cost shows now, not after hours of training.
+            return candidate
         asked = [f"{name} at most {figure(x)}" for name, x in self.goal.at_most.items()]
         asked += [f"{name} at least {figure(x)}" for name, x in self.goal.at_least.items()]
         spans = [f"{name} {figure(a)} to {figure(b)}" for name, (a, b) in self._spans.items()]
-        where = "A search for one reached" if self._left is None else "The space has"
-        return InputError(
+        where = "The table has" if self.catalogue else "The space has"
+        where = "A search for one reached" if self._left is None else where
+        raise InputError(
             f"no candidate has {' and '.join(asked)}. {where} {', '.join(spans)}",
             argument="at_most" if self.goal.at_most.keys() & self._limited else "at_least",
         )
-
-
-_COUNTS = {"macs", "params"}

@@ -15,7 +15,7 @@ from raynas.progress import Bar, duration, say
 from raynas.results import Results
 from raynas.run_directory import RunDirectory
 from raynas.search import Search
-from raynas.trial import Evaluator
+from raynas.trial import Evaluator, FunctionTrial
 
 REFRESH_SECONDS = 0.1
 
@@ -111,8 +111,9 @@ def _conclude(plan: Plan, folder: RunDirectory, history: History, inline: bool) 
     results = Results(folder, history, plan.search)
     folder.write_table("results.csv", results.rows)
     folder.write_table("front.csv", results.front)
-    if inline:  # A trial that counts its calls or fills a cache is still the same trial.
-        folder.amend("fingerprint_at_stop", {"trial": plan.trial.fingerprint(plan.job)["trial"]})
+    if inline and isinstance(plan.trial, FunctionTrial):
+        # A function that counts its calls or fills a cache is still the same function.
+        folder.amend("fingerprint_at_stop", plan.trial.fingerprint(plan.job))
     return results
 
 
@@ -120,7 +121,7 @@ class _Display(Bar):
     def __init__(self, ledger: Ledger) -> None:
         super().__init__("Searching")
         self._ledger, self._shown = ledger, 0.0
-        samples, size = ledger.plan.samples, ledger.plan.space.size
+        samples, size = ledger.plan.samples, ledger.plan.size
         self._total = min(samples or size, size)
 
     def refresh(self) -> None:

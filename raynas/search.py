@@ -15,7 +15,7 @@ from raynas.goal import RESERVED, Goal
 from raynas.plain import plain
 from raynas.spaces.choices import is_number
 from raynas.spaces.space import Arch, Space, as_space
-from raynas.strategies.strategy import Strategy
+from raynas.strategies.strategy import Strategy, checked_strategy
 from raynas.trial import Trial, as_trial
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Search:
     def __post_init__(self) -> None:
         as_space(self.space)
         as_trial(self.trial)
-        self._check_strategy()
+        checked_strategy(self.strategy)
         require_number("seed", self.seed, 0, whole=True)
         for name, least in _LEAST.items():
             if (value := getattr(self, name)) is not None:
@@ -65,16 +65,6 @@ class Search:
             raise InputError("costs: write {metric: function of a config}", argument="costs")
         for name in ("until", "require"):
             goal_of(self).target(bounds(name, getattr(self, name)), name)
-
-    def _check_strategy(self) -> None:
-        if self.strategy is None or isinstance(self.strategy, Strategy):
-            return
-        example = self.strategy.__name__ if isinstance(self.strategy, type) else "Random"
-        raise InputError(
-            f"strategy: {plain(self.strategy)} is not a strategy; make one, as in {example}(). "
-            "`raynas list` shows them",
-            argument="strategy",
-        )
 
     def run(
         self, out: Path | str | None = None, address: str | None = None, inline: bool = False
@@ -106,11 +96,15 @@ _LEAST = {
 
 
 def goal_of(search: Search) -> Goal:
+    return checked_goal(search.maximize, search.minimize, search.at_most, search.at_least)
+
+
+def checked_goal(maximize: Any, minimize: Any, at_most: Any, at_least: Any) -> Goal:
     goal = Goal(
-        _names("maximize", search.maximize),
-        _names("minimize", search.minimize),
-        bounds("at_most", search.at_most),
-        bounds("at_least", search.at_least),
+        _names("maximize", maximize),
+        _names("minimize", minimize),
+        bounds("at_most", at_most),
+        bounds("at_least", at_least),
     )
     if not goal.objectives:
         raise InputError('name a metric to maximize or minimize, as in maximize="accuracy"')

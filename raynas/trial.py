@@ -21,6 +21,8 @@ from raynas.spaces.space import Candidate, Space
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from raynas.catalogue import Catalogue
+
 # Under "space", "trial", "data" and "weights": the parts that scores depend on, by name.
 Fingerprint = dict[str, dict[str, str]]
 
@@ -33,6 +35,7 @@ class Job:
     seed: int
     folder: Path
     gpu: bool  # Whether a GPU may be used, if there is one.
+    catalogue: Catalogue | None = None
 
 
 class Evaluator(ABC):
@@ -77,6 +80,10 @@ class Trial(ABC):
     def fit(self, space: Space) -> Space:
         """The space, completed from the trial's data."""
         return space
+
+    def catalogue(self, space: Space, wanted: Sequence[str]) -> Catalogue | None:
+        """The candidates for which it has the wanted metrics, if that is not all of them."""
+        return None
 
     @abstractmethod
     def fingerprint(self, job: Job) -> Fingerprint: ...

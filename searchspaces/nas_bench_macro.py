@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from raynas import InputError, Stage, space
+from raynas.errors import require_number
 from searchspaces.blocks import classifier, conv, mobile_block
 
 OPS = ["skip", "k3e3", "k5e6"]  # In the order of the text form's digits.
@@ -36,8 +37,7 @@ def macro(
     width: int = 32,
 ) -> Iterator[Stage]:
     """NAS-Bench-Macro: 6,561 chains of mobile blocks."""
-    if not isinstance(width, int) or width < 1:
-        raise InputError(f"width: {width!r} is not a whole number of 1 or more", argument="width")
+    require_number("width", width, 1, whole=True)
     yield Stage("stem", conv, shape[0], width, 3)
     w_in = width
     for layer in range(LAYERS):

@@ -98,7 +98,7 @@ def test_an_empty_result_gives_the_nearest_miss():
 
 
 def test_an_impossible_limit_gives_the_reachable_range():
-    with pytest.raises(InputError, match="macs at most 1.*macs 7,713,280 to 105,660,928"):
+    with pytest.raises(InputError, match=r"macs at most 1.*macs 7,713,280 to 105,660,928"):
         run(macro(), lambda c: {"score": 0}, at_most={"macs": 1})
 
 
@@ -149,7 +149,7 @@ def test_ten_failures_at_the_start_stop_the_run_and_a_mended_trial_starts_afresh
 
 
 def test_what_was_measured_under_a_misspelt_metric_is_kept():
-    with pytest.raises(SearchError, match="no 'scor'.*Did you mean 'score'"):
+    with pytest.raises(SearchError, match=r"no 'scor'.*Did you mean 'score'"):
         run(maximize="scor")
     measured = [row["seconds"] for row in Results.load("run").rows]
     assert [row["seconds"] for row in run().rows[:10]] == measured

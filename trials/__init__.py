@@ -2,7 +2,8 @@
 
 from trials.data import Data
 from trials.datasets import digits, fashion_mnist
+from trials.lookup import Lookup
 from trials.subnet import Subnet
 from trials.supernet import Supernet
 
-__all__ = ["Data", "Subnet", "Supernet", "digits", "fashion_mnist"]
+__all__ = ["Data", "Lookup", "Subnet", "Supernet", "digits", "fashion_mnist"]

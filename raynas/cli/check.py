@@ -3,7 +3,6 @@
 import argparse
 import contextlib
 import math
-import random
 import sys
 from collections.abc import Iterator
 
@@ -15,6 +14,7 @@ from raynas.plan import Plan
 from raynas.progress import duration
 from raynas.run_directory import RunDirectory
 from raynas.runtime.session import local_resources
+from raynas.strategies.strategy import started
 
 DRAWS = 200
 
@@ -28,7 +28,7 @@ def main(arguments: argparse.Namespace) -> None:
     with configured(arguments) as (_, search, out):
         folder = RunDirectory(out)
         plan = Plan(search, folder.path)
-        strategy, candidate = plan.strategy(plan.problem()), plan.example()
+        strategy, candidate = started(search.strategy, plan.problem()), plan.example()
         for line in _describe(plan):
             report(line)
         resources = local_resources(search)
@@ -52,7 +52,7 @@ def main(arguments: argparse.Namespace) -> None:
         report(f"  {', '.join(scores)}")
 
         done = len(history.results) if history.has_scores else 0
-        count = max(min(plan.samples or math.inf, plan.space.size) - done, 0)
+        count = max(min(plan.samples or math.inf, plan.size) - done, 0)
         seconds = min(count * metrics["seconds"] / resources.workers, search.seconds or math.inf)
         parts = [f"{duration(training)} to train the super-net"] if training else []
         if seconds < math.inf:
@@ -69,9 +69,10 @@ def _describe(plan: Plan) -> list[str]:
     rough = "about " if space.conditional and 20_000 < space.size < math.inf else ""
     lines = [f"Space: {space!r}, {rough}{size} candidates"]
     lines += [f"  {choice.name}: {choice}" for choice in space.choices]
+    if plan.catalogue:
+        lines.append(f"The table has {len(plan.catalogue.genes):,} of them")
     if problem.known:
-        rng = random.Random(0)
-        drawn = [space.sample(rng) for _ in range(DRAWS)]
+        drawn = [problem.at([math.nan] * len(space.choices)) for _ in range(DRAWS)]
         lines.append(f"Of {DRAWS} random candidates:")
         for name in problem.known:
             values = [problem.costs(candidate)[name] for candidate in drawn]

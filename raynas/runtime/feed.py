@@ -51,7 +51,7 @@ def run(
     job = ledger.plan.job
     parcel = pack(job, evaluator, config)
     mail: Any = ray.remote(num_cpus=0)(Mail).remote()
-    workers = int(min(resources.workers, ledger.wanted, job.space.size))
+    workers = int(min(resources.workers, ledger.wanted, ledger.plan.size))
     feed = Feed(ledger, mail, workers, refresh)
     worker = tune.with_parameters(
         Worker,

@@ -15,8 +15,9 @@ from ray import cloudpickle
 from raynas.config import MODULE, Config
 from raynas.errors import InputError
 from raynas.fingerprint import is_users_module
-from raynas.spaces.space import Space, as_space
-from raynas.trial import Evaluator, Job, as_trial
+from raynas.plan import Plan
+from raynas.spaces.space import Space
+from raynas.trial import Evaluator, Job
 
 _SETTINGS = (bool, int, float, str, Path, tuple, list, dict, set, type(None))
 
@@ -30,9 +31,8 @@ class Parcel:
     pickled: bytes | None
     config: Config | None
     folder: Path
-    seed: int
 
-    def unpack(self, gpu: bool) -> tuple[Space, Evaluator]:
+    def unpack(self) -> tuple[Space, Evaluator]:
         if home := os.environ.get("RAYNAS_HOME"):
             os.environ["HOME"] = home
         sys.path[:] = dict.fromkeys([*self.path, *sys.path])
@@ -40,10 +40,8 @@ class Parcel:
             os.chdir(self.cwd)
         if self.pickled is None:
             assert self.config is not None
-            search = self.config.load()
-            trial = as_trial(search.trial)
-            space = trial.fit(as_space(search.space))
-            return space, trial.prepare(Job(space, self.seed, self.folder, gpu))
+            plan = Plan(self.config.load(), self.folder)
+            return plan.space, plan.trial.prepare(plan.job)
         space, evaluator, settings = cloudpickle.loads(self.pickled)
         for name, values in settings.items():
             vars(importlib.import_module(name)).update(values)
@@ -54,7 +52,7 @@ class Parcel:
 def pack(job: Job, evaluator: Evaluator, config: Config | None) -> Parcel:
     """Pickle once for all workers. Where that cannot be done, they run the config themselves."""
     path = [os.path.abspath(entry) for entry in sys.path]
-    parcel = Parcel(path, os.getcwd(), None, config, job.folder, job.seed)
+    parcel = Parcel(path, os.getcwd(), None, config, job.folder)
     if config:
         cloudpickle.register_pickle_by_value(sys.modules[MODULE])
     try:

@@ -47,7 +47,7 @@ class Worker(tune.Trainable):
                 os.dup2(log.fileno(), 1)
                 os.dup2(log.fileno(), 2)
         try:
-            self._space, self._evaluator = parcel.unpack(self._gpu)
+            self._space, self._evaluator = parcel.unpack()
             self._evaluator.start(self._gpu)
         except Exception as error:
             return {"cannot_start": describe(error)}

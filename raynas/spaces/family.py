@@ -132,9 +132,12 @@ class Family:
 
         return self._checked(choose)
 
+    def replay(self, choose: Callable[[str, Sequence[Any]], Any]) -> Iterator[Stage]:
+        return self.generator(choose, **self._settings)
+
     def _checked(self, choose: Callable[[str, Sequence[Any]], Any]) -> Iterator[Stage]:
         names: set[str] = set()
-        for stage in self.generator(choose, **self._settings):
+        for stage in self.replay(choose):
             if not isinstance(stage, Stage):
                 raise InputError(
                     f"the space {self.name} yielded {type(stage).__name__}; "

@@ -18,7 +18,7 @@ from raynas.plain import flatten, plain
 from raynas.spaces.choices import Choice, Options, Pick, unknown_choice
 from raynas.spaces.family import Decide, Family
 from raynas.spaces.text_form import format_text, parse_text
-from raynas.spaces.tune_dict import Reading, first_of, leaves, tree_of, within
+from raynas.spaces.tune_dict import Branch, Constant, Reading, first_of, leaves, tree_of, within
 
 if TYPE_CHECKING:
     from torch import nn
@@ -135,6 +135,19 @@ class Space:
     def places(self) -> dict[str, int]:
         return {choice.name: place for place, choice in enumerate(self.choices)}
 
+    @cached_property
+    def row_keys(self) -> list[str]:
+        """The keys under which rows may hold a candidate's values."""
+        keys = [choice.key for choice in self.choices]
+        for branch in self.choices:
+            for key, leaf in leaves(branch, branch.key) if isinstance(branch, Branch) else ():
+                keys += flatten({key: leaf.value}) if isinstance(leaf, Constant) else ()
+        return list(dict.fromkeys(keys))
+
+    def point(self, genes: Mapping[str, Any]) -> list[float]:
+        """A unit for each choice, NaN where the genes leave it unread."""
+        return [c.unit(genes[c.name]) if c.name in genes else math.nan for c in self.choices]
+
     def walk(self, pick: Pick) -> Candidate:
         """The candidate that results when `pick` decides each choice as it is read."""
         reading = Reading(pick)
@@ -151,6 +164,11 @@ class Space:
         if self._tree:
             config = reading.finish(config | reading.read(self._tree))
         return Candidate(reading.genes, reading.values, config, arch)
+
+    def counts(self, candidate: Candidate) -> dict[str, int]:
+        """As `cost`, without the checks that a candidate has passed already."""
+        config = candidate.config
+        return self.network.counter.count(self.network.replay(lambda name, _: config[name]))
 
     def sample(self, rng: random.Random) -> Candidate:
         return self.walk(lambda choice: choice.gene(rng.random()))

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from raynas.errors import InputError
-from raynas.problem import Problem
+from raynas.problem import MOST_LISTED
 from raynas.spaces.space import Candidate
 from raynas.strategies.strategy import Strategy
 
@@ -23,16 +23,20 @@ class Random(Strategy):
 class Grid(Strategy):
     """Visits every candidate of a finite space, in the order written."""
 
-    def start(self, problem: Problem) -> None:
-        super().start(problem)
-        for choice in problem.space.choices:
+    def start(self) -> None:
+        problem = self.problem
+        space, table = problem.space, problem.catalogue
+        if table and space.size > max(MOST_LISTED, 2 * len(table.genes)):  # Then in its order.
+            self._rest = filter(problem.admits, map(space.from_genes, table.genes))
+            return
+        for choice in space.choices:
             if choice.size is None:
                 raise InputError(
                     f"Grid needs a finite space, and {choice.key} is continuous ({choice}). "
-                    "List its values with tune.choice, or use Random() or NSGA2()",
+                    "List its values with tune.choice, or use Random() or Bayes()",
                     argument="strategy",
                 )
-        self._rest = filter(problem.admits, problem.space.everything())
+        self._rest = filter(problem.admits, space.everything())
 
     def ask(self) -> Candidate | None:
         return next(self._rest, None)

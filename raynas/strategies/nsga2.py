@@ -5,17 +5,16 @@ from typing import Any, Literal
 
 import numpy as np
 from pymoo.core.individual import Individual
-from pymoo.core.mutation import Mutation
 from pymoo.core.population import Population
-from pymoo.core.problem import Problem as PymooProblem
 from pymoo.operators.crossover.pntx import SinglePointCrossover
 from pymoo.operators.crossover.ux import UniformCrossover
 from pymoo.operators.selection.tournament import TournamentSelection
 from pymoo.operators.survival.rank_and_crowding import RankAndCrowding
 
 from raynas.errors import InputError, listing, require_number
-from raynas.problem import Outcome, Problem
+from raynas.problem import Outcome
 from raynas.spaces.space import Candidate
+from raynas.strategies.genetic import Nudge, shape_of
 from raynas.strategies.strategy import Strategy
 
 CROSSOVERS = {"uniform": UniformCrossover, "single_point": SinglePointCrossover}
@@ -41,19 +40,15 @@ class NSGA2(Strategy):
     def __post_init__(self) -> None:
         require_number("population", self.population, 2, whole=True)
         require_number("tournament", self.tournament, 1, whole=True)
-        require_number("mutation", self.mutation, 0)
+        require_number("mutation", self.mutation, 0, most=1)
         if self.survivors is not None:
             require_number("survivors", self.survivors, 2, whole=True)
-        if self.mutation > 1:
-            raise InputError(f"mutation: {self.mutation} is not a chance between 0 and 1")
         if self.crossover not in CROSSOVERS:
             raise InputError(f"crossover: {self.crossover!r} is not one of {listing(CROSSOVERS)}")
 
-    def start(self, problem: Problem) -> None:
-        super().start(problem)
-        self._shape = PymooProblem(
-            n_var=len(problem.space.choices), n_obj=len(problem.goal.objectives), n_ieq_constr=1
-        )
+    def start(self) -> None:
+        problem = self.problem
+        self._shape = shape_of(problem)
         self._random = np.random.default_rng(problem.rng.getrandbits(64))
         self._parents = Population.empty()
         self._generation: list[Individual] = []
@@ -91,7 +86,7 @@ class NSGA2(Strategy):
         selection = TournamentSelection(_winners, pressure=self.tournament)
         couples = selection.do(shape, self._parents, self.population // 2, 2, random_state=random)
         children = CROSSOVERS[self.crossover]().do(shape, couples, random_state=random)
-        children = _Nudge(self.problem, self.mutation).do(shape, children, random_state=random)
+        children = Nudge(self.problem, self.mutation).do(shape, children, random_state=random)
         return list(children.get("X"))
 
 
@@ -99,17 +94,3 @@ def _winners(parents: Population, rounds: np.ndarray, **_: Any) -> np.ndarray:
     """By limits, then front, then crowding. pymoo's own takes two entrants only."""
     order = [(p.CV[0], p.get("rank") or 0, -(p.get("crowding") or 0)) for p in parents]
     return np.array([min(entrants, key=order.__getitem__) for entrants in rounds])
-
-
-class _Nudge(Mutation):
-    """pymoo's mutations assume ordered numbers, which a layer's ops are not."""
-
-    def __init__(self, problem: Problem, chance: float) -> None:
-        super().__init__()
-        self.choices, self.rng, self.chance = problem.space.choices, problem.rng, chance
-
-    def _do(self, problem: Any, X: np.ndarray, *_: Any, random_state: Any = None, **__: Any) -> Any:
-        changed = X.copy()
-        for child, place in np.argwhere((random_state.random(X.shape) < self.chance) & (X == X)):
-            changed[child, place] = self.choices[place].nudge(X[child, place], self.rng)
-        return changed

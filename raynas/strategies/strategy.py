@@ -1,9 +1,15 @@
 """The ask-and-tell interface of every strategy."""
 
+import copy
 from abc import ABC, abstractmethod
+from typing import Any
 
+from raynas.errors import InputError, listing
+from raynas.plain import plain
 from raynas.problem import Outcome, Problem
-from raynas.spaces.space import Candidate
+from raynas.spaces.space import Arch, Candidate
+
+PATIENCE = 100  # After so many proposals in a row that are not admitted, chance makes one.
 
 
 class Strategy(ABC):
@@ -11,12 +17,11 @@ class Strategy(ABC):
 
     problem: Problem
 
-    def start(self, problem: Problem) -> None:
-        """Called once, before all else. Raise `InputError` here for a problem out of reach."""
-        self.problem = problem
+    def start(self) -> None:  # noqa: B027
+        """Called once `problem` is set. Raise `InputError` here for a problem out of reach."""
 
     @abstractmethod
-    def ask(self) -> Candidate | None:
+    def ask(self) -> Candidate | Arch | None:
         """The next candidate, at once, even while results are pending. None: there is no more."""
 
     def tell(self, candidate: Candidate, outcome: Outcome) -> None:  # noqa: B027
@@ -28,3 +33,53 @@ class Strategy(ABC):
         Only then do several candidates go to a worker together.
         """
         return False
+
+
+def checked_strategy(value: Any) -> Strategy | None:
+    if value is None or isinstance(value, Strategy):
+        return value
+    example = value.__name__ if isinstance(value, type) else "Bayes"
+    raise InputError(
+        f"strategy: {plain(value)} is not a strategy; make one, as in {example}(). "
+        "`raynas list` shows them",
+        argument="strategy",
+    )
+
+
+def started(strategy: Strategy | None, problem: Problem) -> Strategy:
+    """A copy of the strategy, or the default one, ready for its first proposal."""
+    if strategy is None:
+        import raynas
+
+        strategy = raynas.Bayes() if len(problem.goal.objectives) <= 3 else raynas.NSGA2()
+    strategy = copy.deepcopy(strategy)
+    strategy.problem = problem
+    strategy.start()
+    return strategy
+
+
+def propose(strategy: Strategy) -> Candidate | None:
+    """The strategy's next candidate that is admitted, which is then taken."""
+    problem = strategy.problem
+    for _ in range(PATIENCE):
+        asked = strategy.ask()
+        if asked is not None and not isinstance(asked, Candidate):
+            asked = problem.space.candidate(asked, problem.rng)
+        if asked is None or problem.admits(asked):
+            break
+    else:
+        asked = problem.draw()
+    if asked is not None:
+        problem.take(asked)
+    return asked
+
+
+def require_objectives(name: str, problem: Problem, most: int) -> None:
+    objectives = problem.goal.objectives
+    if len(objectives) > most:
+        able = "Bayes() or NSGA2()" if len(objectives) <= 3 else "NSGA2()"
+        raise InputError(
+            f"{name} takes {'one objective' if most == 1 else f'up to {most} objectives'}, and "
+            f"this search has {listing(objectives)}. Use {able}, or make one a limit with at_most",
+            argument="strategy",
+        )

@@ -8,21 +8,13 @@ import time
 from pathlib import Path
 
 import pytest
-import ray
 from ray import tune
 
 from raynas import NSGA2, Grid, InputError, Random, Results, Search, SearchError
-from raynas.runtime.session import private_ray
 from trials import Subnet
 
 LINE = {"i": tune.randint(0, 6)}
-
-
-@pytest.fixture(scope="module", autouse=True)
-def shared_ray():
-    with private_ray(num_cpus=2, num_gpus=1):  # Ray takes our word for the GPU.
-        yield
-        assert ray.is_initialized()
+pytestmark = pytest.mark.usefixtures("shared_ray")
 
 
 def run(space, trial, out="run", **arguments):

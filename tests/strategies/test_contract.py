@@ -5,10 +5,16 @@ import json
 import random
 from pathlib import Path
 
+import numpy as np
 import pytest
+from optuna import samplers
+from pymoo.algorithms.moo.nsga3 import NSGA3
+from pymoo.algorithms.moo.sms import SMSEMOA
+from pymoo.algorithms.soo.nonconvex.de import DE
+from pymoo.algorithms.soo.nonconvex.ga import GA
 from ray import tune
 
-from raynas import NSGA2, Grid, Random, Search
+from raynas import DDPG, NSGA2, Annealing, Bayes, Grid, Optuna, Pymoo, Random, Reinforce, Search
 from raynas.attempt import Report
 from raynas.journal import Journal
 from raynas.ledger import Ledger
@@ -16,9 +22,22 @@ from raynas.plan import Plan
 
 BLIND = {"Random": Random(), "Grid": Grid()}
 LEARNING = {
+    "Bayes": Bayes(),
+    "Bayes-two": Bayes(),
+    "Annealing": Annealing(),
+    "Reinforce": Reinforce(),
+    "DDPG": DDPG(),
+    "TPE": Optuna(),
+    "Optuna-NSGA2": Optuna(samplers.NSGAIISampler(population_size=8, seed=0)),
+    "Optuna-NSGA3": Optuna(samplers.NSGAIIISampler(population_size=8, seed=0)),
+    "GA": Pymoo(GA(pop_size=8)),
+    "DE": Pymoo(DE(pop_size=8)),
+    "SMS-EMOA": Pymoo(SMSEMOA(pop_size=8)),
+    "NSGA3": Pymoo(NSGA3(np.eye(2), pop_size=8)),
     "NSGA2": NSGA2(8),
     "NSGA2-single-point": NSGA2(9, survivors=4, tournament=4, crossover="single_point"),
 }
+TWO_OBJECTIVES = [LEARNING[name] for name in ("Bayes-two", "SMS-EMOA", "NSGA3")]
 CUBE = {name: tune.choice([0, 1, 2]) for name in "abc"}
 WIDE = {f"x{i}": tune.choice(["a", "b", "c"]) for i in range(6)}
 CONDITIONAL = {
@@ -43,10 +62,17 @@ def count_c(config):
     return {"score": list(config.values()).count("c")}
 
 
+def search(strategy, space, trial, minimize=(), costs=(), **arguments):
+    arguments["maximize"] = [] if minimize else "score"
+    minimize, costs = [minimize] if minimize else [], dict(costs)
+    if any(strategy is other for other in TWO_OBJECTIVES):
+        minimize.append("flat")
+        costs["flat"] = lambda config: 1
+    return Search(space, trial, strategy=strategy, minimize=minimize, costs=costs, **arguments)
+
+
 def run(strategy, space, trial, out="run", **arguments):
-    if "minimize" not in arguments:
-        arguments["maximize"] = "score"
-    return Search(space, trial, strategy=strategy, **arguments).run(out, inline=True)
+    return search(strategy, space, trial, **arguments).run(out, inline=True)
 
 
 def choices(rows, space):
@@ -96,7 +122,7 @@ def test_failed_trials_do_not_stop_it(strategy):
 
 
 def test_results_may_come_in_any_order_while_many_are_pending(strategy):
-    plan = Plan(Search(WIDE, count_c, strategy=strategy, maximize="score", samples=70), Path())
+    plan = Plan(search(strategy, WIDE, count_c, samples=70), Path())
     rng, pending, asked = random.Random(0), [], []
     with contextlib.closing(Journal(Path("journal"))) as journal:
         ledger = Ledger(plan, journal, reusable=False)
@@ -117,7 +143,8 @@ def test_the_same_seed_gives_the_same_search(strategy):
         for out, seed in zip("abc", (1, 1, 2), strict=True)
     )
     assert a == b
-    assert (a == c) == isinstance(strategy, Grid)
+    if getattr(strategy, "sampler", None) is None:  # A sampler brings its own seed.
+        assert (a == c) == isinstance(strategy, Grid)
 
 
 def test_it_goes_on_from_the_journal(strategy):

@@ -1,0 +1,1 @@
+"""Bayesian optimisation: a Gaussian process for each metric, and expected hypervolume gain."""

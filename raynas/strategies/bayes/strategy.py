@@ -1,0 +1,173 @@
+"""`Bayes`, the default strategy."""
+
+from dataclasses import dataclass
+
+import moocore
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from raynas.errors import require_number
+from raynas.problem import Outcome
+from raynas.spaces.space import Candidate
+from raynas.strategies.bayes.encoding import Encoding
+from raynas.strategies.bayes.improvement import OpenRegion
+from raynas.strategies.bayes.pool import Pool
+from raynas.strategies.bayes.process import Belief, Certainty, Process
+from raynas.strategies.strategy import Strategy, require_objectives
+
+MOST_MODELLED = 300  # Past so many results, the models see the best, the newest and a sample.
+REACH = 2  # How far the reference point lies past the front, in spans of the front.
+MOST_ON_FRONT = {1: 1, 2: 40, 3: 24}  # A larger front is thinned when gains are measured.
+
+
+@dataclass
+class Bayes(Strategy):
+    """Models each measured metric, and proposes what should add most to the front.
+
+    The first `initial` candidates are random.
+    """
+
+    initial: int = 12
+
+    def __post_init__(self) -> None:
+        require_number("initial", self.initial, 2, whole=True)
+
+    def start(self) -> None:
+        problem = self.problem
+        require_objectives("Bayes", problem, 3)
+        goal = problem.goal
+        self._random = np.random.default_rng(problem.rng.getrandbits(64))
+        self._encoding = Encoding(problem.space.choices, problem.space.conditional)
+        self._pool = Pool(problem, self._encoding, self._random)
+        # Each objective and each limit is a metric with a sign that makes lower better.
+        self._objectives = [(name, -1 if name in goal.maximize else 1) for name in goal.objectives]
+        self._limits = {(name, 1): bound for name, bound in goal.at_most.items()}
+        self._limits |= {(name, -1): -bound for name, bound in goal.at_least.items()}
+        self._signed = list(dict.fromkeys([*self._objectives, *self._limits]))
+        self._models: dict[tuple[str, int], Process] = {}
+        self._points: list[list[float]] = []
+        self._costs: list[list[float]] = []
+        self._values: list[list[float]] = []  # NaN where a trial failed.
+        self._violations: list[float] = []
+        self._successes = self._tuned_at = 0
+        self._pending: dict[str, Candidate] = {}
+        self._threads = ThreadpoolController()
+
+    def tell(self, candidate: Candidate, outcome: Outcome) -> None:
+        self._pending.pop(candidate.key, None)
+        failed = outcome.losses is None
+        self._successes += not failed
+        self._points.append(self.problem.point(candidate))
+        self._costs.append(self._pool.costs(candidate))
+        self._values.append(
+            [np.nan if failed else sign * outcome.metrics[name] for name, sign in self._signed]
+        )
+        self._violations.append(np.inf if failed else outcome.violation)
+
+    def can_run_ahead(self, pending: int) -> bool:
+        return len(self._points) + pending < self.initial
+
+    def ask(self) -> Candidate | None:
+        candidate = None
+        if len(self._points) >= self.initial and self._successes > 1 and len(self._encoding.owners):
+            # The matrices are small, and the other cores belong to the workers.
+            with self._threads.limit(limits=1, user_api="blas"):
+                candidate = self._most_promising()
+        candidate = candidate or self.problem.draw()
+        if candidate:
+            self._pending[candidate.key] = candidate
+        return candidate
+
+    def _most_promising(self) -> Candidate | None:
+        values, violations = np.array(self._values, float), np.array(self._violations)
+        losses = values[:, : len(self._objectives)]
+        order, on_front = _ranked(losses, violations)
+        kept = self._modelled(order)
+        points = np.array([self._points[row] for row in kept])
+        costs = np.array([self._costs[row] for row in kept])
+        pending = self._pool.arrays(list(self._pending.values())[-MOST_MODELLED:])
+        self._pool.replenish()
+        self._fit(self._pool.features(points, costs), values[kept], self._pool.features(*pending))
+
+        front = losses[order[:on_front]]
+        if self._pending:
+            beliefs = self._beliefs(*pending)
+            expected = np.column_stack([beliefs[key].median for key in self._objectives])
+            front = np.vstack([front, expected[self._chance_within_limits(beliefs) > 0.5]])
+        reference = self._reference(front, losses[np.isfinite(violations)])
+        region = OpenRegion(_thinned(front), reference)
+
+        def promise(points: np.ndarray, costs: np.ndarray) -> np.ndarray:
+            beliefs = self._beliefs(points, costs)
+            gain = (
+                region.expected_gain([beliefs[key] for key in self._objectives])
+                if len(front)
+                else 1
+            )
+            return gain * self._chance_within_limits(beliefs)
+
+        leaders = min(max(2 * on_front, 8), len(kept) // 2)
+        return self._pool.best(promise, points[:leaders], costs[:leaders])
+
+    def _modelled(self, order: np.ndarray) -> np.ndarray:
+        """The results that the models see, the best first."""
+        if len(order) <= MOST_MODELLED:
+            return order
+        best, newest = order[: MOST_MODELLED // 2], np.arange(len(order))[-MOST_MODELLED // 4 :]
+        spread = np.linspace(0, len(order) - 1, MOST_MODELLED // 4, dtype=int)
+        return order[np.isin(order, np.concatenate([best, newest, spread]))]
+
+    def _fit(self, features: np.ndarray, values: np.ndarray, pending: np.ndarray) -> None:
+        told = len(self._points)
+        if is_due := told >= min(1.2 * self._tuned_at, self._tuned_at + MOST_MODELLED / 2):
+            self._tuned_at = told
+        for key, column in zip(self._signed, values.T, strict=True):
+            if key[0] not in self.problem.known:
+                # A failure counts as the worst result, which steers the search away from its like.
+                column = np.nan_to_num(column, nan=np.nanmax(column))
+                if key not in self._models:
+                    self._models[key] = Process(self._pool.owners, self._random)
+                if is_due:
+                    self._models[key].tune(features, column)
+                self._models[key].fit(features, column, pending)
+
+    def _beliefs(
+        self, points: np.ndarray, costs: np.ndarray
+    ) -> dict[tuple[str, int], Belief | Certainty]:
+        features, known = self._pool.features(points, costs), self.problem.known
+        return {
+            (name, sign): Certainty(sign * costs[:, known.index(name)])
+            if name in known
+            else self._models[name, sign].predict(features)
+            for name, sign in self._signed
+        }
+
+    def _chance_within_limits(
+        self, beliefs: dict[tuple[str, int], Belief | Certainty]
+    ) -> np.ndarray:
+        chance = np.ones_like(beliefs[self._objectives[0]].median)
+        for key, bound in self._limits.items():
+            chance = chance * beliefs[key].chance_below(np.array([bound]))[:, 0]
+        return chance
+
+    def _reference(self, front: np.ndarray, losses: np.ndarray) -> np.ndarray:
+        """Well past the front's ends: just past them, the search would never extend it."""
+        ends = front if len(front) else losses
+        span = np.where(np.ptp(ends, axis=0) > 0, np.ptp(ends, axis=0), np.ptp(losses, axis=0))
+        return ends.max(0) + REACH * np.where(span > 0, span, np.maximum(abs(ends.max(0)), 1))
+
+
+def _ranked(losses: np.ndarray, violations: np.ndarray) -> tuple[np.ndarray, int]:
+    """The results from best to worst, and how many are on the front."""
+    ranks, within = np.full(len(losses), np.inf), violations == 0
+    if losses.shape[1] == 1:
+        ranks[within] = losses[within, 0]
+    elif within.any():
+        ranks[within] = moocore.pareto_rank(losses[within])
+    return np.lexsort((ranks, violations)), int((within & (ranks == ranks.min())).sum())
+
+
+def _thinned(front: np.ndarray) -> np.ndarray:
+    most = MOST_ON_FRONT[front.shape[1]]
+    front = front[front[:, 0].argsort()]
+    return front[np.linspace(0, len(front) - 1, most, dtype=int)] if len(front) > most else front
