@@ -18,6 +18,7 @@ from threadpoolctl import threadpool_limits
 
 from raynas import NSGA2, Bayes, Optuna, Random, Search, Strategy
 from raynas.plan import Plan
+from raynas.problem import Problem
 from raynas.strategies.bayes.encoding import Encoding
 from raynas.strategies.strategy import propose, started
 from searchspaces import macro, nasbench201
@@ -65,7 +66,7 @@ METHODS = {
     "NSGA-II, population 20": (False, lambda seed: NSGA2(20), 1000, 1),
     "Ridge predictor": (False, lambda seed: RidgePredictor(), 200, 1),
     "Optuna TPE": (False, lambda seed: Optuna(), 200, 0.5),
-    "Optuna GP": (False, lambda seed: Optuna(optuna.samplers.GPSampler(seed=seed)), 100, 0.15),
+    "Optuna GP": (False, lambda seed: Optuna(optuna.samplers.GPSampler(seed=seed)), 100, 0.1),
     "Bayes, costs modelled": (False, lambda seed: Bayes(), 200, 1),
     "Bayes, costs known": (True, lambda seed: Bayes(), 200, 1),
 }
@@ -80,8 +81,7 @@ def plan_of(name, known):
 
 def evaluations(plan, strategy, seed, samples, measure):
     """The losses of a search on one worker, without the journal."""
-    problem = plan.problem()
-    problem.rng.seed(seed)
+    problem = Problem(plan.space, plan.goal, {}, seed, plan.catalogue)
     strategy, losses = started(strategy, problem), []
     for _ in range(samples):
         candidate = propose(strategy)
