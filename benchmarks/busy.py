@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from raynas import NSGA2, Random, Search, journal
+from raynas import NSGA2, Bayes, Search, journal
 from raynas.runtime.session import private_ray
 from searchspaces import macro
 
@@ -21,10 +21,10 @@ def trial(config):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--each", type=int, default=50, help="candidates for each worker")
+    parser.add_argument("--each", type=int, default=100, help="candidates for each worker")
     arguments = parser.parse_args()
     with private_ray():
-        for strategy, workers in [(Random(), 2), (NSGA2(8), 2), (NSGA2(8), 4)]:
+        for strategy, workers in [(NSGA2(8), 2), (Bayes(), 2)]:
             search = Search(
                 macro(),
                 trial,

@@ -14,7 +14,7 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from raynas.errors import InputError, suggestion
 
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
     from raynas.search import Search
 
 MODULE = "__raynas_config__"
+
+_UNKNOWN_ARGUMENT = re.compile(r"(\w+)[\w.]*\(\) got an unexpected keyword argument '(\w+)'")
+_UNKNOWN_IMPORT = re.compile(r"cannot import name '(\w+)' from '(raynas|trials|searchspaces)'")
 
 loading = contextvars.ContextVar("loading", default=False)
 
@@ -82,25 +85,9 @@ class Config:
         if isinstance(error, SyntaxError):
             where = f"{Path(error.filename or self.path).name}, line {error.lineno or 1}"
             return f"{where}: SyntaxError: {error.msg}\n    {(error.text or '').strip()}".rstrip()
-        text = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        text, argument = _reworded(error)
         frames = traceback.extract_tb(error.__traceback__)
-        entry = max((i for i, f in enumerate(frames) if _is_ours(f.filename)), default=-1)
-        if isinstance(error, InputError) or loading.get():
-            entry = min((i for i, f in enumerate(frames) if _is_ours(f.filename)), default=-1)
-        theirs = [
-            f for f in frames[entry + 1 :] if f.filename[0] != "<" and is_users_file(f.filename)
-        ]
-        argument = getattr(error, "argument", None)
-        if misspelt := re.search(
-            r"(\w+)[\w.]*\(\) got an unexpected keyword argument '(\w+)'", text
-        ):
-            argument = misspelt[2]
-            text = _unknown_argument(misspelt[1], argument) or text
-        elif missing := re.search(
-            r"cannot import name '(\w+)' from '(raynas|trials|search\w+)'", text
-        ):
-            hint = suggestion(missing[1], sys.modules[missing[2]].__dict__.get("__all__", ()))
-            text = f"{missing[2]} has no {missing[1]!r}; `raynas list` shows what there is.{hint}"
+        theirs = [f for f in frames if f.filename[0] != "<" and is_users_file(f.filename)]
         if theirs and Path(theirs[-1].filename) != self.path:
             return f"{Path(theirs[-1].filename).name}, line {theirs[-1].lineno}: {text}"
         line = self._line(argument, theirs[-1].lineno if theirs else None)
@@ -116,13 +103,19 @@ class Config:
         return call
 
 
-def _is_ours(file: str) -> bool:
-    return Path(file).is_relative_to(Path(__file__).parent)
-
-
-def _unknown_argument(function: str, argument: str) -> str | None:
-    called: Any = vars(sys.modules[MODULE]).get(function)
-    if not callable(called):
-        return None
-    hint = suggestion(argument, inspect.signature(called).parameters)
-    return f"{function} has no argument {argument!r}.{hint}"
+def _reworded(error: BaseException) -> tuple[str, str | None]:
+    """The error's text, with a hint for a misspelt name, and the argument that it is about."""
+    if isinstance(error, InputError):
+        return str(error), error.argument
+    text = f"{type(error).__name__}: {error}"
+    if match := _UNKNOWN_ARGUMENT.search(text):
+        function, argument = match.groups()
+        if callable(called := vars(sys.modules[MODULE]).get(function)):
+            hint = suggestion(argument, inspect.signature(called).parameters)
+            text = f"{function} has no argument {argument!r}.{hint}"
+        return text, argument
+    if match := _UNKNOWN_IMPORT.search(text):
+        name, package = match.groups()
+        hint = suggestion(name, vars(sys.modules[package]).get("__all__", ()))
+        text = f"{package} has no {name!r}; `raynas list` shows what there is.{hint}"
+    return text, None

@@ -16,7 +16,7 @@ from raynas.plain import to_text
 from raynas.results import Results
 
 MOST_BYTES = 1 << 30
-MOST_TITLE_ROWS = 30
+MOST_TITLE_LINES = 300
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "-"}
 
 _GROUPING = re.compile(r"(?<=\d)[ _'\u2019\u00a0\u202f](?=\d{3})")
@@ -101,7 +101,7 @@ def read_table(path: Path, keys: Collection[str]) -> Table:
 
 def _from_csv(name: str, text: str, keys: Collection[str]) -> Table:
     wanted, headers = set(map(loose, keys)), []
-    top = text.split("\n", 10 * MOST_TITLE_ROWS)[: 10 * MOST_TITLE_ROWS]
+    top = text.split("\n", MOST_TITLE_LINES)[:MOST_TITLE_LINES]
     try:
         for separator in ",;\t|":
             for index, line in enumerate(top):

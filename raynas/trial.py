@@ -72,6 +72,8 @@ class NetworkEvaluator(Evaluator):
 
 
 class Trial(ABC):
+    keeps_weights = False  # Whether `restore` works.
+
     @property
     def metrics(self) -> Sequence[str] | None:
         """The names of what it measures, if they are known before it runs."""

@@ -30,6 +30,8 @@ class Subnet(Trial):
     recomputed from `calibrate` training examples; 0 keeps the stored ones.
     """
 
+    keeps_weights = True
+
     def __init__(
         self,
         data: Data,

@@ -70,6 +70,7 @@ def propose(strategy: Strategy) -> Candidate | None:
     else:
         asked = problem.draw()
     if asked is not None:
+        problem.costs(asked)  # If a cost fails, it does so before a trial is spent.
         problem.take(asked)
     return asked
 

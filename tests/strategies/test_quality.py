@@ -105,6 +105,14 @@ def test_bayes_keeps_to_a_measured_limit_and_away_from_failures():
     assert sum(row["status"] == "ok" for row in results.rows[30:]) >= 20  # Chance: 4.
 
 
+def test_bayes_is_not_blinded_by_diverged_trials():
+    def trial(config):
+        return {"loss": 1e30} if config["y"] > 13.5 else branin(config)
+
+    search = Search(PLANE, trial, minimize="loss", first=[{"x": 0, "y": 14}], samples=60)
+    assert search.run("run", inline=True).best["loss"] < 0.6
+
+
 def test_bayes_spreads_over_a_front_of_three_objectives():
     def trial(config):
         u, v, radius = config["u"], config["v"], 1 + 4 * (config["off"] - 0.5) ** 2
@@ -122,15 +130,16 @@ def test_bayes_spreads_over_a_front_of_three_objectives():
 
 
 def test_a_sparse_table_of_continuous_settings_is_searched_not_sampled(tables):
-    space = {"learning_rate": tune.loguniform(1e-9, 11), "epsilon": tune.loguniform(1e-11, 1e4)}
-    space |= {"beta1": tune.uniform(0, 1), "l1": tune.loguniform(1e-9, 11)}
+    scales = ("learning_rate", "epsilon", "l1", "l2", "linear_decay", "exponential_decay")
+    space = {name: tune.loguniform(1e-11, 1e4) for name in scales}
+    space |= {"beta1": tune.uniform(0, 1), "beta2": tune.uniform(0, 1)}
     table = Lookup(tables / "taskset-imdb-gru.csv")
 
     def losses(out, **arguments):
         search = Search(space, table, minimize="valid_loss_50", **arguments)
         return sorted(row["valid_loss_50"] for row in search.run(out, inline=True).rows)
 
-    assert losses("bayes", samples=60)[4] <= losses("all", strategy=Grid())[30]  # Chance: 83rd.
+    assert losses("bayes", samples=100)[9] <= losses("all", strategy=Grid())[30]  # Chance: 100th.
 
 
 @pytest.mark.parametrize(
@@ -148,7 +157,12 @@ def test_a_sparse_table_of_continuous_settings_is_searched_not_sampled(tables):
 )
 def test_a_strategy_out_of_its_depth_says_so_before_any_trial(strategy, arguments, message):
     space = {name: tune.choice(list("pqrs")) for name in "wxyz"}
-    search = Search(space, pytest.fail, strategy=strategy, **{"minimize": ["a", "b"]} | arguments)
+    search = Search(
+        space,
+        lambda config: pytest.fail("a trial ran"),
+        strategy=strategy,
+        **{"minimize": ["a", "b"]} | arguments,
+    )
     with pytest.raises(InputError, match=message):
         search.run("run", inline=True)
 

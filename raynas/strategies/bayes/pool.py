@@ -60,7 +60,8 @@ class Pool:
             x = self._encoding.features(points).astype(float)
             x -= x.mean(0)
             self._slopes = np.linalg.solve(x.T @ x + 1e-2 * np.eye(x.shape[1]), x.T @ costs)
-            self._cost_unit = np.maximum(np.median(abs(costs), axis=0), 1e-300) / 10
+            self._cost_unit = np.median(abs(costs), axis=0) / 10
+            self._cost_unit[self._cost_unit == 0] = 1
             deviation = np.arcsinh(costs / self._cost_unit).std(0)
             self._cost_weight = 0.5 / np.where(deviation > 1e-9, deviation, np.inf)
         self._admit(drawn)

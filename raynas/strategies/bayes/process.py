@@ -158,6 +158,10 @@ class Process:
 
 def _logs(values: np.ndarray, margin: float) -> tuple[float, np.ndarray]:
     gaps = values - values.min()
+    # One diverged training, at a loss of 1e30, must not flatten all other differences.
+    gaps = np.minimum(
+        gaps, 100 * np.partition(gaps, len(gaps) * 3 // 4)[len(gaps) * 3 // 4] or np.inf
+    )
     room = margin * (np.median(gaps) or gaps.mean() or 1)
     return values.min() - room, np.log(gaps + room)
 
@@ -176,13 +180,10 @@ def _geometry(a: np.ndarray, b: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _cholesky(kernel: np.ndarray, noise: float) -> np.ndarray:
-    """The kernel is in single precision, whose rounding can make it seem less than singular."""
-    diagonal = np.diag_indices_from(kernel)
-    jitter = 1e-5 * kernel.diagonal().mean()
-    kernel[diagonal] += noise
-    while True:
-        kernel[diagonal] += jitter
-        factor, failed = linalg.lapack.dpotrf(kernel, lower=True)
+    """Rounding to single precision can leave a kernel indefinite, which more noise mends."""
+    identity = np.eye(len(kernel))
+    for jitter in kernel.diagonal().mean() * np.logspace(-5, 0, 6):
+        factor, failed = linalg.lapack.dpotrf(kernel + (noise + jitter) * identity, lower=True)
         if not failed:
-            return factor
-        jitter *= 10
+            break
+    return factor

@@ -79,7 +79,10 @@ class Bayes(Strategy):
         return candidate
 
     def _most_promising(self) -> Candidate | None:
-        values, violations = np.array(self._values, float), np.array(self._violations)
+        values, violations = (
+            np.array(self._values, float).clip(-1e100, 1e100),
+            np.array(self._violations),
+        )
         losses = values[:, : len(self._objectives)]
         order, on_front = _ranked(losses, violations)
         kept = self._modelled(order)
@@ -99,12 +102,10 @@ class Bayes(Strategy):
 
         def promise(points: np.ndarray, costs: np.ndarray) -> np.ndarray:
             beliefs = self._beliefs(points, costs)
-            gain = (
-                region.expected_gain([beliefs[key] for key in self._objectives])
-                if len(front)
-                else 1
-            )
-            return gain * self._chance_within_limits(beliefs)
+            chance = self._chance_within_limits(beliefs)
+            if not len(front):  # Then anything within the limits is a gain.
+                return chance
+            return chance * region.expected_gain([beliefs[key] for key in self._objectives])
 
         leaders = min(max(2 * on_front, 8), len(kept) // 2)
         return self._pool.best(promise, points[:leaders], costs[:leaders])
