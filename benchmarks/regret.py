@@ -13,6 +13,7 @@ from pathlib import Path
 import moocore
 import numpy as np
 import optuna
+from scipy.stats import rankdata
 from sklearn.linear_model import Ridge
 from threadpoolctl import threadpool_limits
 
@@ -33,7 +34,7 @@ PROBLEMS = {
 
 
 class RidgePredictor(Strategy):
-    """Like LINAS: ridge models of each objective, refitted every 50 results, and searched.
+    """Like LINAS: ridge models of each objective, refitted every 10 results, and searched.
 
     In place of NSGA-II on the predictions, the whole table is ranked by them: its ideal outcome.
     """
@@ -54,8 +55,10 @@ class RidgePredictor(Strategy):
     def tell(self, candidate, outcome):
         self.points.append(self.problem.point(candidate))
         self.losses.append(outcome.losses)
-        if len(self.points) % 50 == 0 or len(self.points) == 20:  # It starts as early as NSGA-II.
-            model = Ridge().fit(self.encoding.features(np.array(self.points)), self.losses)
+        if len(self.points) >= 20 and len(self.points) % 10 == 0:
+            targets = np.array(self.losses)
+            targets[:, 0] = rankdata(targets[:, 0])  # Or a few dead networks rule the fit.
+            model = Ridge().fit(self.encoding.features(np.array(self.points)), targets)
             ranks = moocore.pareto_rank(model.predict(self.everything))
             self.queue = list(np.lexsort(([self.problem.rng.random() for _ in ranks], -ranks)))
 

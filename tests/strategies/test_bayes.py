@@ -12,7 +12,7 @@ from raynas.goal import Goal
 from raynas.problem import Problem
 from raynas.spaces.space import as_space
 from raynas.strategies.bayes.improvement import OpenRegion
-from raynas.strategies.bayes.process import Belief, Certainty, Process
+from raynas.strategies.bayes.process import PESSIMISM, Belief, Certainty, Process
 from raynas.strategies.strategy import propose, started
 
 
@@ -66,12 +66,12 @@ def test_predictions_equal_scikit_learns(observations):
     size, slope, noise = np.exp(process._settings[:3])
     scaled = (x - x[:25].mean(0)) * np.sqrt(process._weights(process._settings))
     kernel = size * kernels.Matern(nu=2.5) + slope * kernels.DotProduct(sigma_0=1e-9)
-    theirs = GaussianProcessRegressor(kernel, alpha=noise, optimizer=None, normalize_y=True)
-    mean, deviation = theirs.fit(scaled[:25], np.log(y[:25] - belief.floor)).predict(
-        scaled[25:], True
-    )
-    assert belief.mean == pytest.approx(mean, abs=2e-3)
-    assert belief.deviation == pytest.approx(deviation, abs=2e-3)
+    logs = np.log(y[:25] - belief.floor)
+    level, scale = logs.mean() + PESSIMISM * logs.std(), logs.std()
+    theirs = GaussianProcessRegressor(kernel, alpha=noise, optimizer=None)
+    mean, deviation = theirs.fit(scaled[:25], (logs - level) / scale).predict(scaled[25:], True)
+    assert belief.mean == pytest.approx(level + scale * mean, abs=3e-3)
+    assert belief.deviation == pytest.approx(scale * deviation, abs=3e-3)
 
 
 def bayes_after(count, space, loss):

@@ -10,10 +10,12 @@ import numpy as np
 from scipy import linalg, optimize, special
 
 # The priors of the settings' logarithms, as (mean, deviation). Values are standardised.
-SIZE, SLOPE, NOISE = (0, 1), (-2, 1.5), (-4, 1.5)
-MARGIN = (-0.3, 0.3)  # From the best value down to the floor, in median gaps to the best.
+SIZE, SLOPE, NOISE = (0, 1), (-4, 1.5), (-4, 1.5)
+MARGIN = (0, 0.3)  # From the best value down to the floor, in median gaps to the best.
 WEIGHT_DEVIATIONS = (1, 0.7, 0.7)  # For all features, for those of one owner, and for one.
-DOUBT = 0.5  # Each fit shakes the weights by so many deviations, lest one guess hide a region.
+# Far from all results, a value is expected so many deviations worse than their mean: the results
+# are mostly those of promising candidates, and the rest of the space is not like them.
+PESSIMISM = 1.5
 
 
 @dataclass
@@ -58,8 +60,8 @@ class Certainty:
 class Process:
     """A Matern-5/2 kernel with a weight for each feature, plus a linear kernel and noise."""
 
-    def __init__(self, owners: np.ndarray, random: np.random.Generator | None = None) -> None:
-        self._owners, self._random = np.unique(owners, return_inverse=True)[1], random
+    def __init__(self, owners: np.ndarray) -> None:
+        self._owners = np.unique(owners, return_inverse=True)[1]
         self._groups = int(self._owners.max()) + 1
         shared, by_owner, by_feature = WEIGHT_DEVIATIONS
         priors = [SIZE, SLOPE, NOISE, MARGIN, (-np.log(self._groups), shared)]
@@ -103,7 +105,7 @@ class Process:
         def data_term(margin: float) -> tuple[float, np.ndarray]:
             _, logs = _logs(values, margin)
             scale = logs.std() or 1
-            z = (logs - logs.mean()) / scale
+            z = (logs - logs.mean()) / scale - PESSIMISM
             pull = inverse @ z
             return z @ pull / 2 + logs.sum() + len(z) * np.log(scale), pull
 
@@ -130,10 +132,9 @@ class Process:
         """Pending candidates count as seen, at the values that are predicted for them."""
         self._size, self._slope, noise, margin = np.exp(self._settings[:4]).tolist()
         self._floor, logs = _logs(values, margin)
-        self._level, self._scale = logs.mean(), logs.std() or 1
+        self._level, self._scale = logs.mean() + PESSIMISM * logs.std(), logs.std() or 1
         self._centre = features.mean(0)
-        shake = self._random.normal(0, DOUBT * self._spread) if self._random else 0
-        self._roots = np.sqrt(self._weights(self._settings + shake)).astype(np.float32)
+        self._roots = np.sqrt(self._weights(self._settings)).astype(np.float32)
         self._seen = (np.vstack([features, pending]) - self._centre) * self._roots
         factor = _cholesky(self._kernel(self._seen, self._seen).astype(float), noise)
         whitening = linalg.lapack.dtrtri(factor, lower=True)[0]

@@ -127,7 +127,7 @@ class Bayes(Strategy):
                 # A failure counts as the worst result, which steers the search away from its like.
                 column = np.nan_to_num(column, nan=np.nanmax(column))
                 if key not in self._models:
-                    self._models[key] = Process(self._pool.owners, self._random)
+                    self._models[key] = Process(self._pool.owners)
                 if is_due:
                     self._models[key].tune(features, column)
                 self._models[key].fit(features, column, pending)
