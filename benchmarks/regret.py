@@ -138,7 +138,11 @@ def plot(results, path):
         axes.grid(alpha=0.25)
     figure.supylabel("hypervolume regret (%)", fontsize="medium")
     figure.legend(
-        *axes.get_legend_handles_labels(), loc="outside lower center", ncols=7, frameon=False
+        *axes.get_legend_handles_labels(),
+        loc="outside lower center",
+        ncols=7,
+        frameon=False,
+        columnspacing=1,
     )
     figure.savefig(path, dpi=110)
 

@@ -139,7 +139,10 @@ def test_a_sparse_table_of_continuous_settings_is_searched_not_sampled(tables):
         search = Search(space, table, minimize="valid_loss_50", **arguments)
         return sorted(row["valid_loss_50"] for row in search.run(out, inline=True).rows)
 
-    assert losses("bayes", samples=100)[9] <= losses("all", strategy=Grid())[30]  # Chance: 100th.
+    # The best of 1,000 (TaskSet: 0.44565). Chance finds it in 100 tries one time in ten.
+    bests = [losses(f"run{seed}", samples=100, seed=seed)[0] for seed in range(3)]
+    assert statistics.median(bests) == pytest.approx(0.44565, abs=1e-5)
+    assert len(losses("all", strategy=Grid())) == 1000
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,9 @@ from raynas.strategies.bayes.process import Belief, Certainty, Process
 from raynas.strategies.strategy import Strategy, require_objectives
 
 MOST_MODELLED = 300  # Past so many results, the models see the best, the newest and a sample.
-REACH = 2  # How far the reference point lies past the front, in spans of the front.
+# How far the reference point lies past the front, in spans of the front, by turns. With a near one
+# alone the front never grows longer; with a far one alone, its edges draw every proposal.
+REACHES = {1: [1], 2: [2, 2, 0.3], 3: [1, 0.1, 0.1, 0.1]}
 MOST_ON_FRONT = {1: 1, 2: 40, 3: 24}  # A larger front is thinned when gains are measured.
 
 
@@ -152,10 +154,11 @@ class Bayes(Strategy):
         return chance
 
     def _reference(self, front: np.ndarray, losses: np.ndarray) -> np.ndarray:
-        """Well past the front's ends: just past them, the search would never extend it."""
+        turns = REACHES[losses.shape[1]]
+        reach = turns[(len(self._points) + len(self._pending)) % len(turns)]
         ends = front if len(front) else losses
         span = np.where(np.ptp(ends, axis=0) > 0, np.ptp(ends, axis=0), np.ptp(losses, axis=0))
-        return ends.max(0) + REACH * np.where(span > 0, span, np.maximum(abs(ends.max(0)), 1))
+        return ends.max(0) + reach * np.where(span > 0, span, np.maximum(abs(ends.max(0)), 1))
 
 
 def _ranked(losses: np.ndarray, violations: np.ndarray) -> tuple[np.ndarray, int]:
