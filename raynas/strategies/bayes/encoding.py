@@ -78,7 +78,7 @@ class Encoding:
         moved = np.where(stepping, np.clip(parents + step, 0, 1 - 1e-12), (parents + leap) % 1)
         children = np.where(changed, moved, parents)
 
-        kind: np.ndarray = random.random(count)
+        kind = random.random((count,))
         crossed = (kind[:, None] < 0.15) & free & ~np.isnan(mates)
         children = np.where(crossed, np.where(lots < 0.5, mates, parents), children)
         rows = np.flatnonzero(kind > 0.85)

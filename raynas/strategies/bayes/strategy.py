@@ -18,7 +18,7 @@ from raynas.strategies.strategy import Strategy, require_objectives
 MOST_MODELLED = 300  # Past so many results, the models see the best, the newest and a sample.
 # How far the reference point lies past the front, in spans of the front, by turns. With a near one
 # alone the front never grows longer; with a far one alone, its edges draw every proposal.
-REACHES = {1: [1], 2: [2, 2, 0.3], 3: [1, 0.1, 0.1, 0.1]}
+REACHES: dict[int, list[float]] = {1: [1], 2: [2, 2, 0.3], 3: [1, 0.1, 0.1, 0.1]}
 MOST_ON_FRONT = {1: 1, 2: 40, 3: 24}  # A larger front is thinned when gains are measured.
 
 
