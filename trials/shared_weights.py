@@ -67,8 +67,22 @@ class SharedWeights:
             # Whether it was cached must not show in the random numbers of a resumed training.
             with torch.random.fork_rng(devices=[]):
                 module = stage.build().to(self.device).train()
+            module.apply(_subsample_first)
             self._modules[recipe] = module, {path: slot for path, slot, _ in slots(module)}
             if len(self._modules) > MOST_MODULES:
                 self._modules.popitem(last=False)
         self._modules.move_to_end(recipe)
         return self._modules[recipe]
+
+
+def _subsample_first(layer: nn.Module) -> None:
+    """Turn a strided 1x1 convolution into a slice and an unstrided one, which is the same.
+
+    On a CPU, torch 2.14's channels-last backward pass of the strided form gives wrong gradients
+    or crashes when there are few input channels.
+    """
+    is_pointwise = type(layer) is nn.Conv2d and layer.kernel_size == (1, 1)
+    if is_pointwise and layer.stride != (1, 1) and layer.padding in ((0, 0), "valid"):
+        conv: Any = layer
+        (down, across), conv.stride = conv.stride, (1, 1)
+        conv.register_forward_pre_hook(lambda _, x: laid_out(x[0][..., ::down, ::across]))

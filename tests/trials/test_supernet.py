@@ -40,6 +40,22 @@ def test_gradients_and_statistics_land_in_the_slices_of_a_plain_network(convnet)
     assert torch.allclose(shared.tensors["conv1.1.running_var"][:8], plain.conv1[1].running_var)
 
 
+@pytest.mark.parametrize("channels", [2, 4, 6, 12])
+def test_narrow_strided_pointwise_convolutions_get_the_right_gradients(channels):
+    @space
+    def pointwise(choose):
+        yield Stage("conv", nn.Conv2d, channels, 2 * channels, 1, stride=2, bias=False)
+
+    family = pointwise().family
+    shared = SharedWeights(family, initial_weights(family), torch.device("cpu"))
+    weight = shared.tensors["conv.weight"]
+    x = torch.randn(67, channels, 9, 8).to(memory_format=torch.channels_last).requires_grad_()
+    shared.forward(None, x).square().sum().backward()
+    exact = weight.detach().double().requires_grad_()
+    nn.functional.conv2d(x.detach().double(), exact, stride=2).square().sum().backward()
+    assert torch.allclose(weight.grad.double(), exact.grad, rtol=1e-3, atol=1e-2)
+
+
 def test_each_step_draws_one_path_uniformly():
     steps = Counter()
 
