@@ -163,5 +163,8 @@ def _from_run(path: Path) -> Table:
     numbered = enumerate(Results.load(path).rows, 1)
     rows = {f"row {number}": row for number, row in numbered if row["status"] != "failed"}
     names = {name: None for row in rows.values() for name in row if name != "status"}
-    columns = {name: [to_text(row.get(name, "")) for row in rows.values()] for name in names}
+    columns = {
+        name: ["" if row.get(name) is None else to_text(row[name]) for row in rows.values()]
+        for name in names
+    }
     return Table(str(path), columns, list(rows))

@@ -127,6 +127,8 @@ def _values(table: Table, key: str, space: Space) -> list[Any]:
     options = [c for c in space.choices if c.key == key and isinstance(c, Options)]
     labels = [label for choice in options for label in choice.labels]
     cells, names = table.columns[key], {label for label in labels if isinstance(label, str)}
+    if None in labels:  # CSV writers leave its cell empty.
+        cells, names = [cell or "None" for cell in cells], names | {"None"}
     if labels and not any(map(is_number, labels)):
         return cells
     numbers = table.numbers(key)
