@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup demo test lint
+.PHONY: setup pretrained demo test lint
 
 setup: .venv/installed
 
@@ -9,6 +9,10 @@ setup: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --disable-pip-version-check -e '.[dev]'
 	touch $@
+
+# For the test that compares the two image loaders. The tests themselves download nothing.
+pretrained: setup
+	$(BIN)/hf download timm/resnet18.a1_in1k model.safetensors
 
 demo: setup
 	$(BIN)/raynas search examples/digits.py

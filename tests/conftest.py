@@ -1,6 +1,7 @@
 import os
 import sys
 import textwrap
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -9,18 +10,68 @@ import pytest
 from raynas.cli import main
 
 ROOT = Path(__file__).parent.parent
+TEST_DATA = Path(os.environ.get("RAYNAS_TEST_DATA", ROOT.parent / "shared" / "data")).resolve()
+
+
+def _missing(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
 
 
 def _needed(path, what):
     if not path.exists():
-        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{path} is missing: {what}")
+        _missing(f"{path} is missing: {what}")
     return path
 
 
 @pytest.fixture(scope="session")
 def tables():
-    data = Path(os.environ.get("RAYNAS_TEST_DATA", ROOT.parent / "shared" / "data")).resolve()
-    return _needed(data / "tables", "set RAYNAS_TEST_DATA to the folder of published tables")
+    return _needed(TEST_DATA / "tables", "set RAYNAS_TEST_DATA to the folder of published tables")
+
+
+@pytest.fixture(scope="session")
+def photographs():
+    """38 files of ImageNet, each of another class, in the order of their labels."""
+    folder = _needed(TEST_DATA / "images" / "imagenet-jpeg", "set RAYNAS_TEST_DATA")
+    return sorted(folder.iterdir())
+
+
+@pytest.fixture(scope="session")
+def cifar_folder(tmp_path_factory):
+    """20 JPEG files of each CIFAR-10 class under `train/`, and as many under `test/`."""
+    folder = tmp_path_factory.mktemp("cifar")
+    packed = _needed(TEST_DATA / "images" / "cifar10-jpeg.zip", "set RAYNAS_TEST_DATA")
+    with zipfile.ZipFile(packed) as archive:
+        archive.extractall(folder, [n for n in archive.namelist() if int(Path(n).stem) < 20])
+    return folder
+
+
+@pytest.fixture(scope="session")
+def dali():
+    try:
+        import nvidia.dali  # noqa: F401
+    except ImportError:
+        _missing("DALI is missing: it runs on Linux, after pip install -e '.[dali]'")
+
+
+@pytest.fixture(params=["torchvision", "dali"])
+def loader(request):
+    if request.param == "dali":
+        request.getfixturevalue("dali")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def resnet18():
+    from huggingface_hub import try_to_load_from_cache
+    from safetensors.torch import load_file
+    from torchvision import models
+
+    path = try_to_load_from_cache("timm/resnet18.a1_in1k", "model.safetensors")
+    if not isinstance(path, str):
+        _missing("timm/resnet18.a1_in1k is missing: run `make pretrained`")
+    network = models.resnet18()
+    network.load_state_dict(load_file(path))
+    return network.eval()
 
 
 @pytest.fixture(scope="session")

@@ -1,28 +1,38 @@
-"""The built-in data sets."""
+"""The built-in data sets, and folders of images.
 
-import contextlib
-import gzip
-import math
+`crop`, `flip`, `cutout`, `jitter` and `autoaugment` change training images only.
+"""
+
 import os
-import struct
-import sys
-import zlib
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
-from torch import Tensor
 
-from raynas.errors import InputError
+from raynas.errors import InputError, listing, require_number
+from raynas.progress import say
 from trials.data import Data, hold_out
-from trials.split import Tensors
+from trials.images import cifar, dali, folders, idx
+from trials.images.augmentation import Augmentation
+from trials.images.resident import augmented
+from trials.images.streamed import ImageFiles
+from trials.split import Level, Scale, Split, Tensors
 
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
-IDX_FILES = (
-    "train-images-idx3-ubyte",
-    "train-labels-idx1-ubyte",
-    "t10k-images-idx3-ubyte",
-    "t10k-labels-idx1-ubyte",
+CLOTHES = (
+    *("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat"),
+    *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
+DIGITS = tuple("0123456789")
+CIFAR_STATISTICS = {
+    10: ((0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)),
+    100: ((0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)),
+}
+IMAGENET_MEAN, IMAGENET_STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+LOADERS = ("torchvision", "dali")
+LARGEST_SIZE = 2048
 
 
 def digits() -> Data:
@@ -32,67 +42,234 @@ def digits() -> Data:
     loaded = load_digits()
     images, labels = torch.tensor(loaded.images).byte()[:, None], torch.tensor(loaded.target).long()
     rest, test = hold_out(Tensors(images, labels, (4.88, 6.02)), 0.2, labels, by_class=True)
-    return Data(rest, valid=0.25, test=test)
+    return Data(rest, valid=0.25, test=test, class_names=DIGITS)
 
 
-def fashion_mnist(root: Path | str | None = None) -> Data:
+def mnist(
+    root: Path | str | None = None,
+    *,
+    valid: float = 1 / 12,
+    crop: float = 0,
+    flip: bool = False,
+    cutout: int = 0,
+    jitter: float = 0,
+    autoaugment: bool | str = False,
+) -> Data:
+    """70,000 handwritten digits, 28x28, from a folder of IDX files or downloaded."""
+    augmentation = Augmentation.checked(28, crop, flip, cutout, jitter, autoaugment)
+    return _idx("MNIST", root, valid, augmentation, _scale(0.1307, 0.3081), DIGITS)
+
+
+def fashion_mnist(
+    root: Path | str | None = None,
+    *,
+    valid: float = 1 / 12,
+    crop: float = 0,
+    flip: bool = False,
+    cutout: int = 0,
+    jitter: float = 0,
+    autoaugment: bool | str = False,
+) -> Data:
     """Zalando's 70,000 images of clothes, 28x28, from a folder of IDX files or downloaded."""
-    if root is None and _idx_files(DEBIAN_FASHION_MNIST):
+    augmentation = Augmentation.checked(28, crop, flip, cutout, jitter, autoaugment)
+    if root is None and idx.find(DEBIAN_FASHION_MNIST):
         root = DEBIAN_FASHION_MNIST
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "raynas")
-    folder = Path(cache if root is None else root).expanduser()
-    files = _idx_files(folder)
-    if not files:
-        _download("FashionMNIST", folder)
-    files = files or _idx_files(folder / "FashionMNIST" / "raw")
-    for name in set(IDX_FILES) - files.keys():
-        raise InputError(f"{folder} has no {name} or {name}.gz", argument="root")
-    splits = []
-    for images_name, labels_name in (IDX_FILES[:2], IDX_FILES[2:]):
-        images, labels = _read_idx(files[images_name], 3), _read_idx(files[labels_name], 1)
-        if len(images) != len(labels):
-            raise InputError(
-                f"{files[images_name]} has {len(images)} images for {len(labels)} labels"
-            )
-        splits.append(Tensors(images[:, None], labels.long(), (0.2860 * 255, 0.3530 * 255)))
-    return Data(splits[0], valid=1 / 12, test=splits[1])
+    return _idx("FashionMNIST", root, valid, augmentation, _scale(0.2860, 0.3530), CLOTHES)
 
 
-def _idx_files(folder: Path) -> dict[str, Path]:
-    """By published name. Unpacking tools and mirrors write `.idx3` for `-idx3`."""
-    files = {
-        path.name.lower().removesuffix(".gz").replace(".", "-"): path
-        for path in sorted(folder.glob("*"))
-        if path.is_file()
-    }
-    return {name: files[name] for name in IDX_FILES if name in files}
+def cifar10(
+    root: Path | str | None = None,
+    *,
+    valid: float = 0.1,
+    crop: float = 4,
+    flip: bool = True,
+    cutout: int = 0,
+    jitter: float = 0,
+    autoaugment: bool | str = False,
+    loader: str = "torchvision",
+) -> Data:
+    """60,000 photographs of 10 classes, 32x32, from an archive or a folder, or downloaded."""
+    augmentation = Augmentation.checked(32, crop, flip, cutout, jitter, autoaugment)
+    return _cifar(10, root, valid, augmentation, loader)
 
 
-def _download(name: str, folder: Path) -> None:
-    """Through torchvision, which does nothing if the files are there."""
-    if len(_idx_files(folder / name / "raw")) == len(IDX_FILES):
-        return
-    import torchvision
+def cifar100(
+    root: Path | str | None = None,
+    *,
+    valid: float = 0.1,
+    crop: float = 4,
+    flip: bool = True,
+    cutout: int = 0,
+    jitter: float = 0,
+    autoaugment: bool | str = False,
+    loader: str = "torchvision",
+) -> Data:
+    """60,000 photographs of 100 classes, 32x32, from an archive or a folder, or downloaded."""
+    augmentation = Augmentation.checked(32, crop, flip, cutout, jitter, autoaugment)
+    return _cifar(100, root, valid, augmentation, loader)
 
-    try:
-        with contextlib.redirect_stdout(sys.stderr):
-            getattr(torchvision.datasets, name)(str(folder), download=True)
-    except (RuntimeError, OSError) as error:
+
+def imagenet(
+    root: Path | str,
+    size: int = 224,
+    *,
+    valid: float | None = None,
+    crop: float = 0.08,
+    flip: bool = True,
+    cutout: int = 0,
+    jitter: float | None = None,
+    autoaugment: bool | str = False,
+    loader: str = "torchvision",
+) -> Data:
+    """ImageNet, from the class folders under `train/` and `val/`, at 224, 112, 56 or 28 pixels.
+
+    With a fraction as `valid`, that is held out of `train/`, and `val/` is the test split.
+    `jitter` is 0.4 unless `autoaugment` takes its place.
+    """
+    require_number("size", size, 1, most=LARGEST_SIZE, whole=True)
+    jitter = (0 if autoaugment else 0.4) if jitter is None else jitter
+    policy = "imagenet" if autoaugment is True else autoaugment
+    augmentation = Augmentation.checked(size, crop, flip, cutout, jitter, policy)
+    found = folders.find_splits(root)
+    if valid is None and "val" not in found:
         raise InputError(
-            f"{folder} has no IDX files, and the download failed ({' '.join(str(error).split())}). "
-            f"Give `root`, a folder with {IDX_FILES[0]}.gz and the three other files"
-        ) from None
+            f"{root} has no train/ and val/ of class folders. To hold out some of the training "
+            "images instead, give a fraction such as valid=0.02",
+            argument="root",
+        )
+    chosen = {"train": found["train"]}  # The labels of ImageNet's own test/ are not public.
+    if "val" in found:
+        chosen["val" if valid is None else "test"] = found["val"]
+    scale = _scale(IMAGENET_MEAN, IMAGENET_STD)
+    return _streamed(chosen, size, scale, valid, augmentation, loader)
 
 
-def _read_idx(path: Path, axes: int) -> Tensor:
-    try:
-        with (gzip.open if path.suffix.lower() == ".gz" else open)(path, "rb") as file:
-            magic, *shape = struct.unpack(f">{axes + 1}I", file.read(4 * axes + 4))
-            if magic != 0x800 + axes or not 0 < math.prod(shape) < 2**32:
-                raise ValueError("its header is of another format")
-            body = bytearray(file.read(math.prod(shape)))
-            if len(body) < math.prod(shape) or file.read(1):
-                raise ValueError("it is not the size that its header gives")
-    except (OSError, EOFError, ValueError, struct.error, zlib.error) as error:
-        raise InputError(f"{path} is not a whole IDX file: {error}") from None
-    return torch.frombuffer(body, dtype=torch.uint8).reshape(shape)
+def image_folder(
+    path: Path | str,
+    *,
+    size: int,
+    valid: float = 0.1,
+    mean: float | Sequence[float] = IMAGENET_MEAN,
+    std: float | Sequence[float] = IMAGENET_STD,
+    crop: float = 0.35,
+    flip: bool = True,
+    cutout: int = 0,
+    jitter: float = 0,
+    autoaugment: bool | str = False,
+    loader: str = "torchvision",
+) -> Data:
+    """Your own images, in a folder for each class, alone or under train/, val/ and test/.
+
+    `valid` is held out where there is no `val/`. `mean` and `std` are of pixels from 0 to 1.
+    """
+    require_number("size", size, 1, most=LARGEST_SIZE, whole=True)
+    augmentation = Augmentation.checked(size, crop, flip, cutout, jitter, autoaugment)
+    scale, found = _scale(mean, std), folders.find_splits(path)
+    if "test" in found and not folders.is_labelled(found["test"]):
+        say(f"{found.pop('test')} has no class folders, so there is no test split")
+    return _streamed(found, size, scale, valid, augmentation, loader)
+
+
+def _idx(
+    name: str,
+    root: Path | str | None,
+    valid: float,
+    augmentation: Augmentation,
+    scale: Scale,
+    names: Sequence[str],
+) -> Data:
+    train, test = (Tensors(*pair, scale) for pair in idx.read(name, _folder(root)))
+    known = names if train.labels.max() < len(names) else None  # EMNIST has the same format.
+    return Data(augmented(train, augmentation), _share(valid), test, class_names=known)
+
+
+def _cifar(
+    classes: int, root: Path | str | None, valid: float, augmentation: Augmentation, loader: str
+) -> Data:
+    _check_loader(loader)
+    folder, scale, share = _folder(root), _scale(*CIFAR_STATISTICS[classes]), _share(valid)
+    source = cifar.find(folder, classes)
+    names: list[str] | None
+    if not source and root is not None and folder.is_dir() and folders.is_labelled(folder):
+        files, names = _image_files(folders.find_splits(folder), 32, scale, loader)
+        if len(names) != classes:
+            raise InputError(
+                f"{folder} has {len(names)} class folders, and CIFAR-{classes} has {classes}. "
+                "For other images, use image_folder",
+                argument="root",
+            )
+        splits = {name: split.decoded() for name, split in files.items()}
+    else:
+        if not source and folder.name.lower().endswith(cifar.ARCHIVES):
+            raise InputError(f"{folder} does not exist", argument="root")
+        if not source:
+            cifar.download(folder, classes)
+        (train, test), names = cifar.read(source or cifar.find(folder, classes) or folder, classes)
+        splits = {"train": Tensors(*train, scale), "test": Tensors(*test, scale)}
+    training = augmented(splits["train"], augmentation, loader)
+    return Data(training, splits.get("val", share), splits.get("test"), class_names=names)
+
+
+def _streamed(
+    found: dict[str, Path],
+    size: int,
+    scale: Scale,
+    valid: float | None,
+    augmentation: Augmentation,
+    loader: str,
+) -> Data:
+    _check_loader(loader)
+    splits, names = _image_files(found, size, scale, loader)
+    files = replace(splits["train"], augmentation=augmentation)
+    held: Split | float = splits["val"] if "val" in splits else _share(valid)
+    data = Data(files, held, splits.get("test"), class_names=names)
+    # A resized crop takes its pixels from the whole file, and DALI is there to decode.
+    if files.fits() and not augmentation.least_area and loader == "torchvision":
+        assert isinstance(data.train, ImageFiles)
+        data.train = augmented(data.train.decoded(), augmentation)
+    return data
+
+
+def _image_files(
+    found: dict[str, Path], size: int, scale: Scale, loader: str
+) -> tuple[dict[str, ImageFiles], list[str]]:
+    names = folders.find_classes(found["train"])
+    splits = {
+        name: ImageFiles(folders.list_files(folder, names), int(size), scale, loader)
+        for name, folder in found.items()
+    }
+    for split in splits.values():
+        split.check()
+    return splits, names
+
+
+def _folder(root: Path | str | None) -> Path:
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "raynas")
+    return Path(cache if root is None else root).expanduser()
+
+
+def _share(valid: float | None) -> float:
+    require_number("valid", valid, 0, most=1)
+    return float(valid or 0)
+
+
+def _check_loader(loader: str) -> None:
+    if loader not in LOADERS:
+        raise InputError(f"loader: {loader!r} is not one of {listing(LOADERS)}", argument="loader")
+    if loader == "dali":
+        dali.library()
+
+
+def _scale(mean: float | Sequence[float], std: float | Sequence[float]) -> Scale:
+    return _level("mean", mean, 0), _level("std", std, 0.0001)
+
+
+def _level(name: str, given: float | Sequence[float], least: float) -> Level:
+    """From a share of white to a pixel value."""
+    shares = np.ravel(np.asarray(given, dtype=object)).tolist()
+    if len(shares) not in (1, 3):
+        raise InputError(f"{name}: give one number, or one each for R, G and B", argument=name)
+    for share in shares:
+        require_number(name, share, least, most=1)
+    levels = tuple(float(share) * 255 for share in shares)
+    return levels if len(set(levels)) > 1 else levels[0]

@@ -19,6 +19,8 @@ MOST_RESIDENT_BYTES = 2 << 30  # A larger `Dataset` is streamed.
 PROBED_ROWS = 64  # Of a `Dataset`, so many go into its fingerprint.
 
 Batch = tuple[Tensor, Tensor]
+Level = float | tuple[float, ...]  # A pixel value for all channels, or one for each.
+Scale = tuple[Level, Level]  # Images stay bytes, and become (x - a) / b on use.
 
 
 class Split(Dataset[Batch], ABC):
@@ -43,6 +45,18 @@ class Split(Dataset[Batch], ABC):
     @abstractmethod
     def digest(self) -> str: ...
 
+    def plain(self) -> "Split":
+        """Without the augmentation that raynas adds. Unlike `fixed`, it reads nothing."""
+        return self
+
+    def settings(self) -> dict[str, str]:
+        """The parts of `digest` that a message can name."""
+        return {}
+
+    def preparation(self) -> str:
+        """How pixels become inputs, for whoever deploys a network. Empty if they come as given."""
+        return ""
+
     def to(self, device: torch.device) -> "Split":
         return self
 
@@ -61,7 +75,7 @@ CPU = torch.device("cpu")
 class Tensors(Split):
     inputs: Tensor
     labels: Tensor
-    scale: tuple[float, float] | None = None  # Images stay bytes, and become (x - a) / b on use.
+    scale: Scale | None = None
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -74,7 +88,7 @@ class Tensors(Split):
             batch = batch.to(self.inputs.device)
             inputs = self.inputs[batch].to(device).float()  # A copy: a stage may work in place.
             if self.scale:
-                inputs = inputs.sub_(self.scale[0]).div_(self.scale[1])
+                inputs = normalise(inputs, self.scale)
             yield laid_out(inputs), self.labels[batch].to(device)
 
     def targets(self) -> Tensor:
@@ -82,6 +96,9 @@ class Tensors(Split):
 
     def fixed(self) -> Split:
         return self
+
+    def preparation(self) -> str:
+        return formula(self.scale) if self.scale else ""
 
     def to(self, device: torch.device) -> Split:
         if device.type == "cuda" and self.inputs.nbytes > torch.cuda.mem_get_info(device)[0] / 4:
@@ -169,6 +186,25 @@ def _collate(rows: list[Any]) -> Any:
             "a Dataset must give (input, target) pairs of tensors or numbers, all of one shape. "
             f"Images need a transform such as ToTensor(). ({error})"
         ) from None
+
+
+def normalise(images: Tensor, scale: Scale) -> Tensor:
+    """In place."""
+    mean, deviation = (
+        images.new_tensor(level).view(-1, 1, 1) if isinstance(level, tuple) else level
+        for level in scale
+    )
+    return images.sub_(mean).div_(deviation)
+
+
+def formula(scale: Scale) -> str:
+    def written(level: Level) -> str:
+        if isinstance(level, tuple):
+            return f"[{', '.join(map(written, level))}]"
+        return f"{level:g}"
+
+    by_channel = any(isinstance(level, tuple) for level in scale)
+    return "(pixel - {}) / {}".format(*map(written, scale)) + " for R, G, B" * by_channel
 
 
 def laid_out(tensor: Tensor) -> Tensor:

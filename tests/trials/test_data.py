@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from raynas import InputError
 from trials import Data, fashion_mnist, split
-from trials.datasets import IDX_FILES
+from trials.images.idx import IDX_FILES
 
 X, Y = np.arange(200.0).reshape(100, 2), np.repeat([0, 1, 2], [60, 30, 10])
 

@@ -1,0 +1,1 @@
+"""Reading, decoding and augmenting the images of the built-in data sets."""
