@@ -66,19 +66,19 @@ def from_files(
     def read(paths: list[str]) -> tuple[list[str], Feed]:
         files = [_encoded(path, size) for path in paths]
         feed: Feed = {"files": [np.frombuffer(content, np.uint8) for content, _ in files]}
-        if not area:
+        if files and not area:
             boxes = np.array([pillow.centre_box(*sides, size) for _, sides in files], np.float32)
             feed |= {"roi_start": boxes[:, [1, 0]].copy(), "roi_end": boxes[:, [3, 2]].copy()}
         return paths, feed
 
-    run = _pipeline(graph, most, device, rng)
+    run = _pipeline(graph, most, size, device, rng)
 
     def decode(batch: tuple[list[str], Feed]) -> Tensor:
         try:
             return run(batch[1])
         except RuntimeError:  # DALI does not say which file it was.
             for path in batch[0]:
-                pillow.read(path, size)
+                pillow.read(path)
             raise
 
     return ahead(decode, ahead(read, batches, threads=2, depth=2), threads=1, depth=2)
@@ -102,7 +102,7 @@ def from_pixels(
         return _moved(images, augmentation, size)
 
     feeds = ({"images": images.permute(0, 2, 3, 1).contiguous().numpy()} for images in batches)
-    return ahead(_pipeline(graph, most, device, rng), feeds, threads=1, depth=2)
+    return ahead(_pipeline(graph, most, size, device, rng), feeds, threads=1, depth=2)
 
 
 def _random_box(area: float) -> dict[str, Any]:
@@ -124,14 +124,14 @@ def _moved(images: Any, augmentation: Augmentation, size: int) -> Any:
 
 
 def _pipeline(
-    graph: Callable[[], Any], most: int, device: torch.device, rng: Generator
+    graph: Callable[[], Any], most: int, size: int, device: torch.device, rng: Generator
 ) -> Callable[[Feed], Tensor]:
     """It runs one batch at a time, so that a failure belongs to a known batch."""
     gpu = None
     if device.type == "cuda":
         gpu = torch.cuda.current_device() if device.index is None else device.index
     pipeline = library().Pipeline(
-        batch_size=most,
+        batch_size=max(most, 1),
         num_threads=torch.get_num_threads(),
         device_id=gpu,
         seed=int(rng.integers(1, 2**31)),
@@ -142,6 +142,8 @@ def _pipeline(
     pipeline.build()
 
     def run(feed: Feed) -> Tensor:
+        if not any(map(len, feed.values())):  # A worker's share of a short batch.
+            return torch.empty(0, 3, size, size, dtype=torch.uint8, device=device)
         (images,) = pipeline.run(**feed)
         return torch.from_dlpack(images.as_tensor()).permute(0, 3, 1, 2).clone()
 

@@ -44,13 +44,17 @@ def opened(path: str) -> Iterator["Image"]:
         raise InputError(f"{path} cannot be read ({cause}). Replace or remove it") from None
 
 
-def read(path: str, size: int) -> "Image":
-    """Upright, in 8-bit RGB, with white behind what is transparent."""
+def read(path: str, size: int = 0) -> "Image":
+    """Upright, in 8-bit RGB, with white behind what is transparent.
+
+    A JPEG decodes faster at a fraction of its size. A large one keeps the detail for any crop that
+    is resized to `size`; without `size`, the reading only shows that the file is whole.
+    """
     from PIL import Image, ImageOps
 
     with opened(path) as image:
-        # A large JPEG decodes faster at a fraction of its size. This leaves detail for any crop.
-        image.draft(None, (4 * size, 4 * size))
+        side = max(4 * size, 1024) if size else 1
+        image.draft(None, (side, side))
         ImageOps.exif_transpose(image, in_place=True)
         if image.mode[0] in "IF":  # `convert` would clip these to white, or round them to black.
             values = np.asarray(image, np.float32) * (255 if image.mode == "F" else 1 / 257)

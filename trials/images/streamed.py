@@ -80,7 +80,7 @@ class ImageFiles(Split):
     def check(self) -> None:
         """Name a damaged file now, not hours into a run. In a small folder, this finds any."""
         for path in self._probed():
-            pillow.read(path, 1)
+            pillow.read(path)
 
     def settings(self) -> dict[str, str]:
         return {"augmentation": str(self.augmentation), "loader": self.loader}

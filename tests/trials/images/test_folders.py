@@ -65,7 +65,7 @@ def test_validation_images_equal_torchvisions(small_imagenet, loader, size, resi
     inputs, targets = whole(data.valid)
     gaps = (inputs - torch.stack([image for image, _ in theirs])).abs().mean((1, 2, 3))
     assert gaps.max() < 0.04  # One level of a pixel is 0.017.
-    assert (size, loader) != (224, "torchvision") or gaps.median() < 1e-4
+    assert loader == "dali" or gaps.median() < 1e-4
     assert (targets.tolist(), data.class_names) == (theirs.targets, theirs.classes)
     assert (data.shape, data.test, data.test_identity) == ((3, size, size), None, "")
     assert f"shorter side resized to {resized}" in data.input_notes()["input"]
@@ -144,15 +144,15 @@ def test_only_what_fits_is_kept_in_memory_with_the_same_values(pets, loader, mon
 def test_a_stream_reads_only_a_little_ahead_and_leaves_no_thread(pets, loader, monkeypatch):
     train, opened, paths = image_folder(pets, size=16, loader=loader).train, pillow.opened, []
     monkeypatch.setattr(pillow, "opened", lambda path: paths.append(path) or opened(path))
-    batches = train.batches([torch.arange(8)] * 1000, CPU)
+    batches, before = train.batches([torch.arange(8)] * 1000, CPU), set(threading.enumerate())
     next(batches)
     time.sleep(0.3)
     assert 8 < len(paths) <= 8 * (8 + 2 * torch.get_num_threads())
+    started = [t for t in set(threading.enumerate()) - before if t.name.startswith("images")]
     batches.close()
-    for thread in threading.enumerate():
-        if thread.name.startswith("images"):
-            thread.join(5)
-            assert not thread.is_alive()
+    for thread in started:
+        thread.join(5)
+    assert started and not any(thread.is_alive() for thread in started)
 
 
 def test_the_identity_follows_the_content_and_the_settings_but_not_the_place(pets, tiny, dali):
