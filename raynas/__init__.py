@@ -7,6 +7,8 @@ if TYPE_CHECKING:
     from raynas.errors import InputError, SearchError
     from raynas.results import Results
     from raynas.runtime.searcher import TuneSearcher
+    from raynas.schedulers.asha import ASHA
+    from raynas.schedulers.pbt import PBT
     from raynas.search import Search
     from raynas.spaces.decorator import space
     from raynas.spaces.space import Space
@@ -22,8 +24,10 @@ if TYPE_CHECKING:
     from raynas.strategies.strategy import Strategy
 
 __all__ = [
+    "ASHA",
     "DDPG",
     "NSGA2",
+    "PBT",
     "Annealing",
     "Bayes",
     "Grid",
@@ -44,6 +48,8 @@ __all__ = [
 
 # Names load on first use: `raynas --help` stays quick, and scoring needs torch alone.
 _MODULES = {
+    "ASHA": "schedulers.asha",
+    "PBT": "schedulers.pbt",
     "Bayes": "strategies.bayes.strategy",
     "Annealing": "strategies.annealing",
     "Reinforce": "strategies.reinforce",

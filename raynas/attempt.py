@@ -1,28 +1,42 @@
-"""One evaluation, from a candidate to plain metrics or an error, within a time limit."""
+"""One evaluation or one step of it, as plain metrics or an error, within a time limit."""
 
 import contextlib
 import signal
 import threading
 import time
 import traceback
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from raynas.errors import InputError
+from raynas.errors import InputError, SearchError
 from raynas.goal import RESERVED
 from raynas.plain import flatten, metric_value
-from raynas.spaces.space import Candidate
-from raynas.trial import Evaluator
+from raynas.spaces.space import Candidate, Space
+from raynas.trial import Evaluator, Origin, Step, StepEvaluator, Steps
 
 MOST_ERROR_CHARACTERS = 8000
+DIED_TWICE = "its worker died twice: it crashed, exited or ran out of memory. See workers.log"
 
 
 @dataclass
 class Report:
     metrics: dict[str, Any] = field(default_factory=dict)
     error: str | None = None  # The cause on its first line, then any traceback.
+    step: int = 0
+    state: bytes | None = None
+    last: bool = False  # No step follows.
+
+
+@dataclass
+class Order:
+    """All that a worker needs to take up a stepwise trial."""
+
+    genes: dict[str, Any]
+    origin: Origin
+    step: int  # The last one recorded. Any between the origin and it are gone through again.
+    seconds: float  # What those steps took.
 
 
 class _Overtime(BaseException):
@@ -33,22 +47,74 @@ def overtime(seconds: float) -> str:
     return f"timed out: it ran for more than trial_seconds={seconds:g}"
 
 
-def attempt(evaluator: Evaluator, candidate: Candidate, seconds: float | None) -> Report:
+def attempt(evaluator: Evaluator, candidate: Candidate, limit: float | None) -> Report:
+    def evaluate() -> Report:
+        returned = evaluator(candidate)
+        step = returned if isinstance(returned, Step) else Step(returned)
+        return Report(_metrics(step.metrics, candidate), step=step.number, state=step.state)
+
+    return _timed(evaluate, limit)
+
+
+class Stepping:
+    """A stepwise trial on its worker."""
+
+    def __init__(
+        self, space: Space, evaluator: StepEvaluator, order: Order, limit: float | None
+    ) -> None:
+        self._candidate, self._limit = space.from_genes(order.genes), limit
+        self._steps = self._new_steps(evaluator, order)
+        self._step = order.step
+        self._spent = order.seconds if order.origin.step == order.step else 0.0
+
+    def _new_steps(self, evaluator: StepEvaluator, order: Order) -> Steps:
+        with contextlib.closing(evaluator.steps(self._candidate, order.origin)) as steps:
+            for number, step in enumerate(steps, order.origin.step + 1):
+                if number > order.step:
+                    yield step
+
+    @property
+    def seconds_left(self) -> float | None:
+        return None if self._limit is None else max(self._limit - self._spent, 1e-3)
+
+    def advance(self) -> Report:
+        """The next step. If there turns out to be none, the report repeats the last number."""
+        report = _timed(self._next, self._limit, self._spent)
+        if isinstance(seconds := report.metrics["seconds"], int | float):
+            self._spent = seconds
+        return report
+
+    def _next(self) -> Report:
+        step = next(self._steps, None)
+        if step is None:
+            return Report(step=self._step, last=True)
+        self._step += 1
+        metrics = _metrics(step.metrics, self._candidate, stepwise=True)
+        metrics.pop("should_checkpoint", None)  # These two are words to Tune, not metrics.
+        last = bool(metrics.pop("done", False)) or step.last
+        return Report(metrics, None, self._step, step.state, last)
+
+    def close(self) -> None:
+        try:
+            self._steps.close()
+        except Exception:  # Its scores stand, whatever goes wrong as it tidies up.
+            traceback.print_exc()
+
+
+def _timed(work: Callable[[], Report], limit: float | None, spent: float = 0.0) -> Report:
     started = time.perf_counter()
-    report = Report()
     try:
-        with _alarm(seconds):
-            returned = evaluator(candidate)
-        report.metrics = _metrics(returned, candidate)
+        with _alarm(None if limit is None else max(limit - spent, 1e-3)):
+            report = work()
     except _Overtime as error:
-        report.error = f"{overtime(seconds or 0)}\n{_frames(error)}"
-    except InputError as error:
-        report.error = str(error)
+        report = Report(error=f"{overtime(limit or 0)}\n{_frames(error)}")
+    except (InputError, SearchError) as error:
+        report = Report(error=str(error))
     except (Exception, SystemExit) as error:
-        report.error = describe(error)
-    took = time.perf_counter() - started
-    if seconds is not None and took > seconds and not report.error:  # The alarm was not heard.
-        report = Report(error=overtime(seconds))
+        report = Report(error=describe(error))
+    took = spent + time.perf_counter() - started
+    if limit is not None and took > limit and not report.error:  # The alarm was not heard.
+        report = Report(error=overtime(limit))
     report.metrics.setdefault("seconds", round(took, 6))
     return report
 
@@ -83,7 +149,7 @@ def _alarm(seconds: float | None) -> Iterator[None]:
         signal.signal(signal.SIGALRM, before)
 
 
-def _metrics(returned: Any, candidate: Candidate) -> dict[str, Any]:
+def _metrics(returned: Any, candidate: Candidate, stepwise: bool = False) -> dict[str, Any]:
     if not isinstance(returned, Mapping):
         raise InputError(
             f"the trial returned {str(returned)[:60]}, not a dict of metrics like {{'loss': 0.3}}"
@@ -93,6 +159,8 @@ def _metrics(returned: Any, candidate: Candidate) -> dict[str, Any]:
         value = metric_value(value)
         if name not in candidate.values:
             metrics[f"trial/{name}" if name in RESERVED else name] = value
+        elif stepwise:  # Such as the learning rate that a schedule has come to.
+            metrics[f"trial/{name}"] = value
         elif value != candidate.values[name]:
             raise InputError(f"{name} names both a choice and a metric of the trial; rename one")
     return metrics

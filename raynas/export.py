@@ -30,7 +30,7 @@ def export(
     """Return the file as a function, and its largest difference from the network."""
     check_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    example = example.contiguous()
+    example = _in_order(example)
     with replacing(path) as draft, _quietly():
         try:
             # An example batch of one would be taken for a constant.
@@ -53,7 +53,11 @@ def export(
                     f"from the network's by {difference:.2g}"
                 )
             gap = max(gap, difference)
-    return forward, gap
+    return lambda inputs: forward(_in_order(inputs)), gap
+
+
+def _in_order(inputs: Tensor) -> Tensor:
+    return inputs.clone(memory_format=torch.contiguous_format)  # As users will pass them.
 
 
 def _onnx(network: nn.Module, example: Tensor, path: Path, notes: Mapping[str, str]) -> Forward:

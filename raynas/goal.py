@@ -10,7 +10,7 @@ from raynas.errors import InputError, figure, listing, suggestion
 Row = dict[str, Any]
 
 RESERVED = ("arch", "status", "step", "error")
-_HIGHER_IS_BETTER = ("accuracy", "top5", "test_accuracy")
+_HIGHER_IS_BETTER = ("accuracy", "top5")
 _LOWER_IS_BETTER = ("loss", "macs", "params", "latency_ms", "seconds")
 
 
@@ -84,8 +84,9 @@ class Goal:
             (_HIGHER_IS_BETTER, _LOWER_IS_BETTER),
         ]
         for name, value in values.items():
+            names = name, name.removeprefix("test_")
             rising = next(
-                (name in up for up, down in clues if (name in up) != (name in down)), None
+                (n in up for n in names for up, down in clues if (n in up) != (n in down)), None
             )
             if rising is None:
                 raise InputError(

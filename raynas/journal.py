@@ -3,7 +3,7 @@
 import json
 import os
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,29 @@ Event = dict[str, Any]
 SYNC_SECONDS = 1.0  # A kill loses no line; a power cut loses those of the last second or so.
 
 
+@dataclass(frozen=True)
+class Course:
+    """How far one stepwise trial has come."""
+
+    trial: int
+    choices: dict[str, Any]
+    schedule: list[Event]  # From which step it had which choices, and as which trial.
+    step: int = 0
+    metrics: dict[str, Any] = field(default_factory=dict)
+    checkpoint: str | None = None
+    saved: int = 0  # The step of that checkpoint.
+    last: bool = False
+
+    def after(self, event: Event) -> "Course":
+        saved = (
+            {"checkpoint": event["checkpoint"], "saved": event["step"]}
+            if "checkpoint" in event
+            else {}
+        )
+        metrics = self.metrics | event["metrics"]
+        return replace(self, step=event["step"], metrics=metrics, last="last" in event, **saved)
+
+
 @dataclass
 class History:
     """What the events add up to."""
@@ -24,31 +47,78 @@ class History:
     results: list[Event] = field(default_factory=list)
     elapsed: float = 0.0
     reason: str | None = None
+    begun: int = 0  # The number of the newest stepwise trial.
+    courses: dict[int, Course] = field(default_factory=dict)  # Those without a result yet.
+    steps: list[Event] = field(default_factory=list)
+    finishes: dict[str, "History"] = field(default_factory=dict)  # By the digest of `finish`.
+    finalists: Event | None = None
 
     def apply(self, event: Event) -> None:
+        if "finish" in event:
+            self.part(event["finish"]).apply({k: v for k, v in event.items() if k != "finish"})
+            return
         match event["event"]:
             case "start":
                 self.goal, self.reason = Goal(**event["goal"]), None
                 self.in_arch = event["in_arch"]
                 if event.get("afresh"):
-                    self.results, self.elapsed = [], 0.0
+                    self.results, self.courses, self.steps, self.elapsed = [], {}, [], 0.0
+            case "begin":
+                self.begun, choices = event["trial"], event["choices"]
+                schedule = [{"step": 0, "trial": self.begun, "choices": choices}]
+                self.courses[self.begun] = Course(self.begun, choices, schedule)
+            case "step":
+                self.courses[event["trial"]] = self.courses[event["trial"]].after(event)
+                self.steps.append(event)
+            case "exploit":
+                self.courses |= {copy["trial"]: Course(**copy) for copy in event["copies"]}
             case "result":
                 if not type(event["choices"]) is type(event["metrics"]) is dict:
                     raise TypeError
                 self.results.append(event)
+                self.courses.pop(event.get("trial", 0), None)
             case "costs":
                 self.results[event["row"]]["metrics"].update(event["metrics"])
+            case "finalists":
+                self.finalists = event
             case "stop":
                 self.reason = event["reason"]
         self.elapsed = max(self.elapsed, event.get("elapsed", 0.0))
+
+    def part(self, finish: str | None) -> "History":
+        """The history of one `finish`, or of the search itself."""
+        if finish and finish not in self.finishes:
+            self.finishes[finish] = History()
+        return self.finishes[finish] if finish else self
 
     def rows(self, goal: Goal | None = None) -> list[Row]:
         """Statuses follow from the goal, so other limits give old results new ones."""
         goal = goal or self.goal or Goal()
         return [row_of(result, goal) for result in self.results]
 
+    def latest(self, choices: dict[str, Any]) -> Event | None:
+        return next((r for r in reversed(self.results) if r["choices"] == choices), None)
+
+    def final(self) -> list[tuple[Event, Row]]:
+        """The results of today's finalists, the best first."""
+        if not self.finalists:
+            return []
+        part = self.part(self.finalists["of"])
+        goal, found = part.goal or Goal(), map(part.latest, self.finalists["choices"])
+        pairs = [(result, row_of(result, goal)) for result in found if result]
+        scored = [pair for pair in pairs if pair[1]["status"] != "failed"]
+        scored.sort(key=lambda pair: (pair[1]["status"] != "ok", goal.losses(pair[1])))
+        return scored + [pair for pair in pairs if pair[1]["status"] == "failed"]
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return any(course.checkpoint for course in self.courses.values())
+
     @property
     def has_scores(self) -> bool:
+        """Whether it holds work that a changed trial would spoil."""
+        if not self.results:
+            return self.has_checkpoints
         goal = self.goal or Goal()
         return any(not (r.get("error") or goal.flaw(r["metrics"])) for r in self.results)
 
@@ -57,8 +127,12 @@ def row_of(result: Event, goal: Goal) -> Row:
     row = {"arch": result["arch"]} if "arch" in result else {}
     row |= result["choices"]
     row |= result["metrics"]
+    if result.get("step"):
+        row["step"] = result["step"]
     row["status"], error = goal.status(result["metrics"], result.get("error"))
-    if error:
+    if result.get("pruned") and "error" not in result:
+        row["status"] = "pruned"
+    elif error:
         row["error"] = error
     return row
 
@@ -102,8 +176,7 @@ class Journal:
             while written < len(line):
                 written += self._file.write(line[written:])
             if time.monotonic() > self._synced + SYNC_SECONDS:
-                os.fsync(self._file.fileno())
-                self._synced = time.monotonic()
+                self.sync()
         except OSError as error:
             self._file.truncate(self._size)
             raise SearchError(
@@ -113,6 +186,10 @@ class Journal:
         self._size, self._unfinished_line = self._size + len(line), False
         self.history.apply(event)
 
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+        self._synced = time.monotonic()
+
     def close(self) -> None:
         with self._file:
-            os.fsync(self._file.fileno())
+            self.sync()

@@ -8,8 +8,10 @@ import dataclasses
 import time
 from collections import deque
 from collections.abc import Iterable
+from typing import Any
 
 from raynas.attempt import Report
+from raynas.checkpoints import Checkpoints
 from raynas.errors import InputError, SearchError, figure
 from raynas.goal import Row
 from raynas.journal import Event, Journal, row_of
@@ -25,21 +27,23 @@ class Ledger:
     def __init__(self, plan: Plan, journal: Journal, reusable: bool) -> None:
         """Check that the search can be run. `reusable`: the journal is of this space and trial."""
         self.plan, self.goal, self._journal = plan, plan.goal, journal
-        history = journal.history
+        self.history = history = journal.history.part(plan.finish)
         # Failures alone say more about a fault, since mended perhaps, than about candidates.
         # If the fault was a misspelt metric, what they measured holds.
-        self._afresh = not history.has_scores and not (
-            reusable and any(row["status"] != "failed" for row in history.rows(self.goal))
-        )
+        rows = [] if history.has_scores else history.rows(self.goal)
+        of_use = history.has_checkpoints or any(row["status"] != "failed" for row in rows)
+        self._afresh = not history.has_scores and not (reusable and of_use)
         self._recorded = [] if self._afresh else history.results
         self._earlier = 0.0 if self._afresh else history.elapsed
         self.problem = plan.problem(told=len(self._recorded))
-        self._strategy = started(plan.search.strategy, self.problem)
+        self._strategy = started(plan.strategy, self.problem)
         self.count = self.failures = self.pending = 0
         self.best: Row | None = None
         self._reached = self._spent = False
         self._clock: float | None = None
         self._queue: deque[Candidate] = deque()
+        self._checkpoints = Checkpoints(plan.job.folder, plan.finish, plan.trial.state_suffix)
+        self._kept: dict[str, Row] = {}  # The rows whose checkpoints stay, by file.
         self._refuse_unmeasured(self._recorded)
         plan.example()
 
@@ -48,20 +52,35 @@ class Ledger:
         start = {"event": "start", "time": time.time(), "goal": dataclasses.asdict(self.goal)}
         family = self.plan.space.family
         start["in_arch"] = list(family.survey.choices) if family else []
-        discard = self._afresh and self._journal.history.results
-        self._journal.write(start | ({"afresh": True} if discard else {}))
+        discard = self._afresh and (self.history.results or self.history.courses)
+        self._write(start | ({"afresh": True} if discard else {}))
         for index, result in enumerate(self._recorded):
+            if self.plan.finish and row_of(result, self.goal)["status"] == "failed":
+                continue  # There are few finalists, and each is worth another try.
             candidate = self.plan.space.candidate(result["choices"])
             costs = self.problem.costs(candidate)
             if not costs.items() <= result["metrics"].items():
-                self._journal.write({"event": "costs", "row": index, "metrics": costs})
+                self._write({"event": "costs", "row": index, "metrics": costs})
             self.problem.take(candidate)
             self._learn(candidate, result)
+        # What was on the front of an earlier goal stays: a mistyped limit must not cost weights.
+        self._spared = {r.get("checkpoint") for r in self._recorded} - self._kept.keys()
+        self._take_up_unfinished()
         self._queue.extend(self._admitted(self.plan.first))
+
+    def _take_up_unfinished(self) -> None:
+        """Only stepwise trials leave any."""
+
+    def _write(self, event: Event) -> None:
+        self._journal.write(event | {"finish": self.plan.finish} if self.plan.finish else event)
 
     def _refuse_unmeasured(self, results: list[Event]) -> None:
         measured = {name for result in results for name in result["metrics"]}
-        if results and (flaw := self.goal.flaw(dict.fromkeys([*measured, *self.problem.known], 0))):
+        if (
+            results
+            and not self.plan.finish
+            and (flaw := self.goal.flaw(dict.fromkeys([*measured, *self.problem.known], 0)))
+        ):
             raise InputError(f"in the results so far, {flaw}")
 
     def _admitted(self, first: Iterable[Candidate]) -> Iterable[Candidate]:
@@ -80,6 +99,9 @@ class Ledger:
         """Seconds of searching, earlier runs' included, from the first candidate handed out."""
         return self._earlier + (time.monotonic() - self._clock if self._clock else 0)
 
+    def _start_clock(self) -> None:
+        self._clock = self._clock or time.monotonic()
+
     def stop_clock(self) -> None:
         self._earlier, self._clock = self.elapsed, None
 
@@ -92,12 +114,16 @@ class Ledger:
 
     @property
     def _rule_met(self) -> str | None:
+        if self.plan.samples is not None and self.count >= self.plan.samples:
+            return self._cut_short or f"it reached samples={self.plan.samples}"
+        return self._cut_short
+
+    @property
+    def _cut_short(self) -> str | None:
         search = self.plan.search
         if self._reached:
             values = ", ".join(f"{name} {figure(x)}" for name, x in (search.until or {}).items())
             return f"it reached {values}"
-        if self.plan.samples is not None and self.count >= self.plan.samples:
-            return f"it reached samples={self.plan.samples}"
         if search.seconds is not None and self.elapsed >= search.seconds:
             return f"it ran for seconds={search.seconds:g}"
         return None
@@ -121,7 +147,7 @@ class Ledger:
 
     def ask(self, most: int = 1) -> list[Candidate]:
         """Up to `most` candidates for one worker. On one worker, `most` never changes the order."""
-        self._clock = self._clock or time.monotonic()
+        self._start_clock()
         if self.plan.search.until or self.count == self.failures:
             most = 1  # Any result may be the last.
         batch: list[Candidate] = []
@@ -146,18 +172,35 @@ class Ledger:
         self._queue.extendleft(reversed(candidates))
 
     def tell(self, candidate: Candidate, report: Report, worker: int = 0) -> None:
+        more: Event = {"worker": worker} | ({"step": report.step} if report.step else {})
+        if report.state is not None:
+            more["checkpoint"] = self._checkpoints.write(self.count + 1, report.step, report.state)
+        self._record(candidate, report.metrics, report.error, more)
+
+    def _record(
+        self, candidate: Candidate, metrics: dict[str, Any], error: str | None, more: Event
+    ) -> None:
         result: Event = {"event": "result", "choices": candidate.values}
         if candidate.arch is not None:
             result["arch"] = candidate.arch
-        result["metrics"] = report.metrics | self.problem.costs(candidate)
-        if report.error:
-            result["error"] = report.error
-        self._journal.write(result | {"worker": worker, "elapsed": round(self.elapsed, 3)})
+        carried = self.plan.carried.get(candidate.key, {})
+        result["metrics"] = carried | metrics | self.problem.costs(candidate)
+        if error:
+            result["error"] = error
+        self._write(result | more | {"elapsed": round(self.elapsed, 3)})
         self.pending -= 1
-        self._learn(candidate, result)
-        if self.failures == self.count == HOPELESS:
-            error = row_of(self._journal.history.results[0], self.goal)["error"]
+        self._learn(candidate, result | more)
+        self._sweep()
+        if self.failures == self.count >= HOPELESS:
+            error = row_of(self.history.results[0], self.goal)["error"]
             raise SearchError(f"the first {HOPELESS} trials all failed. The first: {error}")
+
+    def _sweep(self, also: Iterable[str | None] = ()) -> None:
+        """Delete the checkpoints of all but the front, finalists and unfinished trials."""
+        if not self._checkpoints:
+            return
+        unfinished = (course.checkpoint for course in self.history.courses.values())
+        self._checkpoints.keep({*self._kept, *self._spared, *unfinished, *also}, self._journal.sync)
 
     def _learn(self, candidate: Candidate, result: Event) -> None:
         row = row_of(result, self.goal)
@@ -166,8 +209,14 @@ class Ledger:
         if row["status"] == "ok":
             self.best = min(self.best or row, row, key=self.goal.losses)
             self._reached |= bool(self.plan.search.until) and self.plan.until.met_by(row)
+        if "checkpoint" in result and self.plan.finish:
+            self._kept[result["checkpoint"]] = row
+        elif "checkpoint" in result and row["status"] == "ok":
+            self._kept[result["checkpoint"]] = row
+            front = set(map(id, self.goal.front(list(self._kept.values()))))
+            self._kept = {name: row for name, row in self._kept.items() if id(row) in front}
         self._spent = False  # What it has learned may give the strategy more to propose.
         self._strategy.tell(candidate, self.problem.outcome(result["metrics"], result.get("error")))
 
     def close(self, reason: str) -> None:
-        self._journal.write({"event": "stop", "reason": reason, "elapsed": round(self.elapsed, 3)})
+        self._write({"event": "stop", "reason": reason, "elapsed": round(self.elapsed, 3)})

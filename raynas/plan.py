@@ -3,40 +3,94 @@
 import random
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from raynas.errors import InputError, listing, suggestion
 from raynas.goal import RESERVED
-from raynas.problem import Problem
+from raynas.own.trial import OwnTrial, as_trial
+from raynas.problem import COUNTS, Problem
+from raynas.schedulers import kinds
 from raynas.search import Search, argument_naming, bounds, goal_of
 from raynas.spaces.space import Candidate, as_space
-from raynas.strategies.blind import Grid
-from raynas.trial import Fingerprint, Job, as_trial
+from raynas.strategies.blind import Grid, Random
+from raynas.trial import Fingerprint, Job, Team
 
 DEFAULT_SAMPLES = 100
 
 
 class Plan:
-    def __init__(self, search: Search, folder: Path, seed: int | None = None) -> None:
+    finish: str | None = None  # In the plan of a search's `finish`, the digest of that trial.
+    carried: Mapping[str, dict[str, Any]] = {}  # By candidate: its metrics in that search.
+
+    def __init__(
+        self,
+        search: Search,
+        folder: Path,
+        seed: int | None = None,
+        team: Team | None = None,
+        final: bool = False,
+    ) -> None:
         self.search, self.goal, self.trial = search, goal_of(search), as_trial(search.trial)
         self.space = self.trial.fit(as_space(search.space))
         seed = int(search.seed) if seed is None else seed
         self.until = self.goal.target(bounds("until", search.until), "until")
-        self.require = self.goal.target(bounds("require", search.require), "require")
-        self.samples = search.samples
-        endless = search.samples is None and search.seconds is None and not search.until
-        if endless and not isinstance(search.strategy, Grid):
-            self.samples = DEFAULT_SAMPLES
-        if not self.space.choices and not self.space.family:
+        # With a `finish`, it is that trial's results which are held against `require`.
+        required = None if search.finish else search.require
+        self.require = self.goal.target(bounds("require", required), "require")
+        if not (self.space.choices or self.space.family or self.trial.keeps_weights):
             raise InputError(
                 "the space is empty: it has no choice. Write values to search as "
                 "tune.choice([...]), tune.uniform(...) and the like; a bare list is a constant",
                 argument="space",
             )
+        self.strategy, self.samples = search.strategy, search.samples
+        endless = search.samples is None and search.seconds is None and not search.until
+        if endless and not isinstance(search.strategy, Grid):
+            self.samples = DEFAULT_SAMPLES
+        self.notes: list[str] = []
+        self._schedule(search.scheduler)
+        if alone := all(choice.size == 1 for choice in self.space.choices):
+            self.strategy = self.strategy or Random()
         wanted = dict.fromkeys([*self.goal.metrics, *self.until.metrics, *self.require.metrics])
         self.catalogue = self.trial.catalogue(self.space, list(wanted))
-        self.job = Job(self.space, seed, folder, search.gpus != 0, self.catalogue)
-        self._check_names(self.problem().known)
+        gpu = search.gpus != 0
+        self.job = Job(
+            self.space, seed, folder, gpu, self.catalogue, self.mutated, final or alone, team
+        )
+        self.known = self.problem().known
+        self.counted = [name for name in COUNTS if self.space.family and name in self.known]
+        self._check_names(self.known)
         self.first = self._first()
+
+    def _schedule(self, scheduler: Any) -> None:
+        trial, scheduled = self.trial, not kinds.is_idle(scheduler)
+        if scheduled and not (trial.stepwise or trial.can_step):
+            raise InputError(
+                f"a scheduler acts between a trial's steps, and {type(trial).__name__} scores in "
+                "one go. Use Train or a trial of your own that has steps, or leave `scheduler` out",
+                argument="scheduler",
+            )
+        self.stepwise = trial.stepwise or scheduled
+        self.mutated = kinds.mutated(scheduler, self.space, trial)
+        self.prunes = scheduled and not self.mutated
+        is_ours = kinds.is_ours(scheduler, "ASHA") or kinds.is_ours(scheduler, "PBT")
+        self.steps: int | None = scheduler.steps if is_ours else None
+        self.population: int | None = scheduler.population if is_ours and self.mutated else None
+        if self.population:
+            if self.search.samples not in (None, self.population):
+                self.notes.append(f"`samples` is unused: PBT has its {self.population} members")
+            self.strategy, self.samples = Random(), self.population
+        if self.steps and trial.steps and self.steps < trial.steps:
+            self.notes.append(
+                f"the scheduler ends trials at step {self.steps}, before the last of their "
+                f"{trial.steps} epochs and of their learning rate's schedule"
+            )
+        unbounded = not (scheduled or self.search.seconds or self.search.trial_seconds)
+        if unbounded and isinstance(trial, OwnTrial) and trial.is_endless:
+            self.notes.append(
+                'a trial goes on until its step() returns "done": True. To end each after N steps, '
+                "give scheduler=ASHA(steps=N, grace=N)"
+            )
 
     @property
     def size(self) -> float:
@@ -54,7 +108,14 @@ class Plan:
         return next(filter(problem.admits, self.first), None) or problem.example()
 
     def fingerprint(self) -> Fingerprint:
-        return {"space": self.space.identity, **self.trial.fingerprint(self.job)}
+        parts = {"space": self.space.identity, **self.trial.fingerprint(self.job)}
+        if self.steps and self.steps < (self.trial.steps or self.steps + 1):
+            parts["trial"]["the scheduler's steps"] = str(self.steps)
+        if self.mutated:
+            parts["trial"]["what PBT mutates"] = listing(self.mutated)
+        if self.population:
+            parts["trial"]["PBT"] = repr(self.search.scheduler)
+        return parts
 
     def _check_names(self, known: list[str]) -> None:
         asked = {name: argument_naming(self.goal, name) for name in self.goal.metrics}
@@ -62,6 +123,14 @@ class Plan:
         asked = dict.fromkeys(self.require.metrics, "require") | asked
         measured = self.catalogue.measured if self.catalogue else self.trial.metrics
         given = [*(measured or ()), *known, "seconds"]
+        given += self.trial.final_metrics if self.job.final else ()
+        for name in self.goal.metrics:
+            if name in self.trial.final_metrics and name not in given:
+                raise InputError(
+                    f"{asked[name]}: the test split is never used to choose, so only finalists "
+                    f"have {name}. Use {name.removeprefix('test_')}, and add finish=Train(...)",
+                    argument=asked[name],
+                )
         for name in set(known) & set(RESERVED):
             raise InputError(f"costs: {name!r} is a key of every row; rename it", argument="costs")
         for choice in self.space.choices:

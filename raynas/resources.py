@@ -1,10 +1,12 @@
 """How a machine's or cluster's processors are divided among workers."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from raynas.errors import InputError
 from raynas.search import Search
+from raynas.trial import Trial
 
 LEAST_CPU_SHARE = 0.1  # Each worker is a process, so an unasked-for thinner slice is a mistake.
 
@@ -49,6 +51,28 @@ def divide(search: Search, cpus: float, gpus: float) -> Resources:
     if on_gpu and search.gpus is None:
         gpu_share = math.floor(1000 / math.ceil(workers / gpus)) / 1000
     return Resources(workers, cpu_share, gpu_share)
+
+
+def for_trial(
+    search: Search, trial: Trial, most: float | None, cpus: float, gpus: float, node_cpus: float
+) -> Resources:
+    """As `divide`, for a trial with needs of its own, and for `most` trials where they are few."""
+    asked: dict[str, Any] = {k: x for k, x in trial.needs.items() if getattr(search, k) is None}
+    asked = {name: x for name, x in asked.items() if x or name == "gpus"}
+    search = replace(search, **asked) if asked else search
+    at_once = search.workers or max(divide(search, cpus, gpus).workers // trial.workers, 1)
+    if most is not None and not search.workers:
+        at_once = int(max(min(at_once, most), 1))
+    return on_nodes(search, at_once * trial.workers, cpus, gpus, node_cpus)
+
+
+def on_nodes(search: Search, workers: int, cpus: float, gpus: float, node_cpus: float) -> Resources:
+    """That many workers, each of which fits one machine."""
+    resources = divide(replace(search, workers=workers), cpus, gpus)
+    if search.cpus or node_cpus >= cpus:
+        return resources
+    each = node_cpus // math.ceil(workers / (cpus // node_cpus))
+    return replace(resources, cpus=min(resources.cpus, max(each, 1)))
 
 
 def _fitting(total: float, share: float, name: str) -> int:

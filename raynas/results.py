@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from raynas import journal
-from raynas.config import Config
+from raynas.checkpoints import Checkpoints
 from raynas.errors import InputError, SearchError, listing, suggestion
 from raynas.goal import Goal, Row
 from raynas.plain import to_text
@@ -19,8 +18,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from raynas.search import Search
-    from raynas.spaces.space import Space
-    from raynas.trial import NetworkEvaluator
+    from raynas.trained import Trained
 
 
 class Results:
@@ -56,6 +54,11 @@ class Results:
         """The `ok` rows that no other dominates, best on the first objective first."""
         return self._goal.front([row for row in self.rows if row["status"] == "ok"])
 
+    @cached_property
+    def final(self) -> list[Row]:
+        """The finalists' rows, as `finish` scored them, the best first."""
+        return [row for _, row in self._history.final()]
+
     @property
     def best(self) -> Row:
         return self.front[0] if self.front else self.pick()
@@ -82,36 +85,48 @@ class Results:
 
     def model(self, row: Row | str) -> nn.Module:
         """The network with the weights and batch-norm statistics that earned the row's score."""
-        space, evaluator = self._restored
-        return evaluator.model(space.format(row))
+        return self._trained.find(row).module
+
+    def checkpoint(self, row: Row) -> Path:
+        """The file with a stepwise trial's state at the row's step."""
+        finish, result = self._result(row)
+        if path := Checkpoints(self.path, finish).path(result.get("checkpoint")):
+            return path
+        cause = "was deleted to save disk" if "checkpoint" in result else "was never saved"
+        raise InputError(f"the checkpoint of {self._name(row)} {cause}")
+
+    def schedule(self, row: Row) -> list[Row]:
+        """Under PBT, the choices that the row's weights were trained with, from each `step` on."""
+        result = self._result(row)[1]
+        unchanged = [{"step": 0, "trial": result.get("trial"), "choices": result["choices"]}]
+        changes = result.get("schedule", unchanged)
+        return [{"step": c["step"], "trial": c["trial"]} | c["choices"] for c in changes]
+
+    def _result(self, row: Row) -> tuple[str | None, journal.Event]:
+        for finish in (None, *self._history.finishes):
+            part = self._history.part(finish)
+            for result, other in zip(part.results, part.rows(), strict=True):
+                if other == row:
+                    return finish, result
+        raise InputError(f"that is not a row of {self._run.name}")
 
     @cached_property
-    def _restored(self) -> tuple[Space, NetworkEvaluator]:
-        search, about = self._search, self._run.about()
-        if search is None:
-            if not about.get("config"):
-                raise InputError(
-                    f"{self._run.name} was made by search.run(), so it holds no config. Give one: "
-                    "--config FILE on the command line, or Results.load(path, search=search)"
-                )
-            cwd = Path(about["config"]["cwd"])
-            config = Config(Path(about["config"]["path"]), self._run.config.read_bytes(), cwd)
-            with contextlib.chdir(cwd if cwd.is_dir() else "."):
-                search = config.load()
-        from raynas.plan import Plan
+    def _trained(self) -> Trained:
+        from raynas.trained import Trained
 
-        plan = Plan(search, self.path, seed=about["seed"])
-        self._run.verify(plan.fingerprint())
-        evaluator = plan.trial.restore(plan.job)
-        self._run.verify(evaluator.fingerprint())
-        return plan.job.space, evaluator
+        return Trained(self._run, self._history, self._search)
 
     def _why_none(self) -> str:
         if not self.rows:
             return f"{self._run.name} has no results yet"
         if judged := [row for row in self.rows if row["status"] == "infeasible"]:
             return self._nearest_miss(self._goal, judged)
-        return f"all {len(self.rows)} trials failed. The first: {self.rows[0]['error']}"
+        if all(row["status"] != "failed" for row in self.rows):
+            return f"all {len(self.rows)} trials were pruned, and none ran to its end"
+        first = next(row["error"] for row in self.rows if row["status"] == "failed")
+        if any(row["status"] == "pruned" for row in self.rows):
+            return f"every trial that was not pruned failed. The first: {first}"
+        return f"all {len(self.rows)} trials failed. The first: {first}"
 
     def _nearest_miss(self, limits: Goal, rows: list[Row]) -> str:
         if not rows:
@@ -124,7 +139,13 @@ class Results:
 
     @cached_property
     def _choices(self) -> list[str]:
-        return list({key: None for result in self._history.results for key in result["choices"]})
+        parts = (self._history, *self._history.finishes.values())
+        return list({key: None for p in parts for result in p.results for key in result["choices"]})
+
+    @property
+    def _in_arch(self) -> list[str]:
+        parts = (self._history, *self._history.finishes.values())
+        return [name for part in parts for name in part.in_arch]
 
     def _name(self, row: Row) -> str:
         pairs = (f"{key}={to_text(row[key])}" for key in self._choices if key in row)

@@ -70,7 +70,7 @@ class RunDirectory:
             lock.release()
 
     def _spare_strangers(self, config: Config | None) -> None:
-        for name in ("config.py", "results.csv", "front.csv"):
+        for name in ("config.py", "results.csv", "front.csv", "final.csv"):
             file = self.path / name
             if file.exists() and not (config and config.path == file.resolve()):
                 raise InputError(

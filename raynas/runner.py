@@ -1,23 +1,22 @@
-"""One run from start to end: claim the folder, prepare the trial, feed workers, write tables."""
+"""One run from start to end: claim the folder, search, train the finalists, write the tables."""
 
 import contextlib
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from raynas.attempt import attempt
 from raynas.config import Config
-from raynas.errors import InputError, SearchError, figure
-from raynas.journal import History, Journal, read
+from raynas.errors import InputError, SearchError
+from raynas.evaluation import Evaluation
+from raynas.finish import Finish, finalists
+from raynas.goal import Row
+from raynas.journal import Event, History, Journal, read, row_of
 from raynas.ledger import Ledger
+from raynas.own.trial import OwnTrial
 from raynas.plan import Plan
-from raynas.progress import Bar, duration, say
+from raynas.progress import duration, say
 from raynas.results import Results
 from raynas.run_directory import RunDirectory
 from raynas.search import Search
-from raynas.trial import Evaluator, FunctionTrial
-
-REFRESH_SECONDS = 0.1
 
 
 def run(
@@ -32,112 +31,126 @@ def run(
     if inline and address:
         raise InputError("--inline runs without Ray, so it takes no --address")
     folder = RunDirectory(out)
-    plan = Plan(search, folder.path)
+    evaluation = Evaluation(search, folder, config, address, inline)
+    plan = Plan(search, folder.path, team=None if inline else evaluation.team)
+    judge = Finish(plan) if search.finish else plan  # Its faults show before the search, too.
     with folder.claimed(config), contextlib.closing(Journal(folder.journal)) as journal:
         fingerprint = plan.fingerprint()
         if keep := journal.history.has_scores:
             folder.verify(fingerprint)
-        reusable = keep or folder.matches(fingerprint)
-        ledger = Ledger(plan, journal, reusable)
+        ledger = evaluation.ledger(plan, journal, reusable=keep or folder.matches(fingerprint))
         folder.begin(fingerprint, plan.job.seed, config, keep)
-        ledger.open()
-        if ledger.count:
-            say(f"Going on from {ledger.count:,} results in {folder.name}")
         try:
-            if ledger.has_work():
-                _evaluate(ledger, folder, address, inline, config)
-            reason = ledger.reason or "the workers have stopped"
-            ledger.close(reason)
+            with evaluation:
+                _search(ledger, evaluation, folder)
+                _finish(plan, journal, evaluation)
         except BaseException:
             with contextlib.suppress(OSError):  # The first fault is the one to report.
                 _conclude(plan, folder, read(folder.journal)[0], inline)
             raise
         results = _conclude(plan, folder, journal.history, inline)
-    say(f"Stopped after {ledger.count:,} evaluations in {duration(ledger.elapsed)}: {reason}")
-    if failed := [row for row in results.rows if row["status"] == "failed"]:
-        say(f"warning: {len(failed):,} failed. The first: {failed[0]['error'].splitlines()[0]}")
-    for doubt in plan.trial.doubts(results.rows):
-        say(f"warning: {doubt}")
     finished(results)
-    if search.require and not plan.require.met_by(best := results.best):
-        missed = plan.require.flaw(best) or f"the best has {plan.require.broken(best)}"
-        raise SearchError(f"the required result was missed: {missed}")
+    if search.finish and results.front and all(r["status"] == "failed" for r in results.final):
+        raise SearchError(f"every finalist failed. The first: {results.final[0]['error']}")
+    if search.require:
+        best = results.final[0] if results.final else results.best
+        if not judge.require.met_by(best):
+            name = "the best finalist" if results.final else "the best"
+            missed = judge.require.flaw(best) or f"{name} has {judge.require.broken(best)}"
+            raise SearchError(f"the required result was missed: {missed}")
     return results
 
 
-def train(search: Search, out: Path | str, config: Config | None = None) -> Path:
-    """Train the search's shared weights alone, into its run directory."""
-    folder = RunDirectory(out)
-    plan = Plan(search, folder.path)
-    with folder.claimed(config):
-        fingerprint = plan.fingerprint()
-        if keep := read(folder.journal)[0].has_scores:
-            folder.verify(fingerprint)
-        folder.begin(fingerprint, plan.job.seed, config, keep)
-        return plan.trial.train(plan.job)
+def _search(ledger: Ledger, evaluation: Evaluation, folder: RunDirectory) -> None:
+    for note in ledger.plan.notes:
+        say(f"warning: {note}")
+    ledger.open()
+    if ledger.count or ledger.pending:
+        unfinished = f" and {ledger.pending:,} unfinished trials" if ledger.pending else ""
+        say(f"Going on from {ledger.count:,} results{unfinished} in {folder.name}")
+    reason = evaluation.run(ledger, "Searching")
+    say(f"Stopped after {ledger.count:,} evaluations in {duration(ledger.elapsed)}: {reason}")
+    _warn(ledger.plan, ledger.history.rows())
 
 
-def _evaluate(
-    ledger: Ledger, folder: RunDirectory, address: str | None, inline: bool, config: Config | None
-) -> None:
-    plan = ledger.plan
-    if inline:
-        evaluator = _prepare(plan, folder)
-        evaluator.start(plan.job.gpu)
-        with _Display(ledger) as display:
-            while batch := ledger.ask():
-                ledger.tell(batch[0], attempt(evaluator, batch[0], plan.search.trial_seconds))
-                display.refresh()
-        return
-    from raynas.runtime import feed, session
-
-    with session.connected(address):
-        resources = session.resources(plan.search)  # Before hours of training, not after.
-        evaluator = _prepare(plan, folder)
-        say(f"Searching on {resources}")
-        with _Display(ledger) as display:
-            feed.run(ledger, evaluator, resources, config, display.refresh)
+def _finish(plan: Plan, journal: Journal, evaluation: Evaluation) -> None:
+    history, search = journal.history, plan.search
+    chosen = finalists(history.results, plan.goal, search.finalists) if search.finish else []
+    finish = Finish(plan, chosen) if chosen else None
+    if finish or history.finalists:
+        choices = [result["choices"] for result in chosen]
+        journal.write({"event": "finalists", "of": finish and finish.finish, "choices": choices})
+    if finish:
+        ledger = evaluation.ledger(finish, journal, reusable=True)
+        ledger.open()
+        evaluation.run(ledger, f"Training {len(chosen)} finalist{'s' * (len(chosen) > 1)}")
+        _warn(finish, [row for _, row in history.final()])
 
 
-def _prepare(plan: Plan, folder: RunDirectory) -> Evaluator:
-    evaluator = plan.trial.prepare(plan.job)
-    if fingerprint := evaluator.fingerprint():
-        folder.verify(fingerprint)
-        folder.amend("fingerprint", fingerprint)
-    return evaluator
+def _warn(plan: Plan, rows: list[Row]) -> None:
+    if failed := [row for row in rows if row["status"] == "failed"]:
+        say(f"warning: {len(failed):,} failed. The first: {failed[0]['error'].splitlines()[0]}")
+    for doubt in plan.trial.doubts(rows):
+        say(f"warning: {doubt}")
 
 
 def _conclude(plan: Plan, folder: RunDirectory, history: History, inline: bool) -> Results:
     results = Results(folder, history, plan.search)
     folder.write_table("results.csv", results.rows)
     folder.write_table("front.csv", results.front)
-    if inline and isinstance(plan.trial, FunctionTrial):
+    if history.finalists:
+        folder.write_table("final.csv", results.final)
+    if inline and isinstance(plan.trial, OwnTrial):
         # A function that counts its calls or fills a cache is still the same function.
-        folder.amend("fingerprint_at_stop", plan.trial.fingerprint(plan.job))
+        folder.amend("fingerprint_at_stop", {"trial": plan.fingerprint()["trial"]})
     return results
 
 
-class _Display(Bar):
-    def __init__(self, ledger: Ledger) -> None:
-        super().__init__("Searching")
-        self._ledger, self._shown = ledger, 0.0
-        samples, size = ledger.plan.samples, ledger.plan.size
-        self._total = min(samples or size, size)
+def train(search: Search, out: Path | str, config: Config | None = None) -> Path:
+    """Train the search's shared weights alone, into its run directory."""
+    with _opened(search, out, config) as (plan, _, _):
+        return plan.trial.train(plan.job)
 
-    def refresh(self) -> None:
-        if time.monotonic() < self._shown + REFRESH_SECONDS:
-            return
-        self._shown = time.monotonic()
-        ledger, seconds = self._ledger, self._ledger.plan.search.seconds
-        position, shares, notes = f"{ledger.count:,}", [], []
-        if self._total < 1e9:
-            position += f"/{self._total:,.0f}"
-            shares.append(ledger.count / self._total)
-        if seconds:
-            shares.append(ledger.elapsed / seconds)
-        if best := ledger.best:
-            scores = (f"{name} {figure(best[name])}" for name in ledger.goal.objectives)
-            notes.append(f"best {' at '.join(scores)}")
-        if ledger.failures:
-            notes.append(f"{ledger.failures:,} failed")
-        self.show(max(shares, default=None), position, ", ".join(notes))
+
+def train_alone(search: Search, out: Path | str, config: Config | None, arch: str) -> Row:
+    """Train one network as a finalist is trained, and keep it in the run directory."""
+    with _opened(search, out, config) as (plan, journal, evaluation):
+        finish = Finish(plan, [_named(arch, plan, journal.history)])
+        ledger = evaluation.ledger(finish, journal, reusable=True)
+        ledger.open()
+        evaluation.run(ledger, "Training")
+        result = ledger.history.latest(finish.first[0].values)
+        assert result is not None
+        row = row_of(result, finish.goal)
+        if row["status"] == "failed":
+            raise SearchError(f"the training failed: {row['error']}")
+        return row
+
+
+def _named(arch: str, plan: Plan, history: History) -> Event:
+    """The result that a text names. What it leaves open is as in the best row that fits it."""
+    named = plan.space.named(arch)
+    rows = [r for r in history.results if row_of(r, plan.goal)["status"] != "failed"]
+    rows.sort(key=lambda r: ("pruned" in r, plan.goal.losses(r["metrics"])))
+    if fitting := next((r for r in rows if named.items() <= r["choices"].items()), None):
+        return fitting
+    hyper = (
+        {k: v for k, v in rows[0]["choices"].items() if k not in history.in_arch} if rows else {}
+    )
+    return {"choices": plan.space.candidate(hyper | named).values, "metrics": {}}
+
+
+@contextlib.contextmanager
+def _opened(
+    search: Search, out: Path | str, config: Config | None
+) -> Iterator[tuple[Plan, Journal, Evaluation]]:
+    """For a training in this process, which needs Ray only if it has several workers."""
+    folder = RunDirectory(out)
+    evaluation = Evaluation(search, folder, config, None, inline=True)
+    plan = Plan(search, folder.path, team=evaluation.team)
+    with folder.claimed(config), contextlib.closing(Journal(folder.journal)) as journal, evaluation:
+        fingerprint = plan.fingerprint()
+        if keep := journal.history.has_scores:
+            folder.verify(fingerprint)
+        folder.begin(fingerprint, plan.job.seed, config, keep)
+        yield plan, journal, evaluation

@@ -12,13 +12,17 @@ from typing import TYPE_CHECKING, Any
 from raynas import config
 from raynas.errors import InputError, require_number
 from raynas.goal import RESERVED, Goal
+from raynas.own.trial import as_trial
 from raynas.plain import plain
+from raynas.schedulers import kinds
 from raynas.spaces.choices import is_number
 from raynas.spaces.space import Arch, Space, as_space
 from raynas.strategies.strategy import Strategy, checked_strategy
-from raynas.trial import Trial, as_trial
+from raynas.trial import Trial
 
 if TYPE_CHECKING:
+    from ray.tune.schedulers import TrialScheduler
+
     from raynas.results import Results
 
 
@@ -30,9 +34,10 @@ class Search:
     """
 
     space: Space | Mapping[str, Any]
-    trial: Trial | Callable[[dict[str, Any]], Mapping[str, Any]]
+    trial: Trial | Callable[..., Any]
     _: KW_ONLY
     strategy: Strategy | None = None
+    scheduler: TrialScheduler | None = None
     maximize: str | Sequence[str] = ()
     minimize: str | Sequence[str] = ()
     at_most: Mapping[str, float] | None = None
@@ -44,6 +49,8 @@ class Search:
     until: Mapping[str, float] | None = None
     require: Mapping[str, float] | None = None
     trial_seconds: float | None = None
+    finish: Trial | Callable[..., Any] | None = None
+    finalists: int = 5
     seed: int = 0
     workers: int | None = None
     cpus: float | None = None
@@ -52,7 +59,15 @@ class Search:
     def __post_init__(self) -> None:
         as_space(self.space)
         as_trial(self.trial)
+        if self.finish is not None:
+            as_trial(self.finish, "finish")
         checked_strategy(self.strategy)
+        kinds.check(self.scheduler)
+        if self.strategy is not None and kinds.is_ours(self.scheduler, "PBT"):
+            raise InputError(
+                "PBT draws its own members, so leave `strategy` out; `first` can name some",
+                argument="strategy",
+            )
         require_number("seed", self.seed, 0, whole=True)
         for name, least in _LEAST.items():
             if (value := getattr(self, name)) is not None:
@@ -87,6 +102,7 @@ class Search:
 
 _LEAST = {
     "samples": 1,
+    "finalists": 1,
     "workers": 1,
     "seconds": 0.0,
     "trial_seconds": 0.001,

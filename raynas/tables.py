@@ -161,7 +161,9 @@ def _from_macro(name: str, text: str) -> Table:
 
 def _from_run(path: Path) -> Table:
     numbered = enumerate(Results.load(path).rows, 1)
-    rows = {f"row {number}": row for number, row in numbered if row["status"] != "failed"}
+    rows = {
+        f"row {number}": row for number, row in numbered if row["status"] in ("ok", "infeasible")
+    }
     names = {name: None for row in rows.values() for name in row if name != "status"}
     columns = {
         name: ["" if row.get(name) is None else to_text(row[name]) for row in rows.values()]

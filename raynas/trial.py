@@ -1,22 +1,17 @@
-"""What a search asks of a trial, and the user's own function as one."""
+"""What a search asks of a trial."""
 
 from __future__ import annotations
 
-import inspect
-import random
-import sys
-import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raynas.errors import InputError
-from raynas.fingerprint import parts_of
 from raynas.goal import Row
-from raynas.plain import plain
-from raynas.spaces.space import Candidate, Space
+from raynas.spaces.space import Arch, Candidate, Space
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -36,6 +31,31 @@ class Job:
     folder: Path
     gpu: bool  # Whether a GPU may be used, if there is one.
     catalogue: Catalogue | None = None
+    mutated: Sequence[str] = ()  # The choices that change while a trial runs.
+    final: bool = False  # Its scores choose no candidate, so it may look at the test split.
+    # Runs an evaluator in that many processes at once. None: there is this process only.
+    team: Team | None = None
+
+
+@dataclass
+class Step:
+    metrics: Any
+    state: bytes | None = None  # What it takes to go on from here, or to get the weights.
+    last: bool = False
+    number: int = 0  # Given only where it sums up several steps.
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a stepwise trial starts: afresh, or from the state that it had after `step`."""
+
+    trial: int = 0
+    step: int = 0
+    state: bytes | None = None
+
+
+Steps = Generator[Step, None, None]
+Team = Callable[[Job, "StepEvaluator", int], AbstractContextManager["StepEvaluator"]]
 
 
 class Evaluator(ABC):
@@ -45,18 +65,34 @@ class Evaluator(ABC):
         """Get ready, in the worker, so that no candidate pays for it."""
 
     @abstractmethod
-    def __call__(self, candidate: Candidate) -> Any: ...
+    def __call__(self, candidate: Candidate) -> Any:
+        """A dict of metrics, or a `Step`."""
 
     def fingerprint(self) -> Fingerprint:
         """What scores depend on and is known only after preparing, such as trained weights."""
         return {}
 
 
+class StepEvaluator(Evaluator):
+    """An evaluator that can be watched, stopped and taken up again between its steps."""
+
+    @abstractmethod
+    def steps(self, candidate: Candidate, origin: Origin) -> Steps: ...
+
+    def __call__(self, candidate: Candidate) -> Step:
+        steps = list(self.steps(candidate, Origin()))
+        if len(steps) == 1 and steps[0].last:
+            return steps[0]
+        metrics = {name: value for step in steps for name, value in step.metrics.items()}
+        return Step(metrics, number=len(steps))
+
+
 class NetworkEvaluator(Evaluator):
     """An evaluator that can give the very network that it scored."""
 
     @abstractmethod
-    def model(self, arch: str) -> nn.Module: ...
+    def model(self, arch: Arch, state: bytes | None = None) -> nn.Module:
+        """`state` is that of the candidate's last step, for a trial that has one."""
 
     @abstractmethod
     def example(self, count: int) -> Tensor:
@@ -73,15 +109,43 @@ class NetworkEvaluator(Evaluator):
 
 class Trial(ABC):
     keeps_weights = False  # Whether `restore` works.
+    stepwise = False  # Whether it reports as it goes.
+    can_step = False  # Whether it may, so that a scheduler can be tried on it.
+    state_suffix: str | None = None  # The kind of file that its states are, if it has any.
+    steps: int | None = None  # The most it takes, where that is known.
+    workers = 1  # The processes that one candidate takes.
+    needs: Mapping[str, float] = {}  # Its own defaults for "cpus" and "gpus".
 
     @property
     def metrics(self) -> Sequence[str] | None:
         """The names of what it measures, if they are known before it runs."""
         return None
 
+    @property
+    def final_metrics(self) -> Sequence[str]:
+        """What it measures besides, in a job that is `final`."""
+        return ()
+
     def fit(self, space: Space) -> Space:
         """The space, completed from the trial's data."""
         return space
+
+    def after(self, trial: Trial) -> Trial:
+        """This trial as the `finish` of a search by that one."""
+        return self
+
+    def alone(self) -> Trial:
+        """What trains one network of this trial's search, where that has no `finish`."""
+        if not self.state_suffix:
+            raise InputError(
+                "this search trains no network. Give it finish=Train(data, epochs)",
+                argument="trial",
+            )
+        return self
+
+    def fixed_choices(self, space: Space) -> set[str]:
+        """The keys of the choices that cannot change once a trial has a state."""
+        return set(space.family.survey.choices if space.family else ())
 
     def catalogue(self, space: Space, wanted: Sequence[str]) -> Catalogue | None:
         """The candidates for which it has the wanted metrics, if that is not all of them."""
@@ -97,7 +161,8 @@ class Trial(ABC):
     def train(self, job: Job) -> Path:
         """Train the shared weights alone, and return their file."""
         raise InputError(
-            "there is nothing to train: the trial is not a Subnet with weights=Supernet(...)",
+            "there is no super-net to train: the trial is not a Subnet with "
+            "weights=Supernet(...). To train one network, name it with --arch",
             argument="trial",
         )
 
@@ -115,62 +180,3 @@ class Trial(ABC):
     def doubts(self, rows: Sequence[Row]) -> list[str]:
         """Warnings about scores that look like nonsense."""
         return []
-
-
-@dataclass(frozen=True)
-class FunctionTrial(Trial):
-    function: Callable[[dict[str, Any]], Any]
-
-    def fingerprint(self, job: Job) -> Fingerprint:
-        return {"trial": parts_of(self.function)}
-
-    def prepare(self, job: Job) -> Evaluator:
-        return _FunctionEvaluator(self.function, job.seed)
-
-
-@dataclass
-class _FunctionEvaluator(Evaluator):
-    function: Callable[[dict[str, Any]], Any]
-    seed: int
-
-    def __call__(self, candidate: Candidate) -> Any:
-        import numpy as np
-
-        # A score then depends on neither the worker nor what ran before.
-        seed = zlib.crc32(f"{self.seed} {candidate.key}".encode())
-        random.seed(seed)
-        np.random.seed(seed)
-        if torch := sys.modules.get("torch"):
-            torch.default_generator.manual_seed(seed)
-            if torch.cuda.is_available():
-                torch.cuda.manual_seed_all(seed)
-        return self.function(_copied(candidate.config))
-
-
-def _copied(value: Any) -> Any:
-    """New dicts and lists, so that a trial which edits its config does not edit the space."""
-    if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    return [_copied(item) for item in value] if type(value) is list else value
-
-
-def as_trial(value: Any) -> Trial:
-    if isinstance(value, Trial):
-        return value
-    problem = None
-    if isinstance(value, type) and issubclass(value, Trial):
-        problem = f"is a class; give it its arguments, as in {value.__name__}(data, ...)"
-    elif isinstance(value, type | Mapping) or not callable(value):
-        problem = "is neither a Subnet nor a function from a config to a dict of metrics"
-    elif inspect.isgeneratorfunction(value) or inspect.iscoroutinefunction(value):
-        problem = "must return its dict of metrics; it cannot yield or be async"
-    else:
-        try:
-            inspect.signature(value).bind({})
-        except TypeError:
-            problem = "must take one argument, the config"
-        except ValueError:
-            pass  # A compiled function has no signature to check.
-    if problem:
-        raise InputError(f"trial: {str(plain(value))[:60]} {problem}", argument="trial")
-    return FunctionTrial(value)

@@ -5,12 +5,14 @@ from trials.datasets import cifar10, cifar100, digits, fashion_mnist, image_fold
 from trials.lookup import Lookup
 from trials.subnet import Subnet
 from trials.supernet import Supernet
+from trials.train import Train
 
 __all__ = [
     "Data",
     "Lookup",
     "Subnet",
     "Supernet",
+    "Train",
     "cifar10",
     "cifar100",
     "digits",

@@ -85,10 +85,14 @@ class Data:
     def test_identity(self) -> str:
         return "" if self.test is None else self.test.digest()
 
+    @property
+    def has_default_loss(self) -> bool:
+        return self._given[0] is None
+
     def checked(self, outputs: Any) -> Any:
         """The outputs of a network, which is refused if they cannot be scores of the classes."""
         shape = list(getattr(outputs, "shape", ()))
-        if self._given[0] is None and (len(shape) != 2 or shape[1] < self.classes):
+        if self.has_default_loss and (len(shape) != 2 or shape[1] < self.classes):
             raise InputError(
                 f"the network's output has shape {shape}, and the data needs "
                 f"[batch, {self.classes}]: one score for each class",

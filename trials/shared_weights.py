@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from raynas.spaces.family import Decide, Family
 from raynas.spaces.stage import Stage
 from raynas.spaces.tensors import Slot, part_of, slots
+from trials.layout import in_order, is_layout_fault, subsample_first
 from trials.split import laid_out
 
 MOST_MODULES = 512
@@ -51,6 +52,7 @@ class SharedWeights:
             if slot.is_trained
         }
         self._modules: OrderedDict[Hashable, tuple[nn.Module, dict[str, Slot]]] = OrderedDict()
+        self._in_order: set[Hashable] = set()  # Stages that cannot run channels-last.
 
     def forward(self, decide: Decide, x: Any) -> Any:
         for stage in self.family.stages(decide):
@@ -58,8 +60,19 @@ class SharedWeights:
             views = {
                 p: part_of(self.tensors, f"{stage.name}.{p}", slot) for p, slot in parts.items()
             }
-            x = torch.func.functional_call(module, views, (x,))
+            x = self._call(stage.recipe, module, views, x)
         return x
+
+    def _call(self, recipe: Hashable, module: nn.Module, views: dict[str, Tensor], x: Any) -> Any:
+        if recipe not in self._in_order:
+            try:
+                return torch.func.functional_call(module, views, (x,))
+            except RuntimeError as error:
+                if not is_layout_fault(error):
+                    raise
+                self._in_order.add(recipe)
+        kernels = {path: in_order(view) for path, view in views.items() if view.ndim == 4}
+        return torch.func.functional_call(module, views | kernels, (in_order(x),))
 
     def _module(self, stage: Stage) -> tuple[nn.Module, dict[str, Slot]]:
         recipe = stage.recipe
@@ -67,22 +80,9 @@ class SharedWeights:
             # Whether it was cached must not show in the random numbers of a resumed training.
             with torch.random.fork_rng(devices=[]):
                 module = stage.build().to(self.device).train()
-            module.apply(_subsample_first)
+            module.apply(subsample_first)
             self._modules[recipe] = module, {path: slot for path, slot, _ in slots(module)}
             if len(self._modules) > MOST_MODULES:
                 self._modules.popitem(last=False)
         self._modules.move_to_end(recipe)
         return self._modules[recipe]
-
-
-def _subsample_first(layer: nn.Module) -> None:
-    """Turn a strided 1x1 convolution into a slice and an unstrided one, which is the same.
-
-    On a CPU, torch 2.14's channels-last backward pass of the strided form gives wrong gradients
-    or crashes when there are few input channels.
-    """
-    is_pointwise = type(layer) is nn.Conv2d and layer.kernel_size == (1, 1)
-    if is_pointwise and layer.stride != (1, 1) and layer.padding in ((0, 0), "valid"):
-        conv: Any = layer
-        (down, across), conv.stride = conv.stride, (1, 1)
-        conv.register_forward_pre_hook(lambda _, x: laid_out(x[0][..., ::down, ::across]))

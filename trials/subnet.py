@@ -1,7 +1,7 @@
 """`Subnet`: scoring a candidate on its slices of shared weights."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -10,24 +10,27 @@ from torch import Tensor, nn
 from raynas.errors import InputError, require_number
 from raynas.fingerprint import digest
 from raynas.goal import Row
-from raynas.spaces.space import Candidate, Space
+from raynas.spaces.space import Arch, Candidate, Space
 from raynas.spaces.tensors import load_slices
-from raynas.trial import Evaluator, Fingerprint, Job, NetworkEvaluator, Trial
+from raynas.trial import Evaluator, Fingerprint, Job, Step, Trial
 from trials.data import Data, shuffled
-from trials.shared_weights import device_for
-from trials.split import CPU, laid_out, seeded
-from trials.supernet import FILE, Supernet, Training
-from trials.weight_files import as_weights, read_weights
+from trials.descent import Descent, load_weights
+from trials.layout import lay_out, standalone
+from trials.recipe import Recipe
+from trials.scoring import Validator, at_chance, checked_data
+from trials.split import seeded
+from trials.weight_files import from_bytes, to_bytes
+from trials.weight_source import Given, WeightSource
 
 CALIBRATION_BATCH = 100  # Part of the score: other batches give other statistics.
-VALIDATION_BATCH = {"cpu": 100, "cuda": 1000}  # On a CPU, activations then stay in its cache.
 
 
 class Subnet(Trial):
-    """Scores a network on shared weights, without training it.
+    """Scores a network on shared weights, with little or no training of its own.
 
     `weights` is a `Supernet` to train, a file, or a dict of tensors. Batch-norm statistics are
-    recomputed from `calibrate` training examples; 0 keeps the stored ones.
+    recomputed from `calibrate` training examples; 0 keeps the stored ones. Before that come
+    `finetune` steps of SGD.
     """
 
     keeps_weights = True
@@ -36,26 +39,20 @@ class Subnet(Trial):
         self,
         data: Data,
         *,
-        weights: Supernet | Path | str | Mapping[str, Tensor],
+        weights: Given,
         calibrate: int = 2000,
+        finetune: int = 0,
+        finetune_lr: float = 0.01,
     ) -> None:
-        if not isinstance(data, Data):
-            hint = f"call it, as in {data.__name__}()" if callable(data) else "wrap it in Data(...)"
-            raise InputError(f"Subnet needs a Data, not a {type(data).__name__}; {hint}")
+        self.data = checked_data(data, "Subnet")
         require_number("calibrate", calibrate, 0, whole=True)
         if calibrate == 1:
             raise InputError("calibrate: batch norm needs 2 examples or more", argument="calibrate")
-        self.data, self.calibrate = data, int(calibrate)
-        self._source = "weights"
-        self.weights: Supernet | dict[str, Tensor]
-        if isinstance(weights, Supernet):
-            self.weights = weights
-        elif isinstance(weights, Path | str):
-            path = Path(weights).expanduser()
-            self._source = str(weights)
-            self.weights = read_weights(path / FILE if path.is_dir() else path)
-        else:
-            self.weights = as_weights(weights, "weights, which is not a Supernet(...) or a path,")
+        require_number("finetune", finetune, 0, whole=True)
+        require_number("finetune_lr", finetune_lr, 0)
+        self.calibrate, self.finetune, self.finetune_lr = int(calibrate), int(finetune), finetune_lr
+        self.state_suffix = ".safetensors" if finetune else None
+        self.source = WeightSource(weights, data, "weights")
 
     @property
     def metrics(self) -> Sequence[str]:
@@ -65,121 +62,95 @@ class Subnet(Trial):
         if space.family is None:
             raise InputError("Subnet needs a space of networks, such as macro()", argument="space")
         family = space.family.fitted(self.data.shape, self.data.classes)
-        if not isinstance(self.weights, Supernet):
-            family.survey.layout.check(self.weights, family.widest.survey.layout, self._source)
+        self.source.check(family)
         return Space(family, space.hyper)
 
+    def alone(self) -> Trial:
+        from trials.train import Train
+
+        if self.finetune or not (recipe := self.source.recipe) or not recipe.epochs:
+            return super().alone()
+        settings = {name: getattr(recipe, name) for name in ("lr", "batch", "weight_decay")}
+        return Train(self.data, recipe.epochs, workers=recipe.workers, **settings)
+
     def fingerprint(self, job: Job) -> Fingerprint:
-        calibration = {"calibrate": str(self.calibrate), "its batch": str(CALIBRATION_BATCH)}
-        if isinstance(self.weights, Supernet):
-            weights = Training(self.weights, self.data, job).settings
-        else:
-            weights = {"their values": digest(self.weights)}
-        return {"data": self.data.identity, "trial": calibration, "weights": weights}
+        own = {"calibrate": str(self.calibrate), "its batch": str(CALIBRATION_BATCH)}
+        if self.finetune:
+            own |= {"finetune": str(self.finetune), "finetune_lr": f"{self.finetune_lr:g}"}
+        return {"data": self.data.identity, "trial": own, "weights": self.source.fingerprint(job)}
 
     def train(self, job: Job) -> Path:
-        if not isinstance(self.weights, Supernet):
-            return super().train(job)
-        return Training(self.weights, self.data, job).ensure()
+        training = self.source.training(job)
+        return training.ensure() if training else super().train(job)
 
     def prepare(self, job: Job) -> "Scorer":
-        if isinstance(self.weights, Supernet):
-            self.train(job)
-        return self.restore(job)
+        return Scorer(job.space, self, self.source.read(job, train=True))
 
     def restore(self, job: Job) -> "Scorer":
-        weights = self.weights
-        if isinstance(weights, Supernet):
-            if not (job.folder / FILE).exists():
-                raise InputError(f"{job.folder} has no {FILE}; `raynas train CONFIG` makes it")
-            weights = read_weights(job.folder / FILE)
-        return Scorer(job.space, self.data, weights, self.calibrate)
+        return Scorer(job.space, self, self.source.read(job, train=False))
 
     def rehearse(self, job: Job) -> tuple[Evaluator, float]:
-        weights, seconds = self.weights, 0.0
-        if isinstance(weights, Supernet):
-            training = Training(weights, self.data, job)
-            found = training.find()
-            weights, seconds = (read_weights(found), 0.0) if found else training.rehearse()
-        return Scorer(job.space, self.data, weights, self.calibrate), seconds
+        weights, seconds = self.source.rehearse(job)
+        return Scorer(job.space, self, weights), seconds
 
     def doubts(self, rows: Sequence[Row]) -> list[str]:
-        scores = [row["accuracy"] for row in rows if isinstance(row.get("accuracy"), float)]
-        targets = self.data.valid.targets() if scores else None
-        if targets is None or targets.is_floating_point() or targets.ndim > 1:
-            return []
-        chance = int(targets.bincount().max()) / len(targets)
-        if max(scores) > chance + 4 * math.sqrt(chance * (1 - chance) / len(targets)):
-            return []
-        return [
-            f"the best accuracy, {max(scores):.3f}, is at chance level ({chance:.3f}). Likely "
-            "causes: a super-net trained too briefly or at a bad `lr`, calibrate=0, inputs "
-            "normalised unlike those the weights were trained on, or labels out of order"
-        ]
+        causes = (
+            "a super-net trained too briefly or at a bad `lr`, calibrate=0, inputs normalised "
+            "unlike those the weights were trained on"
+        )
+        return at_chance(self.data, rows, causes)
 
 
-class Scorer(NetworkEvaluator):
+class Scorer(Validator):
     """A score depends on the network, the weights and the data, never on what ran before."""
 
-    def __init__(self, space: Space, data: Data, weights: dict[str, Tensor], calibrate: int):
-        self.space, self.weights, self.device = space, weights, CPU
-        # Workers get these and no more: neither the rest of the training split nor the test split.
-        self.metrics, self._notes = data.metrics, data.input_notes()
-        self.valid = data.valid.fixed()
-        chosen = shuffled(len(data.train), 0)[:calibrate]
-        self.calibration = data.train.rows(chosen).fixed() if calibrate else None
+    def __init__(self, space: Space, trial: Subnet, weights: dict[str, Tensor]) -> None:
+        super().__init__(data := trial.data)
+        self.space, self.weights = space, weights
+        # Unless they fine-tune, workers get no more of the training split than this.
+        chosen = shuffled(len(data.train), 0)[: trial.calibrate]
+        self.calibration = data.train.rows(chosen).fixed() if trial.calibrate else None
+        self._data, self._steps = data if trial.finetune else None, trial.finetune
+        self._recipe = Recipe(1, lr=trial.finetune_lr, weight_decay=5e-5, clip=5)
 
     def fingerprint(self) -> Fingerprint:
         return {"weights": {"their values": digest(self.weights)}}
 
     def start(self, gpu: bool) -> None:
-        self.device = device_for(gpu)
+        super().start(gpu)
         self.weights = {name: tensor.to(self.device) for name, tensor in self.weights.items()}
-        self.valid = self.valid.to(self.device)
         self.calibration = self.calibration and self.calibration.to(self.device)
-        if self.device.type == "cuda":  # Or an exported file would not earn the same score.
-            torch.backends.cudnn.allow_tf32 = False
 
-    def __call__(self, candidate: Candidate) -> dict[str, float]:
-        return self.measure(self._network(candidate.values))
+    def __call__(self, candidate: Candidate) -> dict[str, float] | Step:
+        network = self._network(candidate.values)
+        metrics = self.measure(network)
+        return Step(metrics, to_bytes(network.state_dict())) if self._steps else metrics
 
-    def model(self, arch: str) -> nn.Module:
-        network = self._network(arch).cpu()
-        for tensor in network.state_dict(keep_vars=True).values():
-            tensor.data = tensor.data.clone(memory_format=torch.contiguous_format)
+    def model(self, arch: Arch, state: bytes | None = None) -> nn.Module:
+        if state is None:
+            return standalone(self._network(arch))
+        load_weights(network := self.space.build(arch).eval(), from_bytes(state))
         return network
 
-    def example(self, count: int) -> Tensor:
-        return next(self.valid.batches([torch.arange(count) % len(self.valid)], CPU))[0]
-
-    def input_notes(self) -> dict[str, str]:
-        return self._notes
-
-    @torch.no_grad()
-    def measure(self, forward: Callable[[Tensor], Tensor]) -> dict[str, float]:
-        batch = VALIDATION_BATCH[self.device.type]
-        while True:
-            try:
-                with seeded(0):
-                    pairs = [(forward(x), y) for x, y in self.valid.in_order(batch, self.device)]
-                break
-            except (RuntimeError, MemoryError) as error:
-                if batch == 1 or not _out_of_memory(error):
-                    raise
-                batch = max(1, batch // 4)
-        outputs, targets = (torch.cat(part).cpu() for part in zip(*pairs, strict=True))
-        return {name: float(metric(outputs, targets)) for name, metric in self.metrics.items()}
-
-    @torch.no_grad()
-    def _network(self, arch: Mapping[str, object] | str) -> nn.Module:
+    def _network(self, arch: Arch) -> nn.Module:
         with seeded(0):
-            network = self.space.build(arch).to(self.device).eval()
+            network = self.space.build(arch).to(self.device)
             load_slices(network, self.weights)
-            for parameter in network.parameters():
-                parameter.data = laid_out(parameter.data)
+            lay_out(network, self.probe)
+            if self._data:
+                self._finetune(network, self._data)
             self._calibrate(network)
         return network
 
+    def _finetune(self, network: nn.Module, data: Data) -> None:
+        """Every candidate sees the same batches."""
+        count = len(data.train)
+        size = min(self._recipe.batch, count)
+        passes = [shuffled(count, seed) for seed in range(math.ceil(self._steps * size / count))]
+        batches = torch.cat(passes)[: self._steps * size].split(size)
+        Descent(network, self._recipe, data, self.device).epoch(data.train, batches, 0, 0)
+
+    @torch.no_grad()
     def _calibrate(self, network: nn.Module) -> None:
         """Make the statistics an equal-weight mean over fixed batches. Dropout stays off."""
         norms = [m for m in network.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
@@ -198,8 +169,3 @@ class Scorer(NetworkEvaluator):
         for norm, momentum in zip(norms, momenta, strict=True):
             norm.momentum = momentum
             norm.eval()
-
-
-def _out_of_memory(error: BaseException) -> bool:
-    on_cpu = "can't allocate memory" in str(error)
-    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)

@@ -4,32 +4,36 @@ import math
 import random
 import shutil
 import time
-from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from raynas.errors import InputError, SearchError, require_number
+from raynas.errors import InputError, require_number
 from raynas.files import replacing
 from raynas.fingerprint import digest
 from raynas.progress import Bar, duration, say
 from raynas.spaces.choices import Options
 from raynas.spaces.family import Family
-from raynas.spaces.space import Space
-from raynas.trial import Job
+from raynas.spaces.space import Candidate, Space
+from raynas.trial import Job, Origin, Step, StepEvaluator, Steps
+from trials import parallel
 from trials.data import Data, shuffled
+from trials.descent import decayed_and_not, finite, randomness
 from trials.shared_weights import SharedWeights, device_for, initial_weights
 from trials.split import seeded
-from trials.weight_files import read_notes, read_weights, write_weights
+from trials.weight_files import from_bytes, read_notes, read_weights, to_bytes, write_weights
 
 FILE = "supernet.safetensors"
 WARM_UP = 0.03  # The share of all steps over which the learning rate rises.
 MOMENTUM = 0.9
 CLIP = 5.0
 _VELOCITY = "momentum/"
+
+Show = Callable[[int, float, float], None]  # The epoch, the share of it that is done, the loss.
+Epochs = Iterator[tuple[float, dict[str, Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -42,6 +46,7 @@ class Supernet:
     epochs: int
     _: KW_ONLY
     method: str | None = None
+    workers: int = 1
     batch: int = 64
     lr: float = 0.1
     weight_decay: float = 5e-5
@@ -49,7 +54,8 @@ class Supernet:
 
     def __post_init__(self) -> None:
         require_number("epochs", self.epochs, 0, whole=True)
-        require_number("batch", self.batch, 2, whole=True)
+        require_number("workers", self.workers, 1, whole=True)
+        require_number("batch", self.batch, 2 * self.workers, whole=True)
         require_number("lr", self.lr, 0)
         require_number("weight_decay", self.weight_decay, 0)
         if self.seed is not None:
@@ -128,11 +134,7 @@ class Training:
         shared = SharedWeights(self.family, own, device_for(self.job.gpu))
         if not shared.parameters:
             raise InputError("the space's networks have no weights to train", argument="space")
-        groups: list[dict[str, Any]] = [
-            {"params": [p for p in shared.parameters.values() if p.ndim > 1]},
-            {"params": [p for p in shared.parameters.values() if p.ndim <= 1], "weight_decay": 0},
-        ]
-        decay = self.recipe.weight_decay
+        groups, decay = decayed_and_not(shared.parameters), self.recipe.weight_decay
         optimizer = torch.optim.SGD(groups, 0, MOMENTUM, weight_decay=decay, nesterov=True)
         for name, parameter in shared.parameters.items():
             if (velocity := weights.get(_VELOCITY + name)) is not None:
@@ -144,40 +146,70 @@ class Training:
         epochs, identity = self.recipe.epochs, self.identity
         checkpoint = self.path.with_name(f"checkpoint-{identity}.safetensors")
         done = int(read_notes(checkpoint).get("epochs", 0))
-        shared, optimizer = self._start(read_weights(checkpoint) if done else None)
+        tensors = read_weights(checkpoint) if done else None
         going_on = f", going on after epoch {done}" if done else ""
         say(f"Training the super-net for {epochs} epoch{'s' * (epochs != 1)}{going_on}")
         started, loss = time.monotonic(), math.nan
         with Bar("Training") as bar:
-            for epoch in range(done, epochs):
-                total = torch.zeros((), device=shared.device)
-                for step, last in enumerate(self._epoch(shared, optimizer, epoch), 1):
-                    total += last
-                    if step % 10 == 0 or step == self.steps:  # Reading it makes a GPU wait.
-                        loss = _finite(float(total) / step, epoch)
-                        share = (epoch + step / self.steps) / epochs
-                        bar.show(share, f"epoch {epoch + 1}/{epochs}", f"loss {loss:.3f}")
-                velocities = {
-                    _VELOCITY + name: optimizer.state[parameter]["momentum_buffer"]
-                    for name, parameter in shared.parameters.items()
-                    if parameter in optimizer.state
-                }
-                write_weights(checkpoint, shared.tensors | velocities, {"epochs": str(epoch + 1)})
-        write_weights(self.path, shared.tensors, {"identity": identity, "epochs": str(epochs)})
+
+            def show(epoch: int, share: float, loss: float) -> None:
+                bar.show(
+                    (epoch + share) / epochs, f"epoch {epoch + 1}/{epochs}", f"loss {loss:.3f}"
+                )
+
+            train = self._in_team if self.recipe.workers > 1 and self.job.team else self.epochs
+            for epoch, trained in enumerate(train(tensors, done, show), done + 1):
+                loss, tensors = trained
+                write_weights(checkpoint, tensors, {"epochs": str(epoch)})
+        tensors = tensors or self._start()[0].tensors
+        weights = {name: tensors[name] for name in self.family.survey.layout.slots}
+        write_weights(self.path, weights, {"identity": identity, "epochs": str(epochs)})
         checkpoint.unlink(missing_ok=True)
         if done < epochs:
             say(f"Trained in {duration(time.monotonic() - started)}, to a loss of {loss:.3f}")
 
+    def epochs(self, saved: dict[str, Tensor] | None, done: int, show: Show) -> Epochs:
+        """After each further epoch, its mean loss and all that it takes to go on."""
+        shared, optimizer = self._start(saved)
+        for epoch in range(done, self.recipe.epochs):
+            total = torch.zeros((), device=shared.device)
+            for step, last in enumerate(self._epoch(shared, optimizer, epoch), 1):
+                total += last
+                if step % 10 == 0 or step == self.steps:  # Reading it makes a GPU wait.
+                    show(
+                        epoch,
+                        step / self.steps,
+                        finite(float(total) / step, "the super-net", epoch),
+                    )
+            statistics = (x for name, x in shared.tensors.items() if name not in shared.parameters)
+            parallel.average([total, *statistics])
+            velocities = {
+                _VELOCITY + name: optimizer.state[parameter]["momentum_buffer"]
+                for name, parameter in shared.parameters.items()
+                if parameter in optimizer.state
+            }
+            yield float(total) / self.steps, shared.tensors | velocities
+
+    def _in_team(self, saved: dict[str, Tensor] | None, done: int, show: Show) -> Epochs:
+        job = self.job
+        assert job.team is not None
+        member = _Member(Training(self.recipe, self.data, replace(job, team=None)))
+        origin = Origin(step=done, state=to_bytes(saved) if saved else None)
+        with job.team(job, member, self.recipe.workers) as team:
+            for epoch, step in enumerate(
+                team.steps(job.space.sample(random.Random(0)), origin), done
+            ):
+                show(epoch, 1, step.metrics["loss"])
+                yield step.metrics["loss"], from_bytes(step.state or b"")
+
     def _epoch(
         self, shared: SharedWeights, optimizer: torch.optim.SGD, epoch: int
     ) -> Iterator[Tensor]:
-        """Yield each step's loss. An epoch has its own seed, so a resumed training is the same."""
+        """Yield each step's loss."""
         seed = int(digest([self.seed, epoch])[:8], 16)
         rng, train = random.Random(seed), self.data.train.to(shared.device)
-        batches = shuffled(len(train), seed).tensor_split(self.steps)
-        with seeded(seed):
-            if shared.device.type == "cuda":
-                torch.cuda.manual_seed(seed)
+        batches, weights = parallel.shares(shuffled(len(train), seed).tensor_split(self.steps))
+        with randomness(seed, shared.device):
             for step, (inputs, targets) in enumerate(train.batches(batches, shared.device)):
                 for group in optimizer.param_groups:
                     group["lr"] = self._rate(epoch * self.steps + step)
@@ -192,6 +224,7 @@ class Training:
                 optimizer.zero_grad()
                 if loss.requires_grad:
                     loss.backward()
+                    parallel.average((p.grad for p in shared.parameters.values()), weights[step])
                     torch.nn.utils.clip_grad_norm_(shared.parameters.values(), CLIP)
                     optimizer.step()
                 yield loss.detach()
@@ -201,10 +234,16 @@ class Training:
         return self.recipe.lr * min(share / WARM_UP, 1) * (1 + math.cos(math.pi * share)) / 2
 
 
-def _finite(loss: float, epoch: int) -> float:
-    if not math.isfinite(loss):
-        raise SearchError(
-            f"the super-net diverged in epoch {epoch + 1}: its loss is {loss}. Lower `lr`, and "
-            "check that the inputs are normalised"
-        )
-    return loss
+@dataclass
+class _Member(StepEvaluator):
+    """One of the processes that train together. It draws its own networks, not the candidate."""
+
+    training: Training
+
+    def start(self, gpu: bool) -> None:
+        self.training.job = replace(self.training.job, gpu=gpu)
+
+    def steps(self, candidate: Candidate, origin: Origin) -> Steps:
+        saved = from_bytes(origin.state) if origin.state else None
+        for loss, tensors in self.training.epochs(saved, origin.step, lambda *_: None):
+            yield Step({"loss": loss}, None if parallel.rank() else to_bytes(tensors))

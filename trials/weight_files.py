@@ -52,8 +52,25 @@ def read_notes(path: Path) -> dict[str, str]:
 
 
 def write_weights(path: Path, tensors: Mapping[str, Tensor], notes: dict[str, str]) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(to_bytes(tensors, notes))
+
+
+def to_bytes(tensors: Mapping[str, Tensor], notes: dict[str, str] | None = None) -> bytes:
     import safetensors.torch
 
-    plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
-    with replacing(path) as draft:
-        draft.write_bytes(safetensors.torch.save(plain, notes))
+    # Copies, as the format has no place for tied tensors.
+    plain = {
+        name: tensor.detach().to("cpu", memory_format=torch.contiguous_format, copy=True)
+        for name, tensor in tensors.items()
+    }
+    return safetensors.torch.save(plain, notes)
+
+
+def from_bytes(state: bytes) -> dict[str, Tensor]:
+    import safetensors.torch
+
+    try:
+        return safetensors.torch.load(state)
+    except safetensors.SafetensorError as error:
+        raise InputError(f"a checkpoint of the run is damaged: {error}") from None

@@ -31,11 +31,12 @@ def parser() -> argparse.ArgumentParser:
     search.add_argument("--inline", action="store_true", help="run in this process, without Ray")
 
     command("check", "validate a config, try one candidate and estimate the time", config=True)
-    command("train", "train a config's super-net alone", config=True)
+    train = command("train", "train a config's super-net, or one network alone", config=True)
+    train.add_argument("--arch", metavar="TEXT", help="the network, then any ,name=value")
 
-    show = command("show", "print a run's front")
+    show = command("show", "print a run's front and finalists")
     show.add_argument("run", metavar="RUN", help="a run directory")
-    show.add_argument("--json", action="store_true", help="print it as a list of rows")
+    show.add_argument("--json", action="store_true", help="print the front as a list of rows")
 
     export = command("export", "write one network of a run to a file, and verify it")
     export.add_argument("run", metavar="RUN", help="a run directory; its config is run")
@@ -49,7 +50,7 @@ def parser() -> argparse.ArgumentParser:
     )
     export.add_argument("--config", metavar="FILE", help="for a run made by search.run()")
 
-    command("list", "list the built-in spaces, data sets, trials and strategies")
+    command("list", "list the built-in spaces, data sets, trials, strategies and schedulers")
     return top
 
 

@@ -4,17 +4,21 @@ import argparse
 import contextlib
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
-from raynas.attempt import attempt
+from raynas.attempt import Order, Stepping, attempt
 from raynas.cli.configured import configured
 from raynas.errors import SearchError, figure
+from raynas.finish import Finish
 from raynas.journal import read
 from raynas.plan import Plan
 from raynas.progress import duration
+from raynas.resources import Resources
 from raynas.run_directory import RunDirectory
 from raynas.runtime.session import local_resources
+from raynas.spaces.space import Candidate
 from raynas.strategies.strategy import started
+from raynas.trial import Origin, StepEvaluator
 
 DRAWS = 200
 
@@ -28,39 +32,81 @@ def main(arguments: argparse.Namespace) -> None:
     with configured(arguments) as (_, search, out):
         folder = RunDirectory(out)
         plan = Plan(search, folder.path)
-        strategy, candidate = started(search.strategy, plan.problem()), plan.example()
+        finish = Finish(plan) if search.finish else None
+        strategy, candidate = started(plan.strategy, plan.problem()), plan.example()
         for line in _describe(plan):
             report(line)
-        resources = local_resources(search)
-        report(f"Strategy: {strategy!r}, on {resources}")
         history = read(folder.journal)[0]
+        done = len(history.results) if history.has_scores else 0
+        count = plan.population or min(plan.samples or math.inf, plan.size)
+        count = max(count - done, 0)
+        resources = local_resources(search, plan.trial, count if plan.stepwise else None)
+        scheduler = f" under {_named(search.scheduler)}" if search.scheduler else ""
+        report(f"Strategy: {strategy!r}{scheduler}, on {resources}")
+        for note in plan.notes:
+            report(f"warning: {note}")
         if history.has_scores:
             folder.verify(plan.fingerprint())
 
-        evaluator, training = plan.trial.rehearse(plan.job)
-        evaluator.start(plan.job.gpu)
-        with _threads(resources.cpus):
-            tried = attempt(evaluator, candidate, search.trial_seconds)
-        metrics = tried.metrics | plan.problem().costs(candidate)
-        if tried.error:
-            raise SearchError(f"the trial failed on {candidate}: {tried.error}")
-        for goal in (plan.goal, plan.until, plan.require):
-            if flaw := goal.flaw(metrics):
-                raise SearchError(f"on {candidate}, {flaw}")
-        scores = [f"{k} {figure(v)}" for k, v in metrics.items() if isinstance(v, int | float)]
-        report(f"Tried {candidate}{' with untrained weights' if training else ''}:")
-        report(f"  {', '.join(scores)}")
-
-        done = len(history.results) if history.has_scores else 0
-        count = max(min(plan.samples or math.inf, plan.size) - done, 0)
-        seconds = min(count * metrics["seconds"] / resources.workers, search.seconds or math.inf)
+        each, training = _try(plan, candidate, resources, report)
         parts = [f"{duration(training)} to train the super-net"] if training else []
-        if seconds < math.inf:
-            what = f"{count:,.0f} evaluations" if search.seconds is None else "the search"
-            parts.append(f"{duration(seconds)} for {what}")
+        steps = min(filter(None, (plan.steps, plan.trial.steps)), default=math.inf)
+        steps = steps if plan.stepwise else 1
+        seconds = count * steps * each / resources.workers if count and each else 0
+        if (seconds := min(seconds, search.seconds or math.inf)) < math.inf:
+            what = (
+                f"{count:,.0f} evaluation{'s' * (count != 1)}"
+                if search.seconds is None
+                else "the search"
+            )
+            parts.append(f"{'at most ' * plan.prunes}{duration(seconds)} for {what}")
+        elif steps == math.inf:
+            parts.append(f"{duration(each)} a step")
         else:
-            parts.append(f"{duration(metrics['seconds'])} an evaluation, until the target is met")
+            parts.append(f"{duration(each * steps)} an evaluation, until the target is met")
+        if finish:
+            resources = local_resources(search, finish.trial, search.finalists)
+            each, _ = _try(finish, finish.space.candidate(candidate.values), resources, report)
+            length = finish.trial.steps if finish.stepwise else 1
+            seconds = each * (length or 1) * search.finalists / resources.workers
+            parts.append(f"{duration(seconds)}{'' if length else ' a step'} for the finalists")
         report(f"Estimate: {', then '.join(parts)}")
+
+
+def _named(scheduler: object) -> str:
+    return repr(scheduler) if hasattr(scheduler, "steps") else type(scheduler).__name__
+
+
+def _try(
+    plan: Plan, candidate: Candidate, resources: Resources, report: Callable[[str], None]
+) -> tuple[float, float]:
+    """The seconds of one evaluation or step, and those of training the super-net."""
+    evaluator, training = plan.trial.rehearse(plan.job)
+    evaluator.start(plan.job.gpu)
+    with _threads(resources.cpus):
+        if plan.stepwise and isinstance(evaluator, StepEvaluator):
+            order = Order(candidate.genes, Origin(), 0, 0.0)
+            stepping = Stepping(plan.space, evaluator, order, plan.search.trial_seconds)
+            with contextlib.closing(stepping):
+                tried = stepping.advance()
+        else:
+            tried = attempt(evaluator, candidate, plan.search.trial_seconds)
+    metrics = tried.metrics | plan.problem().costs(candidate)
+    who, name = "`finish`" if plan.finish else "the trial", str(candidate) or "the model"
+    if tried.error:
+        raise SearchError(f"{who} failed on {name}: {tried.error}")
+    may_come_later = plan.finish or (plan.stepwise and not tried.last)
+    for goal in (plan.goal, plan.until, plan.require):
+        given = dict.fromkeys(plan.trial.final_metrics, 0) | metrics
+        if (flaw := goal.flaw(given)) and not may_come_later:
+            raise SearchError(f"on {name}, {flaw}")
+        if flaw and not plan.finish:
+            report(f"warning: in its first step, {flaw}")
+    scores = [f"{k} {figure(v)}" for k, v in metrics.items() if isinstance(v, int | float)]
+    what = f"the start of {who} on " if plan.stepwise else f"{who} on " if plan.finish else ""
+    report(f"Tried {what}{name}{' with untrained weights' if training else ''}:")
+    report(f"  {', '.join(scores)}")
+    return metrics["seconds"], training
 
 
 def _describe(plan: Plan) -> list[str]:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from raynas.config import Config
 from raynas.errors import InputError, figure
+from raynas.goal import Goal, Row
+from raynas.progress import say
 from raynas.results import Results
 
 _SCALES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9}
@@ -15,29 +17,45 @@ _SCALES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9}
 def main(arguments: argparse.Namespace) -> None:
     at_most = dict(map(limit, arguments.at_most or ()))
     results = Results.load(arguments.run)
-    row = results.pick(at_most=at_most) if arguments.arch is None else None
+    wanted = _default(results, at_most) if arguments.arch is None else arguments.arch
     from raynas import export
 
     path = Path(arguments.output).expanduser()
     export.check_path(path)
     if arguments.config:
         results = Results.load(arguments.run, search=Config.read(arguments.config).load())
-    space, evaluator = results._restored
-    arch = space.format(row or arguments.arch)
-    row = row or next((row for row in results.rows if row.get("arch") == arch), {})
-    notes = {"arch": arch, **evaluator.input_notes()}
+    network = results._trained.find(wanted)
+    evaluator, space, row = network.evaluator, network.plan.space, network.row
+    notes = {"arch": network.name, **evaluator.input_notes()}
     example = evaluator.example(7)
-    forward, gap = export.export(evaluator.model(arch), example, path, notes)
-    costs = ", ".join(f"{name} {figure(value)}" for name, value in space.cost(arch).items())
-    print(f"Wrote {path}: {arch} ({costs})")
+    forward, gap = export.export(network.module, example, path, notes)
+    costs = space.cost(network.name) if space.family else {}
+    about = ", ".join(f"{name} {figure(value)}" for name, value in costs.items())
+    print(
+        f"Wrote {path}"
+        + (f": {network.name}" if network.name else "")
+        + (f" ({about})" if about else "")
+    )
     print(f"Its outputs are within {gap:.1g} of the network's. On the validation data it has:")
+    where = "as trained alone" if network.plan.finish else "in the search"
     for name, value in evaluator.measure(forward).items():
-        recorded = f" (in the search: {row[name]:.4f})" if isinstance(row.get(name), float) else ""
+        recorded = f" ({where}: {row[name]:.4f})" if isinstance(row.get(name), float) else ""
         print(f"  {name} {value:.4f}{recorded}")
     shape = ", ".join(map(str, ["N", *example.shape[1:]]))
     print(
         f"It takes floats of shape ({shape})" + (f": {notes['input']}" if "input" in notes else "")
     )
+
+
+def _default(results: Results, at_most: dict[str, float]) -> Row:
+    """The best finalist within the limits or, failing that, the best of the search."""
+    limits = Goal(at_most=at_most)
+    if final := next((r for r in results.final if r["status"] == "ok" and limits.met_by(r)), None):
+        return final
+    row = results.pick(at_most=at_most)
+    if results.final:
+        say("No finalist is within the limits, so this is the search's best network that is")
+    return row
 
 
 def limit(text: str) -> tuple[str, float]:

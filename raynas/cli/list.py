@@ -23,6 +23,7 @@ def main(arguments: argparse.Namespace) -> None:
             for item in ours
             if inspect.isclass(item) and issubclass(item, Strategy) and item is not Strategy
         ],
+        "Schedulers (from raynas)": [raynas.ASHA, raynas.PBT],
     }
     for title, items in groups.items():
         print(title)

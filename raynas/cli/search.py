@@ -3,22 +3,30 @@
 import argparse
 import shlex
 import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import TextIO
 
 from raynas import runner
 from raynas.cli.configured import configured
 from raynas.cli.show import print_front
+from raynas.own.trial import as_trial
 from raynas.progress import say
 from raynas.results import Results
-from raynas.trial import as_trial
+from raynas.search import Search
 
 
 def main(arguments: argparse.Namespace) -> None:
     stdout = sys.stdout
+    with configured(arguments) as (config, search, out):
+        finished = printer(search, out, stdout)
+        runner.run(search, out, arguments.address, arguments.inline, config, finished)
 
+
+def printer(search: Search, out: Path, file: TextIO) -> Callable[[Results], None]:
     def finished(results: Results) -> None:
-        print_front(results, stdout)
-        if "arch" in results.best and as_trial(search.trial).keeps_weights:
+        print_front(results, file)
+        if as_trial(search.finish or search.trial).keeps_weights:
             say(f"To get the best as a file: raynas export {shlex.quote(str(out))} -o best.onnx")
 
-    with configured(arguments) as (config, search, out):
-        runner.run(search, out, arguments.address, arguments.inline, config, finished)
+    return finished

@@ -7,6 +7,7 @@ from collections import Counter
 from typing import Any, TextIO
 
 from raynas.errors import figure
+from raynas.goal import Row
 from raynas.plain import to_text
 from raynas.results import Results
 
@@ -23,27 +24,51 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def print_front(results: Results, file: TextIO) -> None:
-    best, goal, front = results.best, results._goal, results.front
-    shown = front[:MOST_TIES] if len(goal.objectives) == 1 else front
-    metrics = list(dict.fromkeys([*goal.metrics, *(k for k in ("macs", "params") if k in best)]))
-    in_arch = results._history.in_arch
-    choices = [
-        key for key in results._choices if key not in in_arch and any(key in r for r in shown)
-    ]
-    names = ["arch", *choices] if "arch" in best else choices
-    columns = [(name, _numbers([row.get(name) for row in shown])) for name in metrics]
-    columns += [(name, [_choice(row.get(name, "")) for row in shown]) for name in names]
-    padded = []
-    for name, cells in columns:  # No cell is cut to fit the terminal: a text form must paste back.
-        width, pad = max(map(len, [name, *cells])), str.rjust if name in metrics else str.ljust
-        padded.append([pad(cell, width) for cell in (_printable(name), "-" * width, *cells)])
-    for line in zip(*padded, strict=True):
-        print("  ".join(line).rstrip(), file=file)
+    best, front = results.best, results.front
+    shown = front[:MOST_TIES] if len(results._goal.objectives) == 1 else front
+    print_rows(results, shown, file)
     counts = Counter(row["status"] for row in results.rows)
     others = ", ".join(f"{count:,} {status}" for status, count in counts.items() if status != "ok")
     summary = f"{len(front):,} on the front, of {len(results.rows):,} evaluated"
     summary += f" ({others})" if others else ""
     print(summary + ("; --json lists all" if len(shown) < len(front) else ""), file=file)
+    if any("schedule" in result for result in results._history.results[:1]):
+        schedule = results.schedule(best)
+        print("\nThe best was trained with, from each step on:", file=file)
+        changing = [
+            key for key in results._choices if len({repr(s.get(key)) for s in schedule}) > 1
+        ]
+        _print_table(schedule, ["step", "trial"], changing, file)
+    if results.final:
+        print("\nThe finalists:", file=file)
+        print_rows(results, results.final, file)
+
+
+def print_rows(results: Results, rows: list[Row], file: TextIO) -> None:
+    present = {key: None for row in rows for key in row}
+    lead = next(
+        (key for key in ("accuracy", "loss") if key in present and f"test_{key}" in present), None
+    )
+    wanted = [lead, *results._goal.metrics, "macs", "params"]
+    pairs = (name for key in wanted for name in (key, f"test_{key}"))
+    metrics = [name for name in dict.fromkeys(pairs) if name in present]
+    in_arch = results._in_arch if "arch" in present else []
+    names = [key for key in ("arch", *results._choices) if key in present and key not in in_arch]
+    names += ["status"] if any(row["status"] != "ok" for row in rows) else []
+    _print_table(
+        rows, metrics or [k for k in present if k not in names and k != "status"], names, file
+    )
+
+
+def _print_table(rows: list[Row], numbers: list[str], texts: list[str], file: TextIO) -> None:
+    columns = [(name, _numbers([row.get(name) for row in rows])) for name in numbers]
+    columns += [(name, [_choice(row.get(name, "")) for row in rows]) for name in texts]
+    padded = []
+    for name, cells in columns:  # No cell is cut to fit the terminal: a text form must paste back.
+        width, pad = max(map(len, [name, *cells])), str.rjust if name in numbers else str.ljust
+        padded.append([pad(cell, width) for cell in (_printable(name), "-" * width, *cells)])
+    for line in zip(*padded, strict=True):
+        print("  ".join(line).rstrip(), file=file)
 
 
 def _numbers(values: list[Any]) -> list[str]:

@@ -1,104 +1,45 @@
-"""The Tune experiment: long-lived workers, and the callback that feeds them from the ledger.
+"""Short evaluations on Tune: long-lived workers, and the callback that feeds them from the ledger.
 
 A Tune trial for each candidate would cost some 20 ms of the driver and drop warm workers.
 """
 
-import contextlib
-import logging
 import math
-import signal
-import threading
 import time
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
-import ray
-from ray import cloudpickle, tune
+from ray import cloudpickle
 from ray.tune.search import Searcher
 
-from raynas.attempt import Report, overtime
-from raynas.config import Config
+from raynas.attempt import DIED_TWICE, Report, overtime
 from raynas.errors import SearchError
 from raynas.ledger import Ledger
 from raynas.resources import Resources
-from raynas.runtime.mail import Mail
-from raynas.runtime.session import environment
-from raynas.runtime.shipping import pack
-from raynas.runtime.worker import LOG, Worker
+from raynas.runtime.experiment import Experiment
+from raynas.runtime.shipping import LOG, Parcel
+from raynas.runtime.worker import Worker
 from raynas.spaces.space import Candidate
-from raynas.trial import Evaluator
 
 BATCH_SECONDS = 0.25  # At this length a worker takes about 2% of the driver.
 LARGEST_BATCH = 1000
 FALSE_STARTS = 3
 
-_TUNE = {
-    "RAY_AIR_NEW_OUTPUT": "0",
-    "TUNE_PRINT_ALL_TRIAL_ERRORS": "0",
-    "TUNE_DISABLE_SIGINT_HANDLER": "1",
-    "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
-}
 
-
-def run(
-    ledger: Ledger,
-    evaluator: Evaluator,
-    resources: Resources,
-    config: Config | None,
-    refresh: Callable[[], None],
-) -> None:
-    job = ledger.plan.job
-    parcel = pack(job, evaluator, config)
-    mail: Any = ray.remote(num_cpus=0)(Mail).remote()
+def run(ledger: Ledger, parcel: Parcel, resources: Resources, refresh: Callable[[], None]) -> None:
     workers = int(min(resources.workers, ledger.wanted, ledger.plan.size))
-    feed = Feed(ledger, mail, workers, refresh)
-    worker = tune.with_parameters(
+    Feed(ledger, workers, refresh).fit(
         Worker,
-        mail=mail,
-        parcel=parcel,
-        trial_seconds=ledger.plan.search.trial_seconds,
-        gpu=resources.gpus > 0,
+        {"parcel": parcel, "resources": resources},
+        {"cpu": resources.cpus, "gpu": resources.gpus},
+        search_alg=_Hire(),
+        max_concurrent_trials=workers,
+        trial_name_creator=lambda trial: f"worker_{trial.config['worker']}",
     )
-    try:
-        with environment(**_TUNE), _silenced(), feed.catching_interrupts():
-            tune.Tuner(
-                tune.with_resources(worker, {"cpu": resources.cpus, "gpu": resources.gpus}),
-                tune_config=tune.TuneConfig(
-                    search_alg=_Hire(),
-                    num_samples=-1,
-                    max_concurrent_trials=workers,
-                    trial_name_creator=lambda trial: f"worker_{trial.config['worker']}",
-                    trial_dirname_creator=lambda trial: f"{trial}_{trial.trial_id}",
-                ),
-                run_config=tune.RunConfig(
-                    name="tune",
-                    storage_path=str(job.folder),
-                    callbacks=[feed],
-                    stop=_Stop(feed),
-                    checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
-                    verbose=0,
-                ),
-            ).fit()
-    except Exception as error:
-        if feed.fault is None:
-            raise SearchError(
-                f"Ray Tune stopped: {error.__cause__ or error}. The {ledger.count:,} results so "
-                "far are safe, and the same command goes on from them"
-            ) from error
-    finally:
-        ray.kill(mail)
-    if feed.fault is not None:
-        raise feed.fault
 
 
-class Feed(tune.Callback):
-    """Runs in the driver's loop, so it is the ledger's only caller and needs no lock."""
-
-    def __init__(self, ledger: Ledger, mail: Any, workers: int, refresh: Callable[[], None]):
-        self.ledger, self.mail, self.workers, self.refresh = ledger, mail, workers, refresh
-        self.fault: BaseException | None = None
-        self.closed = False
+class Feed(Experiment):
+    def __init__(self, ledger: Ledger, workers: int, refresh: Callable[[], None]) -> None:
+        super().__init__(ledger, workers, refresh)
         self._actors: dict[str, Any] = {}
         self._idle: list[str] = []
         self._held: dict[str, tuple[list[Candidate], float]] = {}
@@ -106,10 +47,6 @@ class Feed(tune.Callback):
         self._suspects: set[str] = set()  # They were in a batch when its worker died.
         self._killers: set[str] = set()  # They were alone when it did.
         self._false_starts = 0
-        self._inside = False
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {}  # Tune pickles its callbacks, but a search resumes from the journal.
 
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
@@ -155,20 +92,13 @@ class Feed(tune.Callback):
                     )
             self._deal()
 
-    def on_step_end(self, iteration: int, trials: Any, **_: Any) -> None:
-        with self._guarded():
-            self.refresh()
-            if self.fault is not None:
-                self._close()
-
     def _recover(self, batch: list[Candidate], dealt: float, worker: int) -> None:
         """Give a dead worker's batch out again, one by one, and fail what kills a worker twice."""
         limit, first = self.ledger.plan.search.trial_seconds, batch[0]
         if len(batch) == 1 and limit is not None and time.monotonic() - dealt > limit:
             self.ledger.tell(first, Report(error=overtime(limit)), worker)
         elif len(batch) == 1 and first.key in self._killers:
-            error = f"its worker died twice: it crashed, exited or ran out of memory. See {LOG}"
-            self.ledger.tell(first, Report(error=error), worker)
+            self.ledger.tell(first, Report(error=DIED_TWICE), worker)
         else:
             if len(batch) == 1:
                 self._killers.add(first.key)
@@ -189,41 +119,8 @@ class Feed(tune.Callback):
         if not self._held and not self.ledger.has_work():
             self._close()
 
-    def _close(self) -> None:
-        if not self.closed:
-            self.closed = True
-            self.ledger.stop_clock()
-            self.mail.close.remote()
-            for worker in self._held:  # Nobody will read their results.
-                ray.kill(self._actors[worker])
-
-    @contextlib.contextmanager
-    def _guarded(self) -> Iterator[None]:
-        """Keep a fault until Tune has released its actors, which a raise would leave behind."""
-        try:
-            self._inside = True
-            yield
-        except BaseException as fault:
-            self.fault = self.fault or fault
-            self._close()
-        finally:
-            self._inside = False
-
-    @contextlib.contextmanager
-    def catching_interrupts(self) -> Iterator[None]:
-        def interrupt(*_: Any) -> None:
-            if self._inside or self.fault is not None:  # A second Ctrl-C does not wait.
-                raise KeyboardInterrupt
-            self.fault = KeyboardInterrupt()
-
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        before = signal.signal(signal.SIGINT, interrupt)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, before)
+    def _busy(self) -> list[Any]:
+        return [self._actors[worker] for worker in self._held]
 
 
 class _Hire(Searcher):
@@ -237,29 +134,3 @@ class _Hire(Searcher):
 
     def on_trial_complete(self, *_: Any, **__: Any) -> None:
         pass
-
-
-class _Stop(tune.Stopper):
-    def __init__(self, feed: Feed) -> None:
-        self.feed = feed
-
-    def __call__(self, trial_id: str, result: Any) -> bool:
-        return False
-
-    def stop_all(self) -> bool:
-        return self.feed.closed
-
-
-@contextlib.contextmanager
-def _silenced() -> Iterator[None]:
-    loggers = [logging.getLogger(name) for name in ("ray", "ray.tune")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=r"ray\b")
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)

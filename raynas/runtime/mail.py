@@ -15,7 +15,10 @@ class Mail:
 
     async def get(self, worker: str) -> Any:
         """The next batch, or None when there will be no more."""
-        return None if self._closed else await self._boxes[worker].get()
+        batch = None if self._closed else await self._boxes[worker].get()
+        if worker in self._boxes and self._boxes[worker].empty():
+            del self._boxes[worker]  # Each stepwise trial has a box.
+        return batch
 
     async def close(self) -> None:
         self._closed = True

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,9 +19,10 @@ import ray
 from ray._private import ray_constants
 
 from raynas.errors import InputError
-from raynas.resources import Resources, divide
+from raynas.resources import Resources, for_trial, on_nodes
 from raynas.runtime import reaper
 from raynas.search import Search
+from raynas.trial import Trial
 
 _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": "CRITICAL"}
 _PRIVATE = {
@@ -53,19 +55,33 @@ def connected(address: str | None) -> Iterator[None]:
             ray.shutdown()
 
 
-def resources(search: Search) -> Resources:
+def resources(search: Search, trial: Trial, most: float | None) -> Resources:
+    return for_trial(search, trial, most, *_totals())
+
+
+def team_resources(search: Search, size: int) -> Resources:
+    """For one training that has all to itself."""
+    return on_nodes(
+        replace(search, cpus=None, gpus=0 if search.gpus == 0 else None), size, *_totals()
+    )
+
+
+def _totals() -> tuple[float, float, float]:
+    """All CPUs, all GPUs, and the CPUs of the largest machine."""
     totals = ray.cluster_resources()
-    return divide(search, totals.get("CPU", 0), totals.get("GPU", 0))
+    largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
+    return totals.get("CPU", 0), totals.get("GPU", 0), largest
 
 
-def local_resources(search: Search) -> Resources:
+def local_resources(search: Search, trial: Trial, most: float | None) -> Resources:
     """As `resources` would give on this machine, without starting Ray."""
     from ray._private.accelerators import NvidiaGPUAcceleratorManager as Gpus
     from ray._private.utils import get_num_cpus
 
     visible = Gpus.get_current_process_visible_accelerator_ids()
     gpus = Gpus.get_current_node_num_accelerators()
-    return divide(search, get_num_cpus(), gpus if visible is None else min(gpus, len(visible)))
+    gpus = gpus if visible is None else min(gpus, len(visible))
+    return for_trial(search, trial, most, get_num_cpus(), gpus, get_num_cpus())
 
 
 @contextlib.contextmanager

@@ -15,9 +15,12 @@ from ray import cloudpickle
 from raynas.config import MODULE, Config
 from raynas.errors import InputError
 from raynas.fingerprint import is_users_module
+from raynas.finish import Finish
 from raynas.plan import Plan
 from raynas.spaces.space import Space
 from raynas.trial import Evaluator, Job
+
+LOG = "workers.log"
 
 _SETTINGS = (bool, int, float, str, Path, tuple, list, dict, set, type(None))
 
@@ -31,6 +34,13 @@ class Parcel:
     pickled: bytes | None
     config: Config | None
     folder: Path
+    finishing: bool  # Whether it is the config's `finish` that is to be run.
+
+    def log_output(self) -> None:
+        if self.folder.is_dir():  # On another machine, output stays in Ray's logs.
+            with (self.folder / LOG).open("ab") as log:
+                os.dup2(log.fileno(), 1)
+                os.dup2(log.fileno(), 2)
 
     def unpack(self) -> tuple[Space, Evaluator]:
         if home := os.environ.get("RAYNAS_HOME"):
@@ -41,28 +51,33 @@ class Parcel:
         if self.pickled is None:
             assert self.config is not None
             plan = Plan(self.config.load(), self.folder)
+            plan = Finish(plan) if self.finishing else plan
             return plan.space, plan.trial.prepare(plan.job)
         space, evaluator, settings = cloudpickle.loads(self.pickled)
         for name, values in settings.items():
             vars(importlib.import_module(name)).update(values)
-        _make_importable(getattr(getattr(evaluator, "function", None), "__globals__", {}))
+        code = getattr(evaluator, "code", None)
+        _make_importable(getattr(getattr(code, "step", code), "__globals__", {}))
         return space, evaluator
 
 
-def pack(job: Job, evaluator: Evaluator, config: Config | None) -> Parcel:
-    """Pickle once for all workers. Where that cannot be done, they run the config themselves."""
+def pack(job: Job, evaluator: Evaluator, config: Config | None, finishing: bool | None) -> Parcel:
+    """Pickle once for all workers. Where that cannot be done, they run the config themselves.
+
+    `finishing` is None for an evaluator that is not the config's `trial` or `finish`.
+    """
     path = [os.path.abspath(entry) for entry in sys.path]
-    parcel = Parcel(path, os.getcwd(), None, config, job.folder)
+    parcel = Parcel(path, os.getcwd(), None, config, job.folder, bool(finishing))
     if config:
         cloudpickle.register_pickle_by_value(sys.modules[MODULE])
     try:
         pickled = cloudpickle.dumps((job.space, evaluator, _settings(config) if config else {}))
     except Exception as error:
-        if config:
+        if config and finishing is not None:
             return parcel
         raise InputError(
             f"the trial cannot be sent to workers: {error}. Make that object inside the trial, "
-            "or use `raynas search` or inline=True"
+            f"or use {'workers=1' if finishing is None else '`raynas search` or inline=True'}"
         ) from error
     return dataclasses.replace(parcel, pickled=pickled)
 

@@ -1,54 +1,102 @@
-"""A worker: one long-lived Tune trial, each step of which scores a batch of candidates."""
+"""The workers: Tune trials whose steps score batches of candidates, or are those of one."""
 
+import contextlib
 import faulthandler
-import os
 import time
+from collections.abc import Iterator
 from typing import Any
 
 import ray
 from ray import tune
 
-from raynas.attempt import attempt, describe
+from raynas.attempt import Stepping, attempt, describe
+from raynas.resources import Resources
 from raynas.runtime.shipping import Parcel
 
-LOG = "workers.log"
 GRACE_SECONDS = 2.0  # For a trial that is deaf to the alarm, before its process is ended.
 LONGEST_BATCH_SECONDS = 1.0
 
 
-class Worker(tune.Trainable):
+class _Unpacking(tune.Trainable):
     def setup(self, config: dict[str, Any], **given: Any) -> None:
         self._mail = given["mail"]
         self._parcel: Parcel | None = given["parcel"]
         self._limit: float | None = given["trial_seconds"]
-        self._gpu: bool = given["gpu"]
+        self._resources: Resources = given["resources"]
+        self._team: int = given.get("team", 1)
+
+    def _unpack(self, parcel: Parcel) -> str | None:
+        """Get ready, or say what stands in the way."""
+        self._parcel = None
+        parcel.log_output()
+        try:
+            self._space, evaluator = parcel.unpack()
+            if self._team > 1:
+                from raynas.runtime.team import Team
+
+                evaluator = Team(parcel, self._team, self._resources)
+            evaluator.start(self._resources.gpus > 0)
+        except Exception as error:
+            return describe(error)
+        self._evaluator: Any = evaluator
+        return None
+
+    def _letter(self) -> Any:
+        letter = ray.get(self._mail.get.remote(self.trial_id))
+        return letter and ray.cloudpickle.loads(letter)
+
+
+class Worker(_Unpacking):
+    """Lives as long as the search."""
 
     def step(self) -> dict[str, Any]:
-        if self._parcel is not None:
-            return self._unpack(self._parcel)
-        batch = ray.get(self._mail.get.remote(self.trial_id))
+        if self._parcel is not None:  # A worker is given candidates only once it is ready.
+            if problem := self._unpack(self._parcel):
+                return {"cannot_start": problem}
+            return {"reports": [], "actor": ray.get_runtime_context().current_actor}
+        batch = self._letter()
         if batch is None:
             return {"done": True}
         reports, started = [], time.monotonic()
-        for genes in ray.cloudpickle.loads(batch):
-            if self._limit is not None:
-                faulthandler.dump_traceback_later(self._limit + GRACE_SECONDS, exit=True, file=2)
-            reports.append(attempt(self._evaluator, self._space.from_genes(genes), self._limit))
-            faulthandler.cancel_dump_traceback_later()
+        for genes in batch:
+            with _deadline(self._limit):
+                reports.append(attempt(self._evaluator, self._space.from_genes(genes), self._limit))
             if time.monotonic() - started > LONGEST_BATCH_SECONDS:
                 break  # Slower than foreseen; the rest is shared out anew.
         return {"reports": reports, "batch_seconds": time.monotonic() - started}
 
-    def _unpack(self, parcel: Parcel) -> dict[str, Any]:
-        """The first step, so that a worker is given candidates only once it is ready."""
-        self._parcel = None
-        if parcel.folder.is_dir():  # On another machine, output stays in Ray's logs.
-            with (parcel.folder / LOG).open("ab") as log:
-                os.dup2(log.fileno(), 1)
-                os.dup2(log.fileno(), 2)
-        try:
-            self._space, self._evaluator = parcel.unpack()
-            self._evaluator.start(self._gpu)
-        except Exception as error:
-            return {"cannot_start": describe(error)}
-        return {"reports": [], "actor": ray.get_runtime_context().current_actor}
+
+class Runner(_Unpacking):
+    """Runs one stepwise trial. Tune then hands its actor, data and all, to the next."""
+
+    _stepping: Stepping | None = None
+
+    def step(self) -> dict[str, Any]:
+        if self._parcel is not None and (problem := self._unpack(self._parcel)):
+            return {"cannot_start": problem}
+        if self._stepping is None:
+            if (order := self._letter()) is None:
+                return {"done": True}
+            self._stepping = Stepping(self._space, self._evaluator, order, self._limit)
+        with _deadline(self._stepping.seconds_left):
+            report = self._stepping.advance()
+        return {"report": report, "training_iteration": report.step}
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        if self._stepping:
+            self._stepping.close()
+        self._stepping = None
+        return True
+
+    def cleanup(self) -> None:
+        self.reset_config({})
+        if self._team > 1 and hasattr(self, "_evaluator"):
+            self._evaluator.close()
+
+
+@contextlib.contextmanager
+def _deadline(seconds: float | None) -> Iterator[None]:
+    if seconds is not None:
+        faulthandler.dump_traceback_later(seconds + GRACE_SECONDS, exit=True, file=2)
+    yield
+    faulthandler.cancel_dump_traceback_later()

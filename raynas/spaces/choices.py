@@ -170,7 +170,7 @@ class Range(Choice):
     def _scale(self, value: float) -> float:
         return math.log(value) if self.log else value
 
-    def _snap(self, value: float) -> float:
+    def snap(self, value: float) -> float:
         if self.step is not None:
             value = round(value / self.step) * self.step
             if not isinstance(self.step, int):
@@ -179,10 +179,10 @@ class Range(Choice):
 
     def gene(self, unit: float) -> float:
         if self.normal:
-            return self._snap(NormalDist(*self.normal).inv_cdf(min(max(unit, 1e-9), 1 - 1e-9)))
+            return self.snap(NormalDist(*self.normal).inv_cdf(min(max(unit, 1e-9), 1 - 1e-9)))
         start, end = self._ends()
         value = start + float(unit) * (end - start)
-        return self._snap(math.exp(value) if self.log else value)
+        return self.snap(math.exp(value) if self.log else value)
 
     def unit(self, gene: float) -> float:
         if self.normal:
@@ -191,12 +191,12 @@ class Range(Choice):
         return (self._scale(gene) - start) / (end - start) if end > start else 0.5
 
     def nth(self, index: int) -> float:
-        return self._snap(self.low + index * (self.step or 0))
+        return self.snap(self.low + index * (self.step or 0))
 
     def find(self, value: Any) -> float:
         number = from_text(value) if isinstance(value, str) else plain(value)
-        if is_number(number) and math.isclose(self._snap(float(number)), number):
-            return self._snap(float(number))
+        if is_number(number) and math.isclose(self.snap(float(number)), number):
+            return self.snap(float(number))
         raise InputError(f"{self.key}: {plain(value)} is not in {self}")
 
     def __str__(self) -> str:

@@ -165,6 +165,21 @@ class Space:
             config = reading.finish(config | reading.read(self._tree))
         return Candidate(reading.genes, reading.values, config, arch)
 
+    def named(self, given: Arch) -> dict[str, Any]:
+        """The values that a row or text form gives: a whole network, and any other choices."""
+        values = self._values(given)
+        if self.family:
+            values |= Space(self.family).candidate(values).values
+        whole = self.walk(lambda choice: first_of(choice.match(values), choice.gene(0.5)))
+        return {key: value for key, value in whole.values.items() if key in values}
+
+    def spell(self, values: Mapping[str, Any]) -> str:
+        """The text form, followed by the choices that it does not cover."""
+        if self.family is None:
+            return format_text(values, None)
+        others = {k: v for k, v in values.items() if k not in self.family.survey.choices}
+        return ",".join(filter(None, [self.format(values), format_text(others, None)]))
+
     def counts(self, candidate: Candidate) -> dict[str, int]:
         """As `cost`, without the checks that a candidate has passed already."""
         config = candidate.config
@@ -244,7 +259,7 @@ class Space:
 
     def _values(self, given: Arch) -> dict[str, Any]:
         if isinstance(given, str):
-            values = parse_text(given, self.family)
+            values = parse_text(given, self.family, list(map(str, self.hyper)))
             self._refuse_unknown(values)
             return values
         if not isinstance(given, Mapping):
@@ -258,7 +273,7 @@ class Space:
     def _part(self, arch: Arch) -> Candidate:
         """What a text form covers: the network alone, if there is one."""
         if self.family and self.hyper:
-            return Space(self.family).candidate(arch)
+            return Space(self.family).candidate(self._values(arch))
         return self.candidate(arch)
 
     def _refuse_unknown(self, values: Mapping[str, Any]) -> None:

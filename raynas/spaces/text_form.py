@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from raynas.errors import InputError
@@ -18,12 +18,19 @@ MOST_CHARACTERS = 100_000
 _SEPARATOR = re.compile(r"[,;\n](?=[^,;\n=()\[\]]+=)")
 
 
-def parse_text(text: str, family: Family | None) -> dict[str, Any]:
-    """The values that a text names. They are checked against the choices later."""
+def parse_text(text: str, family: Family | None, others: Sequence[str] = ()) -> dict[str, Any]:
+    """The values that a text names. They are checked against the choices later.
+
+    After a published form may come `,name=value` for the `others`, which it does not cover.
+    """
     if len(text) > MOST_CHARACTERS:
         raise InputError(f"a text form has at most {MOST_CHARACTERS:,} characters")
     text = text.strip()
     if family and family.parse:
+        names = "|".join(map(re.escape, others))
+        if rest := others and re.search(rf"[,;\s]({names})(/[^=,;\s]{{0,200}})?\s{{0,9}}=", text):
+            arch, pairs = text[: rest.start()].rstrip(",; "), text[rest.start() + 1 :]
+            return {**family.parse(arch), **parse_text(pairs, None)}
         return dict(family.parse(text))
     values: dict[str, Any] = {}
     for pair in _SEPARATOR.split(text) if text else ():

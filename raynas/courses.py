@@ -1,0 +1,181 @@
+"""The ledger of stepwise trials: it records each step, and carries out the scheduler's verdicts.
+
+A trial is known by its number. Whoever runs trials calls `assign` for a free worker, and `report`
+after each step.
+"""
+
+import dataclasses
+from collections.abc import Iterable
+
+from raynas.attempt import DIED_TWICE, Order, Report, overtime
+from raynas.errors import InputError
+from raynas.journal import Course, Event, Journal
+from raynas.ledger import Ledger
+from raynas.plan import Plan
+from raynas.schedulers.seats import Seats
+from raynas.spaces.space import Candidate
+from raynas.trial import Origin
+
+
+class CourseLedger(Ledger):
+    def __init__(self, plan: Plan, journal: Journal, reusable: bool) -> None:
+        super().__init__(plan, journal, reusable)
+        self.running: dict[int, Candidate] = {}  # Each unfinished trial, on a worker or not.
+        self._seats = Seats(plan, self.problem, more=lambda: self.wanted > 0 and not self._spent)
+        self._deaths: set[tuple[int, int]] = set()
+
+    def _take_up_unfinished(self) -> None:
+        listed = {candidate.key for candidate in self.plan.first}
+        for number, course in self.history.courses.items():
+            candidate = self.plan.space.candidate(course.choices)
+            if not self.plan.finish or candidate.key in listed:  # Else it is a finalist no more.
+                self.problem.take(candidate)
+                self.running[number] = candidate
+        self.pending += len(self.running)
+        self._seats.recall(self.history, self.running, self._known)
+        for number in list(self.running):
+            # The kill may have come between a step and its verdict.
+            if number in self.running and self.history.courses[number].step:
+                self._judge(number, again=True)
+        self._sweep()
+
+    def has_work(self) -> bool:
+        if self._cut_short:
+            self._wind_up()
+        return bool(self.running) or super().has_work()
+
+    def assign(self) -> Order | None:
+        """A trial for a free worker, if one should run now."""
+        self._start_clock()
+        if self._cut_short:
+            self._wind_up()
+            return None
+        number = self._seats.choose(self._begin)
+        self._settle()
+        if number is None:
+            return None
+        course = self.history.courses[number]
+        path = self._checkpoints.path(course.checkpoint)
+        origin = Origin(number, course.saved, path.read_bytes()) if path else Origin(number)
+        seconds = course.metrics.get("seconds") or 0.0
+        return Order(self.running[number].genes, origin, course.step, seconds)
+
+    def _begin(self) -> None:
+        for candidate in self.ask():
+            number = self.history.begun + 1
+            self._write({"event": "begin", "trial": number, "choices": candidate.values})
+            self.running[number] = candidate
+            self._seats.add(self.history.courses[number], candidate)
+
+    def _propose(self) -> Candidate | None:
+        candidate = super()._propose()
+        if candidate is None and self.plan.population and self.running:
+            # A small space has fewer candidates than members, who need not start apart.
+            self._spent = False
+            return self.problem.rng.choice(list(self.running.values()))
+        return candidate
+
+    def report(self, number: int, report: Report) -> bool:
+        """Record a step, and say whether the trial goes straight on."""
+        if number not in self.running:
+            return False
+        if report.error or report.step == self.history.courses[number].step:
+            self._end(number, report.error, late=report.metrics if report.error else {})
+            return False
+        event: Event = {"event": "step", "trial": number, "step": report.step}
+        event |= {"metrics": report.metrics} | ({"last": True} if report.last else {})
+        if report.state is not None:
+            event["checkpoint"] = self._checkpoints.write(number, report.step, report.state)
+        self._write(event | {"elapsed": round(self.elapsed, 3)})
+        self._judge(number)
+        self._sweep()
+        return self._seats.is_running(number)
+
+    def lose(self, number: int, after_seconds: float) -> None:
+        """Its worker has died. It goes on elsewhere, unless this step has killed one before."""
+        if number not in self.running:
+            return
+        course, limit = self.history.courses[number], self.plan.search.trial_seconds
+        if limit is not None and after_seconds + (course.metrics.get("seconds") or 0) > limit:
+            self._end(number, overtime(limit))
+        elif (number, course.step) in self._deaths:
+            self._end(number, DIED_TWICE)
+        else:
+            self._deaths.add((number, course.step))
+            self._seats.vacate(number)
+
+    def _known(self, number: int) -> Event:
+        """What a scheduler may read beside the trial's own metrics."""
+        candidate = self.running[number]
+        return self.plan.carried.get(candidate.key, {}) | self.problem.costs(candidate)
+
+    def _judge(self, number: int, again: bool = False) -> None:
+        course, plan = self.history.courses[number], self.plan
+        metrics = course.metrics | self._known(number)
+        # A metric may first come with a later step, but one that is there must be a number.
+        flaw = self.goal.flaw(dict.fromkeys(self.goal.metrics, 0) | metrics)
+        reached = plan.search.until and plan.until.met_by(metrics) and self.goal.met_by(metrics)
+        if flaw or reached or course.last or course.step >= (plan.steps or course.step + 1):
+            self._end(number, flaw)
+        elif self._cut_short:
+            self._end(number, pruned=plan.prunes)
+        else:
+            self._seats.report(course, metrics, again)
+            self._settle()
+
+    def _wind_up(self) -> None:
+        """The search is over, so trials that are off their workers end where they are."""
+        for number in list(self.running):
+            if number not in self.running or self._seats.is_running(number):
+                continue
+            if self.history.courses[number].step:
+                self._end(number, pruned=self.plan.prunes)
+            else:
+                self._seats.remove(number, None)
+                del self.running[number]
+                self.pending -= 1
+
+    def _settle(self) -> None:
+        """Record what the scheduler has done to any trial."""
+        copies = []
+        for number, parent, candidate in self._seats.exploits():
+            copies.append(self._copy(number, parent, candidate))
+            self.running[number] = candidate
+        if copies:  # In one line, so that a kill leaves all of a barrier's or none.
+            self._write({"event": "exploit", "copies": [dataclasses.asdict(c) for c in copies]})
+        for course in copies:
+            self._seats.become(course, self.running[course.trial])
+        for number, pruned in self._seats.stopped():
+            self._end(number, pruned=pruned)
+
+    def _copy(self, number: int, parent: Course, candidate: Candidate) -> Course:
+        if parent.checkpoint is None:
+            raise InputError(
+                f"PBT copies checkpoints, and the trial has saved none by step {parent.step}. Pass "
+                "tune.report a checkpoint, or write the trial as a class with state_dict()",
+                argument="trial",
+            )
+        change = {"step": parent.step, "trial": number, "choices": candidate.values}
+        schedule = [*parent.schedule, change]
+        return dataclasses.replace(
+            parent, trial=number, choices=candidate.values, schedule=schedule
+        )
+
+    def _end(
+        self, number: int, error: str | None = None, pruned: bool = False, late: Event | None = None
+    ) -> None:
+        course = self.history.courses[number]
+        if not (course.step or error):
+            error = "the trial ended without reporting a step"
+        metrics = course.metrics | (late or {})
+        self._seats.remove(number, None if error else metrics | self._known(number))
+        more: Event = {"trial": number, "step": course.step} | ({"pruned": True} if pruned else {})
+        if course.checkpoint and not error:
+            more["checkpoint"] = course.checkpoint
+        if self.plan.mutated:
+            more["schedule"] = course.schedule
+        self._record(self.running.pop(number), metrics, error, more)
+        self._settle()
+
+    def _sweep(self, also: Iterable[str | None] = ()) -> None:
+        super()._sweep(self._seats.checkpoints())

@@ -1,0 +1,56 @@
+"""The state of a user's trial as bytes, which travel to the run directory and back."""
+
+import collections
+import io
+import zipfile
+from pathlib import Path, PosixPath
+from typing import Any
+
+from raynas.errors import InputError, listing
+
+
+def dumped(state: Any) -> bytes:
+    import torch
+
+    file = io.BytesIO()
+    torch.save(state, file)
+    file.seek(0)
+    with torch.serialization.safe_globals(_harmless()):
+        if others := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+            raise InputError(
+                f"state_dict() holds {listing(others)}. A checkpoint is data, so that loading it "
+                "runs no code: give tensors, arrays, numbers, text and bytes, in dicts and lists"
+            )
+    return file.getvalue()
+
+
+def loaded(state: bytes) -> Any:
+    import torch
+
+    device = None if torch.cuda.is_available() else "cpu"
+    with torch.serialization.safe_globals(_harmless()):
+        return torch.load(io.BytesIO(state), map_location=device, weights_only=True)
+
+
+def _harmless() -> list[Any]:
+    """What torch's reader of plain data may make, beyond its own list."""
+    import numpy as np
+
+    rebuilders = [value.__reduce__()[0] for value in (np.zeros(1), np.float64(0))]
+    dtypes = [type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDUS"]
+    containers = [list, dict, frozenset, range, bytes, collections.deque, PosixPath]
+    return [np.ndarray, np.dtype, *rebuilders, *dtypes, *containers]
+
+
+def zipped(folder: str) -> bytes:
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
+        for path in sorted(Path(folder).rglob("*")):
+            archive.write(path, path.relative_to(folder))
+    return file.getvalue()
+
+
+def unzipped(state: bytes, folder: str) -> str:
+    with zipfile.ZipFile(io.BytesIO(state)) as archive:
+        archive.extractall(folder)
+    return folder

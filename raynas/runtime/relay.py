@@ -1,0 +1,162 @@
+"""Stepwise trials on Tune: a Tune trial for each, so that Tune's loggers see its curve.
+
+The ledger decides what runs, pauses and stops. This file relays that to Tune's searcher and
+scheduler. Checkpoints travel with orders and reports, so nodes need no shared disk.
+"""
+
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from ray import cloudpickle, tune
+from ray.tune.experiment import Trial
+from ray.tune.schedulers import FIFOScheduler
+from ray.tune.search import Searcher
+
+from raynas.attempt import Order
+from raynas.courses import CourseLedger
+from raynas.errors import SearchError
+from raynas.resources import Resources
+from raynas.runtime.experiment import Experiment
+from raynas.runtime.shipping import Parcel
+from raynas.runtime.worker import Runner
+
+
+def run(
+    ledger: CourseLedger, parcel: Parcel, resources: Resources, refresh: Callable[[], None]
+) -> None:
+    team = ledger.plan.trial.workers
+    relay = Relay(ledger, resources.workers // team, refresh)
+    # Ray Train reserves a team's processors itself, and the trial only waits for it.
+    needs: Any = {"memory": 2**20} if team > 1 else {"CPU": resources.cpus, "GPU": resources.gpus}
+    relay.fit(
+        Runner,
+        {"parcel": parcel, "resources": resources, "team": team},
+        tune.PlacementGroupFactory([needs]),
+        search_alg=_Suggest(relay),
+        scheduler=_Obey(relay),
+        reuse_actors=True,
+        trial_name_creator=lambda trial: f"trial_{relay.numbers[trial.trial_id]}",
+    )
+
+
+class Relay(Experiment):
+    ledger: CourseLedger
+
+    def __init__(self, ledger: CourseLedger, workers: int, refresh: Callable[[], None]) -> None:
+        super().__init__(ledger, workers, refresh)
+        self.numbers: dict[str, int] = {}  # The ledger's, by Tune's id.
+        self.new: deque[int] = deque()  # Waiting for a Tune trial.
+        self.due: deque[Trial] = deque()  # Waiting for an actor.
+        self.paused: dict[int, Trial] = {}
+        self._orders: dict[int, Order] = {}
+        self._active: dict[int, tuple[Trial, float]] = {}  # And when it was last heard of.
+
+    def on_step_begin(self, iteration: int, trials: Any, **_: Any) -> None:
+        with self._guarded():
+            while not self.closed and len(self._orders) + len(self._active) < self.workers:
+                if (order := self.ledger.assign()) is None:
+                    break
+                number = order.origin.trial
+                self._orders[number] = order
+                if trial := self.paused.pop(number, None):
+                    trial.set_config(self.config(number))
+                    self.due.append(trial)
+                else:
+                    self.new.append(number)
+            if not self._orders and not self._active:
+                self._close()
+
+    def config(self, number: int) -> dict[str, Any]:
+        return dict(self.ledger.running[number].values)
+
+    def on_trial_start(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        number = self.numbers[trial.trial_id]
+        self._active[number] = trial, time.monotonic()
+        self.mail.put.remote(trial.trial_id, cloudpickle.dumps(self._orders.pop(number)))
+
+    def verdict(self, trial: Trial, result: dict[str, Any]) -> str:
+        number = self.numbers[trial.trial_id]
+        self._active.pop(number, None)
+        with self._guarded():
+            if problem := result.get("cannot_start"):
+                raise SearchError(f"a worker could not load the trial: {problem}")
+            if not self.closed and self.ledger.report(number, result["report"]):
+                self._active[number] = trial, time.monotonic()
+                return FIFOScheduler.CONTINUE
+            if not self.closed and number in self.ledger.running:
+                self.paused[number] = trial
+                return FIFOScheduler.PAUSE
+        return FIFOScheduler.STOP
+
+    def on_trial_result(
+        self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
+    ) -> None:
+        """The loggers come after this callback, and see plain metrics."""
+        if report := result.pop("report", None):
+            metrics = report.metrics
+            if not report.error and report.step == trial.last_result.get("training_iteration"):
+                metrics = trial.last_result  # It has ended without a further step.
+            result |= {name: value for name, value in metrics.items() if name not in result}
+
+    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        with self._guarded():
+            number = self.numbers[trial.trial_id]
+            self._orders.pop(number, None)
+            heard = self._active.pop(number, (trial, time.monotonic()))[1]
+            if not self.closed:
+                self.ledger.lose(number, time.monotonic() - heard)
+
+    def _busy(self) -> list[Any]:
+        actors = (trial.temporary_state.ray_actor for trial, _ in self._active.values())
+        return [actor for actor in actors if actor is not None]
+
+
+class _Suggest(Searcher):
+    def __init__(self, relay: Relay) -> None:
+        super().__init__()
+        self.relay = relay
+
+    def suggest(self, trial_id: str) -> Any:
+        if self.relay.closed:
+            return Searcher.FINISHED
+        if not self.relay.new:
+            return None
+        self.relay.numbers[trial_id] = number = self.relay.new.popleft()
+        return self.relay.config(number)
+
+    def on_trial_complete(self, *_: Any, **__: Any) -> None:
+        pass
+
+
+class _Obey(FIFOScheduler):
+    _supports_buffered_results = False
+
+    def __init__(self, relay: Relay) -> None:
+        super().__init__()
+        self.relay, self._warm = relay, False
+
+    def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
+        if not self._warm:  # Else Tune ends an actor for which no trial is waiting yet.
+            cache = tune_controller._tune_controller._actor_cache
+            cache.increase_max(trial.placement_group_factory, self.relay.workers)
+        self._warm = True
+        self.relay.due.append(trial)
+
+    def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
+        verdict = self.relay.verdict(trial, result)
+        if verdict != self.PAUSE:
+            return verdict
+        tune_controller.pause_trial(trial, should_checkpoint=False)  # The ledger has one.
+        return self.NOOP
+
+    def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
+        """The newest, which then takes a free actor, and not one whose own is half started."""
+        relay = self.relay
+        for number in relay.paused.keys() - relay.ledger.running.keys():
+            tune_controller.stop_trial(relay.paused.pop(number))
+        while relay.due:
+            if (trial := relay.due.pop()).status in (Trial.PENDING, Trial.PAUSED):
+                return trial
+        return None

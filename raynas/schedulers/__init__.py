@@ -1,0 +1,1 @@
+"""Stopping and changing trials as they run."""

@@ -1,0 +1,73 @@
+"""Networks in the channels-last layout, which is the fast one, wherever they can run in it."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trials.split import laid_out
+
+
+def is_layout_fault(error: RuntimeError) -> bool:
+    """As from `x.view(len(x), -1)`, which many networks have before their classifier."""
+    return "view size is not compatible" in str(error)
+
+
+def in_order(value: Any) -> Any:
+    """In torch's default layout. `.contiguous()` would leave one channel as it is."""
+    if isinstance(value, tuple):
+        return tuple(map(in_order, value))
+    return (
+        value.clone(memory_format=torch.contiguous_format) if isinstance(value, Tensor) else value
+    )
+
+
+def _inputs_in_order(_: nn.Module, inputs: tuple[Any, ...]) -> Any:
+    return in_order(inputs)
+
+
+@torch.no_grad()
+def lay_out(network: nn.Module, example: Tensor) -> nn.Module:
+    """Make the network ready for channels-last inputs, and leave it in `eval` mode."""
+    network.eval()
+    if example.ndim == 4:
+        for parameter in network.parameters():
+            parameter.data = laid_out(parameter.data)
+    try:
+        network(example.clone())  # It also gives lazy layers their shapes.
+    except RuntimeError as error:
+        if not is_layout_fault(error):
+            raise
+        for parameter in network.parameters():
+            parameter.data = in_order(parameter.data)
+        network.register_forward_pre_hook(_inputs_in_order)
+    return network
+
+
+def standalone(network: nn.Module) -> nn.Module:
+    """The network on the CPU, with nothing of raynas about it."""
+    hooks = network._forward_pre_hooks
+    for key in [key for key, hook in hooks.items() if hook is _inputs_in_order]:
+        del hooks[key]
+    for tensor in network.cpu().state_dict(keep_vars=True).values():
+        tensor.data = in_order(tensor.data)
+    return network
+
+
+def for_training(network: nn.Module) -> nn.Module:
+    """A copy that computes the same, and is safe to take gradients of."""
+    return copy.deepcopy(network).apply(subsample_first).train()
+
+
+def subsample_first(layer: nn.Module) -> None:
+    """Turn a strided 1x1 convolution into a slice and an unstrided one, which is the same.
+
+    On a CPU, torch 2.14's channels-last backward pass of the strided form gives wrong gradients
+    or crashes when there are few input channels.
+    """
+    is_pointwise = type(layer) is nn.Conv2d and layer.kernel_size == (1, 1)
+    if is_pointwise and layer.stride != (1, 1) and layer.padding in ((0, 0), "valid"):
+        conv: Any = layer
+        (down, across), conv.stride = conv.stride, (1, 1)
+        conv.register_forward_pre_hook(lambda _, x: laid_out(x[0][..., ::down, ::across]))

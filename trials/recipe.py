@@ -1,0 +1,69 @@
+"""How one network is trained: the optimiser's settings, and the learning rate at each step."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from raynas.errors import InputError, listing, require_number
+
+# The learning rate and weight decay that each starts from.
+OPTIMIZERS = {"sgd": (0.1, 5e-4), "adamw": (1e-3, 0.01)}
+SCHEDULES = ("cosine", "step", "constant")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    epochs: int
+    optimizer: str = "sgd"
+    lr: float | None = None
+    batch: int = 64
+    momentum: float = 0.9
+    weight_decay: float | None = None
+    schedule: str | None = None
+    milestones: Sequence[float] = ()
+    warmup: float = 0.0
+    label_smoothing: float = 0.0
+    clip: float | None = None
+    ema: float = 0.0
+    mixed_precision: bool = False
+    seed: int | None = None
+
+    def __post_init__(self) -> None:
+        require_number("epochs", self.epochs, 1, whole=True)
+        require_number("batch", self.batch, 2, whole=True)
+        require_number("warmup", self.warmup, 0)
+        for name in ("momentum", "label_smoothing", "ema"):
+            require_number(name, getattr(self, name), 0, most=1)
+        for name in ("lr", "weight_decay", "clip", "seed"):
+            if (value := getattr(self, name)) is not None:
+                require_number(name, value, 0, whole=name == "seed")
+        for name, options in (("optimizer", OPTIMIZERS), ("schedule", SCHEDULES)):
+            value = getattr(self, name)
+            if isinstance(value, str) and value.lower() in options:
+                object.__setattr__(self, name, value.lower())
+            elif value is not None or name == "optimizer":
+                raise InputError(
+                    f"{name}: {value!r} is not one of {listing(options)}", argument=name
+                )
+        if not isinstance(self.milestones, list | tuple):
+            raise InputError(
+                "milestones: give a list of epochs, like [30, 60]", argument="milestones"
+            )
+        for epoch in self.milestones:
+            require_number("milestones", epoch, 0)
+
+    @property
+    def decay(self) -> float:
+        return OPTIMIZERS[self.optimizer][1] if self.weight_decay is None else self.weight_decay
+
+    def rate(self, step: int, steps: int) -> float:
+        """At that step, counted from 0, where an epoch has `steps`."""
+        peak = OPTIMIZERS[self.optimizer][0] if self.lr is None else self.lr
+        epoch, schedule = step / steps, self.schedule or ("step" if self.milestones else "cosine")
+        if epoch < self.warmup:
+            return peak * min((step + 1) / steps / self.warmup, 1)
+        if schedule == "cosine":
+            share = (epoch - self.warmup) / (self.epochs - self.warmup)
+            return peak * (1 + math.cos(math.pi * share)) / 2
+        milestones = self.milestones or (self.epochs / 2, self.epochs * 3 / 4)
+        return peak / 10 ** sum(epoch >= m for m in milestones) if schedule == "step" else peak

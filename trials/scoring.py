@@ -1,0 +1,88 @@
+"""Measuring a network on the validation split, as every trial that has data does it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raynas.errors import InputError
+from raynas.goal import Row
+from raynas.trial import NetworkEvaluator
+from trials.data import Data
+from trials.shared_weights import device_for
+from trials.split import CPU, Split, seeded
+
+VALIDATION_BATCH = {"cpu": 100, "cuda": 1000}  # On a CPU, activations then stay in its cache.
+
+
+class Validator(NetworkEvaluator):
+    def __init__(self, data: Data) -> None:
+        self.metrics, self._notes, self.device = data.metrics, data.input_notes(), CPU
+        self.valid = data.valid.fixed()
+        self._probe: Tensor | None = None
+
+    def start(self, gpu: bool) -> None:
+        self.device, self._probe = device_for(gpu), None
+        self.valid = self.valid.to(self.device)
+        if self.device.type == "cuda":  # Or an exported file would not earn the same score.
+            torch.backends.cudnn.allow_tf32 = False
+
+    @property
+    def probe(self) -> Tensor:
+        """Two inputs on the device, to try a network on."""
+        if self._probe is None:
+            self._probe = self.example(2).to(self.device)
+        return self._probe
+
+    def example(self, count: int) -> Tensor:
+        return next(self.valid.batches([torch.arange(count) % len(self.valid)], CPU))[0]
+
+    def input_notes(self) -> dict[str, str]:
+        return self._notes
+
+    @torch.no_grad()
+    def measure(
+        self, forward: Callable[[Tensor], Tensor], split: Split | None = None
+    ) -> dict[str, float]:
+        batch, split = VALIDATION_BATCH[self.device.type], split or self.valid
+        while True:
+            try:
+                with seeded(0):
+                    pairs = [(forward(x), y) for x, y in split.in_order(batch, self.device)]
+                break
+            except (RuntimeError, MemoryError) as error:
+                if batch == 1 or not _out_of_memory(error):
+                    raise
+                batch = max(1, batch // 4)
+        outputs, targets = (torch.cat(part).cpu() for part in zip(*pairs, strict=True))
+        return {name: float(metric(outputs, targets)) for name, metric in self.metrics.items()}
+
+
+def _out_of_memory(error: BaseException) -> bool:
+    on_cpu = "can't allocate memory" in str(error)
+    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def checked_data(data: Any, trial: str) -> Data:
+    if not isinstance(data, Data):
+        named = callable(data) and hasattr(data, "__name__")
+        hint = f"call it, as in {data.__name__}()" if named else "wrap it in Data(...)"
+        raise InputError(f"{trial} needs a Data, not a {type(data).__name__}; {hint}")
+    return data
+
+
+def at_chance(data: Data, rows: Sequence[Row], causes: str) -> list[str]:
+    """A warning, if no row is better than always naming the commonest class."""
+    scores = [row["accuracy"] for row in rows if isinstance(row.get("accuracy"), float)]
+    targets = data.valid.targets() if scores else None
+    if targets is None or targets.is_floating_point() or targets.ndim > 1:
+        return []
+    chance = int(targets.bincount().max()) / len(targets)
+    if max(scores) > chance + 4 * math.sqrt(chance * (1 - chance) / len(targets)):
+        return []
+    return [
+        f"the best accuracy, {max(scores):.3f}, is at chance level ({chance:.3f}). Likely "
+        f"causes: {causes}, or labels out of order"
+    ]

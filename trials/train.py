@@ -1,0 +1,279 @@
+"""`Train`: training each candidate, an epoch a step."""
+
+import copy
+import dataclasses
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raynas.errors import InputError, listing, require_number, suggestion
+from raynas.fingerprint import digest, parts_of
+from raynas.goal import Goal, Row
+from raynas.search import bounds
+from raynas.spaces.space import Arch, Candidate, Space
+from raynas.spaces.tensors import load_slices
+from raynas.trial import Evaluator, Fingerprint, Job, Origin, Step, StepEvaluator, Steps, Trial
+from trials import parallel
+from trials.data import Data, shuffled
+from trials.descent import Descent, load_weights
+from trials.layout import lay_out, standalone
+from trials.recipe import Recipe
+from trials.scoring import Validator, at_chance, checked_data
+from trials.split import seeded
+from trials.weight_files import from_bytes, to_bytes
+from trials.weight_source import Given, WeightSource
+
+SETTINGS = [field.name for field in dataclasses.fields(Recipe)]
+REHEARSED_BATCHES = 10
+
+
+class Train(Trial):
+    """Trains each candidate, from scratch or from a super-net's weights. A step is an epoch.
+
+    Where the space has no network, `model` makes one from a config. A choice named like an
+    argument from `epochs` on, such as `lr`, replaces it.
+    """
+
+    keeps_weights = stepwise = True
+    state_suffix = ".safetensors"
+
+    def __init__(
+        self,
+        data: Data,
+        epochs: int,
+        *,
+        model: Callable[[dict[str, Any]], nn.Module] | None = None,
+        inherit: bool | Given = False,
+        workers: int = 1,
+        until: Mapping[str, float] | None = None,
+        optimizer: str = "sgd",
+        lr: float | None = None,
+        batch: int = 64,
+        momentum: float = 0.9,
+        weight_decay: float | None = None,
+        schedule: str | None = None,
+        milestones: Sequence[float] = (),
+        warmup: float = 0.0,
+        label_smoothing: float = 0.0,
+        clip: float | None = None,
+        ema: float = 0.0,
+        mixed_precision: bool = False,
+        seed: int | None = None,
+    ) -> None:
+        self.recipe = Recipe(**{name: x for name, x in locals().items() if name in SETTINGS})
+        self.data, self.model = checked_data(data, "Train"), model
+        if isinstance(model, nn.Module) or not (model is None or callable(model)):
+            raise InputError(
+                "model: give a function from a config to a network, as in lambda config: Net()",
+                argument="model",
+            )
+        require_number("workers", workers, 1, whole=True)
+        self.workers, self.steps, self._inherits = int(workers), int(epochs), inherit is not False
+        self.source = None if isinstance(inherit, bool) else WeightSource(inherit, data, "inherit")
+        for name in (targets := bounds("until", until)).keys() - set(self.metrics):
+            raise InputError(
+                f"until: there is no metric {name!r}, only {listing(self.metrics)}",
+                argument="until",
+            )
+        self.until = Goal(minimize=["train_loss"]).target(targets, "until") if targets else None
+        self._check(self.recipe)
+
+    @property
+    def metrics(self) -> Sequence[str]:
+        return [*self.data.metrics, "train_loss", "last_lr"]
+
+    @property
+    def final_metrics(self) -> Sequence[str]:
+        return [f"test_{name}" for name in self.data.metrics if self.data.test is not None]
+
+    def after(self, trial: Trial) -> Trial:
+        if not self._inherits or self.source:
+            return self
+        follower = copy.copy(self)
+        follower.source = getattr(trial, "source", None)
+        return follower
+
+    def fit(self, space: Space) -> Space:
+        if self._inherits and not (self.source and space.family):
+            raise InputError(
+                "inherit=True takes the super-net of a Subnet search that this Train is the "
+                "`finish` of. Elsewhere, give a space of networks, and a Supernet(...) or a path",
+                argument="inherit",
+            )
+        if (space.family is None) == (self.model is None):
+            raise InputError(
+                "the space has its own networks, so leave `model` out"
+                if space.family
+                else "the space has no network, so give Train a `model`: a function of the config",
+                argument="model",
+            )
+        for name in [] if self.model else space.hyper.keys() - set(SETTINGS):
+            raise InputError(
+                f"nothing reads the choice {name}: Train takes {listing(SETTINGS, 20)}."
+                + suggestion(name, SETTINGS),
+                argument="space",
+            )
+        if space.family:
+            space = Space(space.family.fitted(self.data.shape, self.data.classes), space.hyper)
+            if self.source:
+                self.source.check(space.network)
+        recipes = [self._check(recipe_of(self.recipe, space, c)) for _, c in _extremes(space)]
+        if "epochs" in space.hyper:
+            self.steps = max(recipe.epochs for recipe in recipes)
+        return space
+
+    def _check(self, recipe: Recipe) -> Recipe:
+        if recipe.label_smoothing and not self.data.has_default_loss:
+            raise InputError(
+                "label_smoothing is for the default loss; put it into your own",
+                argument="label_smoothing",
+            )
+        if recipe.batch < 2 * self.workers:
+            raise InputError(
+                f"batch: {recipe.batch} gives {self.workers} workers fewer than 2 examples each",
+                argument="batch",
+            )
+        return recipe
+
+    def fixed_choices(self, space: Space) -> set[str]:
+        fixed = super().fixed_choices(space) | {"epochs", "seed"}
+        if (model := self.model) is None:
+            return fixed
+
+        def shapes(candidate: Candidate) -> object:
+            with seeded(0):
+                tensors = _built(model, candidate).state_dict()
+            return {name: x.size() for name, x in tensors.items() if not nn.parameter.is_lazy(x)}
+
+        (_, middle), *others = _extremes(space)
+        usual = shapes(middle)
+        return fixed | {key for key, c in others if key not in SETTINGS and shapes(c) != usual}
+
+    def fingerprint(self, job: Job) -> Fingerprint:
+        own = {name: digest(x) for name, x in dataclasses.asdict(self.recipe).items()}
+        own["until"] = digest(self.until and [self.until.at_most, self.until.at_least])
+        own |= {f"model: {k}": x for k, x in parts_of(self.model).items()} if self.model else {}
+        own["inherit"] = digest(self.source and self.source.fingerprint(job))
+        tested = {"test examples": self.data.test_identity} if job.final else {}
+        return {"data": self.data.identity | tested, "trial": own}
+
+    def prepare(self, job: Job) -> "Trainer":
+        return Trainer(self, job, self.source.read(job, train=True) if self.source else None)
+
+    def restore(self, job: Job) -> "Trainer":
+        return Trainer(self, job, None)
+
+    def rehearse(self, job: Job) -> tuple[Evaluator, float]:
+        weights, seconds = self.source.rehearse(job) if self.source else (None, 0.0)
+        return _Rehearsal(self, job, weights), seconds
+
+    def doubts(self, rows: Sequence[Row]) -> list[str]:
+        return at_chance(self.data, rows, "too few epochs, a bad `lr`, inputs not normalised")
+
+
+def recipe_of(recipe: Recipe, space: Space, candidate: Candidate) -> Recipe:
+    chosen = {name: candidate.config[name] for name in SETTINGS if name in space.hyper}
+    return dataclasses.replace(recipe, **chosen)
+
+
+def _extremes(space: Space) -> list[tuple[str, Candidate]]:
+    """A candidate in the middle, then each option or end of each hyper-parameter, by its key."""
+    found = [("", space.walk(lambda choice: choice.gene(0.5)))]
+    for moved in space.choices:
+        if not (space.family and moved.name in space.family.survey.choices):
+            count = min(moved.size or 2, 10)
+            for unit in (place / max(count - 1, 1) for place in range(count)):
+                point = {moved.name: unit}
+                found.append((moved.key, space.walk(lambda c, p=point: c.gene(p.get(c.name, 0.5)))))  # type: ignore[misc]
+    return found
+
+
+def _built(model: Callable[[dict[str, Any]], nn.Module], candidate: Candidate) -> nn.Module:
+    network = model(dict(candidate.config))
+    if not isinstance(network, nn.Module):
+        raise InputError(f"`model` returned a {type(network).__name__}, not an nn.Module")
+    return network
+
+
+class Trainer(Validator, StepEvaluator):
+    def __init__(self, trial: Train, job: Job, inherited: dict[str, Tensor] | None) -> None:
+        super().__init__(trial.data)
+        self.space, self.seed, self.inherited = job.space, job.seed, inherited
+        self.data, self.train = trial.data, trial.data.train
+        self.recipe, self.build, self.until = trial.recipe, trial.model, trial.until
+        if "lr" in job.mutated and not (self.recipe.schedule or self.recipe.milestones):
+            self.recipe = dataclasses.replace(self.recipe, schedule="constant")  # PBT makes one.
+        self.test = trial.data.test if job.final else None
+
+    def start(self, gpu: bool) -> None:
+        super().start(gpu)
+        self.train = self.train.to(self.device)
+
+    def steps(self, candidate: Candidate, origin: Origin) -> Steps:
+        recipe = recipe_of(self.recipe, self.space, candidate)
+        seed = int(self.seed if recipe.seed is None else recipe.seed)
+        with seeded(seed):
+            descent = Descent(self._network(candidate), recipe, self.data, self.device)
+        if origin.state:
+            descent.load(from_bytes(origin.state))
+        for epoch in range(origin.step, recipe.epochs):
+            shuffle = int(digest([seed, epoch])[:8], 16)
+            batches = shuffled(len(self.train), shuffle).tensor_split(
+                max(1, len(self.train) // recipe.batch)
+            )
+            metrics = self._epoch(descent, batches, epoch, shuffle)
+            if parallel.rank():  # The first process speaks for all.
+                yield Step({})
+                continue
+            last = epoch + 1 == recipe.epochs or bool(self.until and self.until.met_by(metrics))
+            if last and self.test is not None:
+                tested = self.measure(descent.network, self.test.fixed())
+                metrics |= {f"test_{name}": value for name, value in tested.items()}
+            yield Step(metrics, to_bytes(descent.state(whole=not last)), last)
+
+    def _epoch(
+        self, descent: Descent, batches: Sequence[Tensor], epoch: int, seed: int
+    ) -> dict[str, float]:
+        loss = descent.epoch(self.train, batches, epoch, seed)
+        metrics = {} if parallel.rank() else self.measure(descent.network)
+        return metrics | {"train_loss": loss, "last_lr": descent.optimizer.param_groups[0]["lr"]}
+
+    def _network(self, candidate: Candidate) -> nn.Module:
+        if self.build:  # A copy, as `model` may return the same pretrained network every time.
+            network = copy.deepcopy(_built(self.build, candidate))
+        else:
+            network = self.space.build(candidate.values)
+        if self.inherited:
+            load_slices(network, self.inherited)
+        return lay_out(network.to(self.device), self.probe)
+
+    def model(self, arch: Arch, state: bytes | None = None) -> nn.Module:
+        assert state is not None
+        with seeded(0):
+            network = self._network(self.space.candidate(arch))
+        load_weights(network, from_bytes(state))
+        return standalone(network)
+
+
+class _Rehearsal(Trainer):
+    """Trains on a few batches, and gives as `seconds` what the whole epoch would take."""
+
+    def _epoch(
+        self, descent: Descent, batches: Sequence[Tensor], epoch: int, seed: int
+    ) -> dict[str, float]:
+        few, some = (
+            batches[:REHEARSED_BATCHES],
+            self.valid.rows(torch.arange(min(len(self.valid), 500))),
+        )
+        descent.epoch(self.train, few[:2], epoch, seed)  # The first steps are slow.
+        started = time.perf_counter()
+        loss = descent.epoch(self.train, few, epoch, seed)
+        trained = time.perf_counter()
+        metrics = self.measure(descent.network, some)
+        seconds = (trained - started) * len(batches) / len(few)
+        seconds += (time.perf_counter() - trained) * len(self.valid) / len(some)
+        self.test = None
+        return metrics | {"train_loss": loss, "seconds": seconds}

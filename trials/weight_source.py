@@ -1,0 +1,57 @@
+"""Shared weights as a user names them: a super-net to train, a file, or tensors."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from torch import Tensor
+
+from raynas.errors import InputError
+from raynas.fingerprint import digest
+from raynas.spaces.family import Family
+from raynas.trial import Job
+from trials.data import Data
+from trials.supernet import FILE, Supernet, Training
+from trials.weight_files import as_weights, read_weights
+
+Given = Supernet | Path | str | Mapping[str, Tensor]
+
+
+class WeightSource:
+    def __init__(self, given: Given, data: Data, argument: str) -> None:
+        self.data, self._name = data, argument
+        self.recipe = given if isinstance(given, Supernet) else None
+        self._tensors: dict[str, Tensor] = {}
+        if isinstance(given, Path | str):
+            path, self._name = Path(given).expanduser(), str(given)
+            self._tensors = read_weights(path / FILE if path.is_dir() else path)
+        elif self.recipe is None:
+            self._tensors = as_weights(
+                given, f"{argument}, which is not a Supernet(...) or a path,"
+            )
+
+    def check(self, family: Family) -> None:
+        if self.recipe is None:
+            family.survey.layout.check(self._tensors, family.widest.survey.layout, self._name)
+
+    def training(self, job: Job) -> Training | None:
+        return Training(self.recipe, self.data, job) if self.recipe else None
+
+    def fingerprint(self, job: Job) -> dict[str, str]:
+        training = self.training(job)
+        return training.settings if training else {"their values": digest(self._tensors)}
+
+    def read(self, job: Job, train: bool) -> dict[str, Tensor]:
+        if (training := self.training(job)) is None:
+            return self._tensors
+        if train:
+            training.ensure()
+        if not training.path.exists():
+            raise InputError(f"{job.folder} has no {FILE}; `raynas train CONFIG` makes it")
+        return read_weights(training.path)
+
+    def rehearse(self, job: Job) -> tuple[dict[str, Tensor], float]:
+        """Weights without a long training, and the seconds that it would take."""
+        if (training := self.training(job)) is None:
+            return self._tensors, 0.0
+        found = training.find()
+        return (read_weights(found), 0.0) if found else training.rehearse()
