@@ -107,7 +107,7 @@ def throughput(photographs, thumbnails, seconds):
 
 
 def peak_mib(folder, loader):
-    """Of a process that lists the folder, reads one training epoch and reads the validation split."""
+    """Of a process that lists the folder, then reads an epoch and the validation split."""
     data = image_folder(folder, size=32, loader=loader)
     seen = sum(len(inputs) for inputs, _ in epoch(data.train))
     seen += sum(len(inputs) for inputs, _ in epoch(data.valid.fixed()))
@@ -130,7 +130,7 @@ def memory(root, files, counts):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=100_000, help="in the larger folder")
-    parser.add_argument("--seconds", type=float, default=3, help="at least, for each rate")
+    parser.add_argument("--seconds", type=float, default=2, help="at least, for each rate")
     arguments = parser.parse_args()
     images = Path(os.environ.get("RAYNAS_TEST_DATA", "../shared/data"), "images")
     if not images.is_dir():
@@ -145,7 +145,7 @@ def main():
         large = sorted((images / "imagenet-jpeg").iterdir())
         for split in ("train", "val"):
             fill(root / "photographs" / split, large, max(arguments.images // 100, BATCH))
-        thumbnails = fill(root / "thumbnails", small, arguments.images // 10)
+        thumbnails = fill(root / "thumbnails", small, arguments.images // 20)
         throughput(root / "photographs", thumbnails, arguments.seconds)
         memory(root, small, [arguments.images // 10, arguments.images])
 

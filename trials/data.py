@@ -65,8 +65,6 @@ class Data:
         self.classes = len(self.class_names) or self.classes  # A class may have no example.
         self.loss: Measure = _Aligned(loss or functional.cross_entropy)
         usual = {"accuracy": accuracy} if self._labelled and (loss is None or not metrics) else {}
-        if usual and self.classes > 5:
-            usual["top5"] = top5
         own = {name: _Aligned(function) for name, function in (metrics or {}).items()}
         self.metrics: dict[str, Measure] = {**usual, "loss": self.loss, **own}
         self._given = loss, metrics

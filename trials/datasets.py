@@ -13,7 +13,7 @@ import torch
 
 from raynas.errors import InputError, listing, require_number
 from raynas.progress import say
-from trials.data import Data, hold_out
+from trials.data import Data, hold_out, top5
 from trials.images import cifar, dali, folders, idx
 from trials.images.augmentation import Augmentation
 from trials.images.resident import augmented
@@ -207,7 +207,8 @@ def _cifar(
         (train, test), names = cifar.read(source or cifar.find(folder, classes) or folder, classes)
         splits = {"train": Tensors(*train, scale), "test": Tensors(*test, scale)}
     training = augmented(splits["train"], augmentation, loader)
-    return Data(training, splits.get("val", share), splits.get("test"), class_names=names)
+    held = splits.get("val", share)
+    return Data(training, held, splits.get("test"), metrics={"top5": top5}, class_names=names)
 
 
 def _streamed(
@@ -222,7 +223,8 @@ def _streamed(
     splits, names = _image_files(found, size, scale, loader)
     files = replace(splits["train"], augmentation=augmentation)
     held: Split | float = splits["val"] if "val" in splits else _share(valid)
-    data = Data(files, held, splits.get("test"), class_names=names)
+    metrics = {"top5": top5} if len(names) > 5 else None
+    data = Data(files, held, splits.get("test"), metrics=metrics, class_names=names)
     # A resized crop takes its pixels from the whole file, and DALI is there to decode.
     if files.fits() and not augmentation.least_area and loader == "torchvision":
         assert isinstance(data.train, ImageFiles)

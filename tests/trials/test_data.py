@@ -1,4 +1,5 @@
 import gzip
+import json
 import shutil
 import struct
 import threading
@@ -9,10 +10,12 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+from sklearn.metrics import top_k_accuracy_score
 from torch.nn import functional
 
 from raynas import InputError
-from trials import Data, fashion_mnist, split
+from trials import Data, fashion_mnist, mnist, split
+from trials.data import top5
 from trials.images.idx import IDX_FILES
 
 X, Y = np.arange(200.0).reshape(100, 2), np.repeat([0, 1, 2], [60, 30, 10])
@@ -58,6 +61,38 @@ def test_a_dataset_too_large_for_memory_is_streamed_with_the_same_values(monkeyp
     assert torch.equal(whole(resident)[0], whole(streamed)[0])
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_any_split_is_disjoint_and_within_one_example_of_each_classs_share(seed):
+    rng = np.random.default_rng(seed)
+    labels, share = np.floor(rng.exponential(3, 300)).astype(int), rng.uniform(0.05, 0.6)
+    data = Data((np.arange(300.0)[:, None], labels), valid=share)
+    assert sorted(torch.cat([whole(data.train)[0], whole(data.valid)[0]])[:, 0]) == list(range(300))
+    held = data.valid.targets().bincount(minlength=data.classes).numpy()
+    assert np.abs(held - np.bincount(labels) * len(data.valid) / 300).max() <= 1
+
+
+def test_top5_equals_scikit_learns(data):
+    targets = data.valid.targets()
+    outputs = torch.randn(len(targets), 10, generator=torch.Generator().manual_seed(0))
+    assert top5(outputs, targets) == top_k_accuracy_score(targets, outputs, k=5)
+
+
+def test_the_test_split_has_an_identity_of_its_own():
+    none, one, other = (Data((X, Y), test=test) for test in (None, (X, Y), (X + 1, Y)))
+    assert none.identity == one.identity == other.identity
+    assert none.test_identity == "" != one.test_identity != other.test_identity
+
+
+def test_class_names_are_given_or_come_from_a_torchvision_data_set(cifar_folder):
+    folder = torchvision.datasets.ImageFolder(
+        cifar_folder / "test", torchvision.transforms.ToTensor()
+    )
+    assert Data(folder).input_notes() == {"classes": json.dumps(folder.classes)}
+    assert (Data((X, Y)).input_notes(), Data((X, Y), class_names=list("abcd")).classes) == ({}, 4)
+    with pytest.raises(InputError, match="a name for each of the 3 classes"):
+        Data((X, Y), class_names=["a"])
+
+
 def test_one_output_is_not_broadcast_against_its_targets():
     data = Data((X, X[:, 0]), loss=functional.mse_loss)
     assert (data.classes, list(data.metrics)) == (1, ["loss"])
@@ -101,6 +136,17 @@ def test_fashion_mnist_equals_torchvisions_reading(fashion_folder):
     assert torch.equal(targets, theirs.targets)
     assert torch.allclose(inputs[:, 0], (theirs.data / 255 - 0.2860) / 0.3530, atol=1e-5)
     assert fashion_mnist(".").identity == data.identity
+    assert json.loads(data.input_notes()["classes"]) == theirs.classes
+
+
+def test_mnist_equals_torchvisions_reading_and_is_not_its_neighbour():
+    write_idx(Path("MNIST/raw"))
+    (write_idx(Path("FashionMNIST/raw")) / IDX_FILES[0]).write_text("another data set")
+    data, theirs = mnist(".", valid=0.25), torchvision.datasets.MNIST(".", train=False)
+    assert torch.allclose(
+        whole(data.test)[0][:, 0], (theirs.data / 255 - 0.1307) / 0.3081, atol=1e-5
+    )
+    assert (len(data.valid), data.input_notes()["input"]) == (6, "(pixel - 33.3285) / 78.5655")
 
 
 def test_idx_files_as_people_keep_them():

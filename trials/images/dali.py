@@ -5,6 +5,7 @@ reader of their own. They give bytes, which `Augmentation.finish` normalises for
 """
 
 import io
+import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,9 @@ Feed = dict[str, Any]  # One batch for each of a pipeline's sources.
 
 ORIENTATION = 0x0112  # The EXIF tag.
 END_OF_JPEG = b"\xff\xd9"
+# Markers that cannot be part of the pixels. A progressive file has tables between its scans.
+MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff]")
+PROGRESSIVE_MARKER = re.compile(rb"\xff[^\x00\xd0-\xd7\xff\xc4\xda]")
 
 
 def library() -> Any:
@@ -76,9 +80,22 @@ def from_files(
     def decode(batch: tuple[list[str], Feed]) -> Tensor:
         try:
             return run(batch[1])
-        except RuntimeError:  # DALI does not say which file it was.
+        except RuntimeError:  # DALI does not say which file it was, and its pipeline is spent.
+            alone = _pipeline(graph, 1, size, device, rng)
             for path in batch[0]:
-                pillow.read(path)
+                try:
+                    alone(read([path])[1])
+                except RuntimeError as error:
+                    cause = (
+                        str(error)
+                        .rpartition("encountered:")[2]
+                        .strip()
+                        .splitlines()[0]
+                        .rstrip(" :")
+                    )
+                    raise InputError(
+                        f"{path} cannot be read by DALI ({cause}). Replace or remove it"
+                    ) from None
             raise
 
     return ahead(decode, ahead(read, batches, threads=2, depth=2), threads=1, depth=2)
@@ -153,14 +170,16 @@ def _pipeline(
 def _encoded(path: str, size: int) -> tuple[bytes, tuple[int, int]]:
     """A file for DALI, and its width and height.
 
-    Only ordinary JPEGs go as they are. DALI fails on GIFs and drops transparency, so the rest are
-    decoded by Pillow, and both loaders see the same picture.
+    Only whole, ordinary JPEGs go as they are. DALI fails on GIFs, drops transparency, and returns
+    half a damaged JPEG without an error. So Pillow decodes the rest, and both loaders agree.
     """
     with pillow.opened(path) as image:
         ordinary = image.format == "JPEG" and image.mode in ("RGB", "L")
         if ordinary and image.getexif().get(ORIENTATION, 1) == 1:
             content = Path(path).read_bytes()
-            if content.endswith(END_OF_JPEG):
+            marker = PROGRESSIVE_MARKER if image.info.get("progressive") else MARKER
+            first = marker.search(content, image.fp.tell())  # type: ignore[attr-defined]
+            if first and first[0] == END_OF_JPEG:
                 return content, image.size
     image, buffer = pillow.read(path, size), io.BytesIO()
     image.save(buffer, "BMP")

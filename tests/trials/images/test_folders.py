@@ -216,6 +216,12 @@ def test_every_kind_of_file_gives_its_picture(photographs, loader):
     assert whole(data.train)[1].tolist() == list(range(len(kinds)))
 
 
+def test_dali_decodes_ordinary_photographs_itself(small_imagenet, dali, monkeypatch):
+    valid = imagenet(small_imagenet, 28, loader="dali").valid
+    monkeypatch.delattr(pillow, "read")
+    assert len(whole(valid)[0]) == 38
+
+
 def test_a_folder_as_people_keep_it(tiny, loader, capsys):
     images = ["Train/Cat/1.jpg", "Train/Cat/2019/june/2.JPEG", "Train/ant/1.jpg", "else/1.jpg"]
     images += ["Train/émeu/1.jpg", "Validation/cat/1.jpg", "Validation/e\u0301meu/1.jpg"]
@@ -270,6 +276,7 @@ DAMAGE = {
     "a web page": lambda content: b"<html>404</html>",
     "cut in its header": lambda content: content[:100],
     "cut in its pixels": lambda content: content[:-100],
+    "a stray marker": lambda content: content[:-100] + b"\xff\x57" + content[-98:],
     "a wrong table": lambda content: content.replace(
         b"\xff\xc4\x00\x1f\x00", b"\xff\xc4\x00\x1f\x0f"
     ),
