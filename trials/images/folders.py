@@ -1,6 +1,7 @@
 """Finding the splits, classes and image files of a folder."""
 
 import os
+import re
 import stat
 import unicodedata
 from array import array
@@ -67,9 +68,15 @@ def find_splits(path: Path | str) -> dict[str, Path]:
         if len(found) > 1:
             raise InputError(f"{found[0]} and {found[1]} both name the {split} split. Keep one")
         if found:
-            splits[split] = found[0]
-    others = [folder.name for folder in folders if folder not in splits.values()]
+            splits[split] = _unwrapped(found[0])
+    others = [folder.name for folder in folders if not _split_names({folder.name.lower()})]
     if "train" not in splits:
+        named = [f for f in folders if _split_names(set(re.findall("[a-z]+", f.name.lower())))]
+        if len(named) > 1 and all(map(is_labelled, named)):
+            raise InputError(
+                f"{root} has {listing(folder.name for folder in named)}, which look like splits "
+                "and not like classes. Name them train, val and test, or give the path of one"
+            )
         wrapped = len(folders) == 1 and _with_images(folders[0])  # As archives unpack.
         return find_splits(folders[0]) if wrapped else {"train": root}
     if len(splits) > 1 or not others:
@@ -80,6 +87,16 @@ def find_splits(path: Path | str) -> dict[str, Path]:
             "If it is the split, give its path; if it is a class, rename it"
         )
     return {"train": root}
+
+
+def _split_names(words: set[str]) -> set[str]:
+    return words & {name for names in SPLITS.values() for name in names}
+
+
+def _unwrapped(folder: Path) -> Path:
+    """Unpacking `train.zip` may give `train/train`."""
+    inside = _with_images(folder)
+    return inside[0] if inside == [folder / folder.name] and is_labelled(inside[0]) else folder
 
 
 def find_classes(folder: Path) -> list[str]:

@@ -86,7 +86,12 @@ def centre_box(width: int, height: int, size: int) -> Box:
 
 
 def from_files(
-    batches: Iterator[list[str]], counts: Sequence[int], size: int, area: float, rng: Generator
+    batches: Iterator[list[str]],
+    counts: Sequence[int],
+    size: int,
+    area: float,
+    threads: int,
+    rng: Generator,
 ) -> Iterator[Tensor]:
     """Bytes of each batch: random crops of at least that share of the area, or else the centres."""
     from PIL.Image import Resampling
@@ -106,7 +111,6 @@ def from_files(
             images.append(np.asarray(image.resize((size, size), Resampling.BILINEAR, box)))
         return images
 
-    threads = torch.get_num_threads()
     depth = max(2 * max(counts, default=0) // CHUNK, 2 * threads)
     images = itertools.chain.from_iterable(ahead(decode, chunks(), threads, depth))
     for count in counts:

@@ -22,6 +22,7 @@ from trials.split import CPU, Batch, Scale, Split, Tensors, formula
 RESIDENT_BYTES = 64 << 20
 FEW_IMAGES, FEW_IMAGES_BYTES = 2048, 512 << 20
 PROBED_FILES, PROBED_BYTES = 2000, 32 << 20
+THUMBNAIL_BYTES = 4096
 
 
 @dataclass(eq=False)
@@ -55,7 +56,10 @@ class ImageFiles(Split):
         if self.loader == "dali":
             most = max(counts, default=1)
             return dali.from_files(paths, most, self.size, augmentation, device, rng)
-        decoded = pillow.from_files(paths, counts, self.size, augmentation.least_area, rng)
+        # Python does most of the work on a thumbnail, so more threads would only contend.
+        small = self.size <= 64 and self.files.sizes.sum() < THUMBNAIL_BYTES * len(self)
+        threads = 1 if small else torch.get_num_threads()
+        decoded = pillow.from_files(paths, counts, self.size, augmentation.least_area, threads, rng)
         return (augmentation.move(images.to(device), rng, cropped=True) for images in decoded)
 
     def plain(self) -> "ImageFiles":

@@ -117,6 +117,7 @@ def test_training_crops_cover_what_torchvisions_do(loader):
 @pytest.mark.parametrize("crop", [0.3, 2])
 def test_a_stream_repeats_under_a_seed_in_any_worker(pets, loader, crop, monkeypatch):
     monkeypatch.setattr(streamed, "FEW_IMAGES_BYTES", 0)
+    monkeypatch.setattr(streamed, "THUMBNAIL_BYTES", 0)
     data = image_folder(pets, size=24, crop=crop, cutout=4, jitter=0.3, loader=loader)
     sent, threads, epochs = pickle.loads(pickle.dumps(data)), torch.get_num_threads(), []
     monkeypatch.chdir("..")
@@ -241,7 +242,9 @@ def test_a_folder_as_people_keep_it(tiny, loader, capsys):
     assert "IMG_1.HEIC" in said and "there is no test split" in said
 
 
-def test_a_class_may_be_called_train(tiny):
+def test_a_class_may_be_called_train_and_a_split_may_be_wrapped_in_its_name(tiny):
+    put(tiny, *(f"b/{split}/{split}/{name}/1.jpg" for split in ("train", "val") for name in "xy"))
+    assert image_folder("b", size=8).class_names == ["x", "y"]
     put(tiny, *(f"a/{name}/{n}.jpg" for name in ("bus", "train") for n in range(5)))
     assert image_folder("a", size=8).class_names == ["bus", "train"]
 
@@ -259,6 +262,7 @@ def test_a_class_may_be_called_train(tiny):
         (["train/cat/1.jpg", "train/y/1.jpg", "val/cats/1.jpg"], {}, "lacks. Did you mean 'cat'"),
         (["train/x/1.jpg", "val/x/1.jpg", "valid/x/1.jpg"], {}, "both name the val split"),
         (["train/x/1.jpg", "bus/x/1.jpg"], {}, "may be the training split, or a class beside bus"),
+        (["training_set/x/1.jpg", "test_set/x/1.jpg"], {}, "look like splits and not like classes"),
         ([], {"size": 5000}, "size: 5000 is not a whole number from 1 to 2048"),
         ([], {"mean": (124, 116, 104)}, "mean: 124 is not a number from 0 to 1"),
         ([], {"std": 0}, "std: 0 is not a number from"),
