@@ -117,6 +117,7 @@ def test_training_crops_cover_what_torchvisions_do(loader):
 @pytest.mark.parametrize("crop", [0.3, 2])
 def test_a_stream_repeats_under_a_seed_in_any_worker(pets, loader, crop, monkeypatch):
     monkeypatch.setattr(streamed, "FEW_IMAGES_BYTES", 0)
+    monkeypatch.setattr(streamed, "THUMBNAIL_BYTES", 0)
     data = image_folder(pets, size=24, crop=crop, cutout=4, jitter=0.3, loader=loader)
     sent, threads, epochs = pickle.loads(pickle.dumps(data)), torch.get_num_threads(), []
     monkeypatch.chdir("..")
@@ -216,6 +217,12 @@ def test_every_kind_of_file_gives_its_picture(photographs, loader):
     assert whole(data.train)[1].tolist() == list(range(len(kinds)))
 
 
+def test_dali_decodes_ordinary_photographs_itself(small_imagenet, dali, monkeypatch):
+    valid = imagenet(small_imagenet, 28, loader="dali").valid
+    monkeypatch.delattr(pillow, "read")
+    assert len(whole(valid)[0]) == 38
+
+
 def test_a_folder_as_people_keep_it(tiny, loader, capsys):
     images = ["Train/Cat/1.jpg", "Train/Cat/2019/june/2.JPEG", "Train/ant/1.jpg", "else/1.jpg"]
     images += ["Train/émeu/1.jpg", "Validation/cat/1.jpg", "Validation/e\u0301meu/1.jpg"]
@@ -235,7 +242,9 @@ def test_a_folder_as_people_keep_it(tiny, loader, capsys):
     assert "IMG_1.HEIC" in said and "there is no test split" in said
 
 
-def test_a_class_may_be_called_train(tiny):
+def test_a_class_may_be_called_train_and_a_split_may_be_wrapped_in_its_name(tiny):
+    put(tiny, *(f"b/{split}/{split}/{name}/1.jpg" for split in ("train", "val") for name in "xy"))
+    assert image_folder("b", size=8).class_names == ["x", "y"]
     put(tiny, *(f"a/{name}/{n}.jpg" for name in ("bus", "train") for n in range(5)))
     assert image_folder("a", size=8).class_names == ["bus", "train"]
 
@@ -253,6 +262,7 @@ def test_a_class_may_be_called_train(tiny):
         (["train/cat/1.jpg", "train/y/1.jpg", "val/cats/1.jpg"], {}, "lacks. Did you mean 'cat'"),
         (["train/x/1.jpg", "val/x/1.jpg", "valid/x/1.jpg"], {}, "both name the val split"),
         (["train/x/1.jpg", "bus/x/1.jpg"], {}, "may be the training split, or a class beside bus"),
+        (["training_set/x/1.jpg", "test_set/x/1.jpg"], {}, "look like splits and not like classes"),
         ([], {"size": 5000}, "size: 5000 is not a whole number from 1 to 2048"),
         ([], {"mean": (124, 116, 104)}, "mean: 124 is not a number from 0 to 1"),
         ([], {"std": 0}, "std: 0 is not a number from"),
@@ -270,6 +280,7 @@ DAMAGE = {
     "a web page": lambda content: b"<html>404</html>",
     "cut in its header": lambda content: content[:100],
     "cut in its pixels": lambda content: content[:-100],
+    "a stray marker": lambda content: content[:-100] + b"\xff\x57" + content[-98:],
     "a wrong table": lambda content: content.replace(
         b"\xff\xc4\x00\x1f\x00", b"\xff\xc4\x00\x1f\x0f"
     ),
