@@ -228,8 +228,8 @@ def test_the_last_candidates_take_no_more_work_than_the_first():
     assert work[-1] - work[-501] < 1.2 * (work[500] - work[0])
 
 
-def steps(config):
-    yield {"score": 1}
+async def waiting(config):
+    return {"score": 1}
 
 
 @pytest.mark.parametrize(
@@ -240,7 +240,7 @@ def steps(config):
         ({"space": macro}, r"call it, as in macro\(\)"),
         ({"space": {"score": tune.choice([1])}}, "'score' is named like a metric"),
         ({"space": {"status": tune.choice([1])}}, "'status' is named like a key"),
-        ({"trial": steps}, "cannot yield"),
+        ({"trial": waiting}, "cannot be async"),
         ({"trial": lambda: 0}, "must take one argument"),
         ({"trial": 3}, "neither"),
         ({"strategy": Random}, r"make one, as in Random\(\)"),

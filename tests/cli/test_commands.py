@@ -146,12 +146,13 @@ def test_train_makes_the_super_net_that_search_uses(cli, write):
     assert "Using the super-net" in cli("search", "config.py", "--inline").err
     longer = cli("train", write(NETWORKS.replace("epochs=1", "epochs=2")))
     assert (longer.status, "(epochs)" in longer.err) == (2, True)
-    assert "nothing to train" in cli("train", write(GOOD, "plain.py")).err
+    assert "no super-net to train" in cli("train", write(GOOD, "plain.py")).err
 
 
 def test_list(cli):
     names = {line.split()[0] for line in cli("list").out.splitlines() if line.startswith(" ")}
     assert names >= {"macro", "digits", "fashion_mnist", "Subnet", "Random", "Grid", "NSGA2"}
+    assert names >= {"Train", "ASHA", "PBT", "cifar10", "image_folder"}
 
 
 def test_limits_as_people_type_them():

@@ -84,7 +84,7 @@ def test_every_candidate_sees_the_same_examples_and_never_the_test_split():
     shared = {"spy.weight": torch.ones(3, 1), "spy.bias": torch.ones(3)}
     scorer = scorer_of(spied(), Subnet(Data(train, valid, test), weights=shared))
     score(scorer, "width=2"), score(scorer, "width=3")
-    assert seen == list(range(10, 19)) * 2
+    assert seen == [10, 11, *range(10, 19)] * 2  # A network is first tried on two.
 
 
 def test_out_of_memory_is_retried_with_a_smaller_batch(convnet, data, weights):
@@ -146,7 +146,10 @@ class Bomb:
 
 def test_weight_files_are_data(convnet, data, weights):
     torch.save(load_file(weights), "plain.pt")
-    assert Subnet(data, weights="plain.pt").weights.keys() == load_file(weights).keys()
+    assert (
+        scorer_of(convnet(), Subnet(data, weights="plain.pt")).weights.keys()
+        == load_file(weights).keys()
+    )
     torch.save({"a": Bomb()}, "code.pt")
     Path("raw.pt").write_bytes(pickle.dumps(Bomb(), 2))
     Path("cut.safetensors").write_bytes(weights.read_bytes()[:-9])
