@@ -184,7 +184,7 @@ def test_states_hold_what_trainings_have_but_never_code():
     generators = np.random.default_rng(0).bit_generator.state, np.random.get_state()
     state = {
         "numpy": [np.arange(3.0), np.float32(2), np.array([True]), *generators],
-        "python": [random.getstate(), {1}, b"x", collections.Counter("ab"), collections.deque([1])],
+        "python": [random.getstate(), {1}, b"x", collections.Counter("ab")],
         "torch": torch.optim.Adam([torch.ones(1, requires_grad=True)]).state_dict(),
     }
 
@@ -202,6 +202,15 @@ def test_states_hold_what_trainings_have_but_never_code():
     rows = run(Rich).rows
     assert [row["status"] for row in rows] == ["ok", "ok", "failed"]
     assert "state_dict() holds random.Random" in rows[2]["error"]
+
+
+@pytest.mark.parametrize("value", [collections.deque([1]), np.array([None])])
+def test_a_state_that_would_not_load_is_refused_at_once(value):
+    class Odd(Own):
+        def state_dict(self):
+            return value
+
+    assert all("A checkpoint is data" in row["error"] for row in run(Odd).rows)
 
 
 def test_faults_midway_are_failed_rows_with_their_step():

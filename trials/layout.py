@@ -31,11 +31,13 @@ def _inputs_in_order(_: nn.Module, inputs: tuple[Any, ...]) -> Any:
 def lay_out(network: nn.Module, example: Tensor) -> nn.Module:
     """Make the network ready for channels-last inputs, and leave it in `eval` mode."""
     network.eval()
+    if any(map(nn.parameter.is_lazy, network.state_dict(keep_vars=True).values())):
+        network(in_order(example))  # It gives lazy layers their shapes.
     if example.ndim == 4:
         for parameter in network.parameters():
             parameter.data = laid_out(parameter.data)
     try:
-        network(example.clone())  # It also gives lazy layers their shapes.
+        network(example.clone())
     except RuntimeError as error:
         if not is_layout_fault(error):
             raise

@@ -1,7 +1,7 @@
 """The state of a user's trial as bytes, which travel to the run directory and back."""
 
-import collections
 import io
+import pickle
 import zipfile
 from pathlib import Path, PosixPath
 from typing import Any
@@ -14,20 +14,23 @@ def dumped(state: Any) -> bytes:
 
     file = io.BytesIO()
     torch.save(state, file)
-    file.seek(0)
-    with torch.serialization.safe_globals(_harmless()):
-        if others := torch.serialization.get_unsafe_globals_in_checkpoint(file):
-            raise InputError(
-                f"state_dict() holds {listing(others)}. A checkpoint is data, so that loading it "
-                "runs no code: give tensors, arrays, numbers, text and bytes, in dicts and lists"
-            )
+    try:  # A state that will not load must fail now, not when it is needed.
+        loaded(file.getvalue(), "meta")
+    except pickle.UnpicklingError:
+        file.seek(0)
+        with torch.serialization.safe_globals(_harmless()):
+            others = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+        raise InputError(
+            f"state_dict() holds {listing(others) or 'objects'}. A checkpoint is data, so that "
+            "loading it runs no code: give tensors, arrays, numbers and text, in dicts and lists"
+        ) from None
     return file.getvalue()
 
 
-def loaded(state: bytes) -> Any:
+def loaded(state: bytes, device: str | None = None) -> Any:
     import torch
 
-    device = None if torch.cuda.is_available() else "cpu"
+    device = device or (None if torch.cuda.is_available() else "cpu")
     with torch.serialization.safe_globals(_harmless()):
         return torch.load(io.BytesIO(state), map_location=device, weights_only=True)
 
@@ -38,7 +41,7 @@ def _harmless() -> list[Any]:
 
     rebuilders = [value.__reduce__()[0] for value in (np.zeros(1), np.float64(0))]
     dtypes = [type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDUS"]
-    containers = [list, dict, frozenset, range, bytes, collections.deque, PosixPath]
+    containers = [list, dict, frozenset, range, bytes, PosixPath]
     return [np.ndarray, np.dtype, *rebuilders, *dtypes, *containers]
 
 

@@ -81,7 +81,8 @@ class PBT(PopulationBasedTraining):
             return self._mutation(choice, gene) if choice.key in self.mutated else gene
 
         children = (self.problem.space.walk(pick) for _ in range(TRIES))
-        return next((c for c in children if not self.problem.violation(c)), parent), {}
+        trial.successor = next((c for c in children if not self.problem.violation(c)), parent)
+        return trial.successor.config, {}
 
     def _mutation(self, choice: Choice, gene: Any) -> Any:
         if random.random() < self._resample_probability:

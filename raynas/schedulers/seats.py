@@ -10,6 +10,7 @@ import contextlib
 import copy
 import logging
 import random
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -28,6 +29,7 @@ class Seat:
     """What a scheduler sees of a trial: the parts of Tune's `Trial` that schedulers use."""
 
     candidate: Candidate
+    successor: Candidate | None = None  # Our PBT's mutation. Tune's gives only a new config.
 
     def __init__(self, course: Course) -> None:
         self.course, self.status, self.is_saving = course, PENDING, False
@@ -193,8 +195,7 @@ class Seats:
         for number, seat in self._live.items():
             if given := seat.inbox._latest_checkpoint_result:
                 seat.inbox._latest_checkpoint_result = None
-                space, new = self._plan.space, seat.config
-                candidate = new if isinstance(new, Candidate) else kinds.clipped(space, new)
+                candidate = seat.successor or kinds.clipped(self._plan.space, seat.config)
                 yield number, given.checkpoint, candidate
 
     def checkpoints(self) -> list[str | None]:
@@ -247,7 +248,8 @@ def _seeded_and_quiet(seed: str, scheduler: Any) -> Iterator[None]:
     if seeded := kinds.is_ours(scheduler, "PBT"):
         random.seed(seed)
     try:
-        yield
+        with warnings.catch_warnings(action="ignore"):  # PB2's fits seldom converge.
+            yield
     finally:
         logger.setLevel(level)
         if seeded:

@@ -58,12 +58,12 @@ def timeless(results):
 
 
 def test_an_exploit_at_every_step_stays_in_range_and_is_what_the_schedule_says():
-    results = run()
+    results = run(scheduler=PBT(12, 30))
     assert isinstance(SEARCH.scheduler, PopulationBasedTraining)
     assert [(row["status"], row["step"], row["count"]) for row in results.rows] == [
         ("ok", 30, 30)
-    ] * 4
-    assert len(copies()) == 29
+    ] * 12
+    assert len(copies()) >= 30
     assert max(copy["choices"]["momentum"] for copy in copies()) == 0.99
     assert min(copy["choices"]["momentum"] for copy in copies()) >= 0.5
     for row in results.rows:

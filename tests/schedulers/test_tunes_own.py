@@ -33,7 +33,7 @@ class Fall:
 class EveryOther(schedulers.FIFOScheduler):
     def on_trial_result(self, controller, trial, result):
         assert result["config"] == trial.config
-        return self.STOP if len(controller.get_trials()) % 2 else self.CONTINUE
+        return self.STOP if int(trial.trial_id) % 2 else self.CONTINUE
 
 
 def run(scheduler, samples=20, out="a"):

@@ -35,7 +35,7 @@ def library() -> Any:
     except ImportError as error:
         raise InputError(
             f"loader: DALI cannot be imported ({error}). It runs on Linux, after "
-            "pip install 'raynas[dali]'",
+            "pip install '.[dali]'",
             argument="loader",
         ) from None
     return dali

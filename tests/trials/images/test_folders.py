@@ -314,7 +314,7 @@ try:
 except raynas.InputError as error:
     print(error)
 """
-    assert "raynas[dali]" in subprocess.check_output([sys.executable, "-c", code], text=True)
+    assert ".[dali]" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
 def test_sixty_images_go_from_training_to_export_by_config_alone(pets, loader, cli, write):
