@@ -88,7 +88,7 @@ class RunDirectory:
             changed = [name for name, value in parts.items() if old.get(name, value) != value]
             if subject != "weights":  # The digest of trained weights joins the others later.
                 changed += sorted(parts.keys() ^ old.keys())
-            if changed or not old:
+            if changed or subject not in about["fingerprint"]:
                 raise InputError(
                     f"the {subject} has changed ({', '.join(changed[:5]) or 'its kind'}) since "
                     f"{self.name} was made, so its scores would not hold. Undo the change, or "

@@ -22,16 +22,18 @@ def raynas(*arguments):
 
 def reduced(text):
     """The config on the first 1,600 training images, for a few epochs and candidates."""
-    text = re.sub(r"epochs=100", "epochs=15", text)
+    text = re.sub(r"epochs=100", "epochs=15", text).replace("epochs=6", "epochs=1")
+    text = text.replace("finalists=3", "finalists=2").replace("0.91", "0.3")
     text = re.sub(r"samples=\d+", "samples=6", text.replace("fashion_mnist()", "few()"))
-    return text.replace("search = Search(", FEW + "search = Search(", 1)
+    return FEW + text
 
 
 FEW = """
 def few():
     import torch, trials
     data = trials.fashion_mnist()
-    return trials.Data(data.train.rows(torch.arange(1600)), data.valid.rows(torch.arange(500)))
+    sizes = ((data.train, 1600), (data.valid, 500), (data.test, 500))
+    return trials.Data(*(split.rows(torch.arange(size)) for split, size in sizes))
 
 """
 
@@ -44,13 +46,46 @@ def test_digits(cli, write):
 
 def test_fashion_mnist_from_config_to_onnx_runtime(write, fashion_folder):
     front = raynas("search", write(reduced((ROOT / "examples/fashion_mnist.py").read_text())))
-    best = Results.load("runs/config").best
+    best = Results.load("runs/config").final[0]
     assert front.split()[:2] == ["accuracy", "macs"]
-    assert best["arch"] in front
+    assert best["arch"] in front.split("The finalists")[1]
     raynas("export", "runs/config", "-o", "best.onnx")
-    inputs, targets = next(fashion_mnist().valid.in_order(500, torch.device("cpu")))
+    inputs, targets = next(fashion_mnist().test.in_order(500, torch.device("cpu")))
     (logits,) = onnxruntime.InferenceSession("best.onnx").run(None, {"input": inputs.numpy()})
-    assert (logits.argmax(1) == targets.numpy()).mean() == best["accuracy"] > 0.3
+    assert (logits.argmax(1) == targets.numpy()).mean() == best["test_accuracy"] > 0.3
+
+
+def test_asha(cli, write):
+    write((ROOT / "examples/digits.py").read_text(), "digits.py")
+    text = (ROOT / "examples/asha.py").read_text().replace("27", "9").replace("=60", "=12")
+    assert cli("search", write(text), "--inline").status == 0
+    results = Results.load("runs/config")
+    assert {row["status"] for row in results.rows} >= {"ok", "pruned"}
+    assert results.best["accuracy"] > 0.7
+
+
+def test_pbt(cli, write, fashion_folder):
+    text = reduced((ROOT / "examples/pbt.py").read_text()).replace("=12", "=4")
+    done = cli("search", write(text), "--inline")
+    assert "The best was trained with" in done.out
+    assert Results.load("runs/config").best["accuracy"] > 0.6
+
+
+@pytest.mark.parametrize(
+    ("name", "params"),
+    # He et al. give 0.66 M for ResNet-44, and torchvision 25,557,032 for ResNet-50.
+    [("resnet44_cifar10", pytest.approx(660_000, abs=5000)), ("resnet50_imagenet", 25_557_032)],
+    ids=["resnet44", "resnet50"],
+)
+def test_a_recipe_trains_and_is_held_to_its_result(cli, write, cifar_folder, name, params):
+    text = (ROOT / f"examples/{name}.py").read_text().replace("epochs=90", "epochs=1")
+    text = text.replace("mixed_precision=True", "mixed_precision=False")  # It is slow on CPUs.
+    text = text.replace("cifar10(cutout=16, valid=0.01", f"cifar10('{cifar_folder}', cutout=16")
+    text = re.sub(r"imagenet\(os.*224", f"imagenet('{cifar_folder}/train', 28, valid=0.1", text)
+    done = cli("search", write(text), "--inline")
+    assert (done.status, "the required result was missed" in done.err) == (1, True)
+    results = Results.load("runs/config")
+    assert sum(p.numel() for p in results.model(results.best).parameters()) == params
 
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -30,7 +30,7 @@ search = Search(
     finalists=2,
     require=dict(test_accuracy=0.8),
 )
-""".format(example=Path(__file__).parent.parent / "examples" / "digits.py")  # noqa: UP032
+""".format(example=Path(__file__).parent.parent / "examples" / "digits.py")
 
 
 def accuracy(network, split):

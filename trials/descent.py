@@ -74,7 +74,7 @@ class Descent:
                 self.scaler.update()
                 if recipe.ema:  # The first weights are noise, so the average starts short.
                     self._follow(1 - min(recipe.ema, (1 + step) / (10 + step)))
-                total += loss.detach()
+                total.add_(loss.detach(), alpha=weights[place] * parallel.size())
                 if place % WATCH_STEPS == WATCH_STEPS - 1:
                     finite(float(total), "the network", epoch)
         parallel.average([total, *self.learner.buffers(), *self.network.buffers()])

@@ -2,6 +2,7 @@
 
 import contextlib
 import faulthandler
+import os
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -29,6 +30,7 @@ class _Unpacking(tune.Trainable):
         """Get ready, or say what stands in the way."""
         self._parcel = None
         parcel.log_output()
+        os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"  # Or a reused actor loses relative paths.
         try:
             self._space, evaluator = parcel.unpack()
             if self._team > 1:

@@ -88,6 +88,51 @@ def test_a_stopped_driver_leaves_no_process_and_loses_no_result(held, fault):
     assert all(calls[row["x"]] == 1 for row in before)
 
 
+STEPWISE = """
+import time
+from pathlib import Path
+from ray import tune
+from raynas import ASHA, PBT, Grid, Search
+
+class Sum:
+    def __init__(self, config):
+        self.x, self.total, self.count = config["x"], 0, 0
+
+    def step(self):
+        while Path("hold").exists() and self.count == 4:
+            Path("held").touch()
+            time.sleep(0.1)
+        self.total, self.count = self.total + self.x, self.count + 1
+        return {"score": self.total, "count": self.count}
+
+    def state_dict(self):
+        return self.total, self.count
+
+    def load_state_dict(self, state):
+        self.total, self.count = state
+
+space = {"x": tune.choice([3, 1, 4, 2, 9, 6, 5, 8])}
+search = Search(space, Sum, maximize="score", workers=1, %s)
+"""
+
+
+@pytest.mark.parametrize("way", ["scheduler=ASHA(9), strategy=Grid()", "scheduler=PBT(4, 9)"])
+def test_a_scheduler_goes_on_after_a_kill_as_if_there_had_been_none(write, cli, way):
+    write(STEPWISE % way), write("", "hold")
+    with subprocess.Popen(COMMAND, **PIPES) as driver:
+        wait_for(Path("held").exists)
+        driver.kill()
+    Path("hold").unlink()
+    resumed = cli("search", "config.py", "--inline")
+    assert "unfinished trials" in resumed.err
+    cli("search", "config.py", "--inline", "--out", "whole")
+    ends = [
+        sorted((row["x"], row["score"], row["count"], row["status"]) for row in rows)
+        for rows in (recorded(), Results.load("whole").rows)
+    ]
+    assert ends[0] == ends[1]
+
+
 def test_a_running_search_listens_on_loopback_only_and_keeps_others_out(held):
     driver = psutil.Process(held.pid)
     sockets = [s for p in [driver, *driver.children(recursive=True)] for s in p.net_connections()]
