@@ -6,7 +6,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from raynas.errors import InputError, SearchError
 from raynas.goal import RESERVED
 from raynas.plain import flatten, metric_value
 from raynas.spaces.space import Candidate, Space
+from raynas.storage import Storage
 from raynas.trial import Evaluator, Origin, Step, StepEvaluator, Steps
 
 MOST_ERROR_CHARACTERS = 8000
@@ -27,6 +28,7 @@ class Report:
     step: int = 0
     state: bytes | None = None
     last: bool = False  # No step follows.
+    stored: str | None = None  # In place of `state`, its name in the search's storage.
 
 
 @dataclass
@@ -37,6 +39,8 @@ class Order:
     origin: Origin
     step: int  # The last one recorded. Any between the origin and it are gone through again.
     seconds: float  # What those steps took.
+    storage: Storage | None = None
+    stored: str | None = None  # In place of the origin's state.
 
 
 class _Overtime(BaseException):
@@ -64,11 +68,14 @@ class Stepping:
     ) -> None:
         self._candidate, self._limit = space.from_genes(order.genes), limit
         self._steps = self._new_steps(evaluator, order)
-        self._step = order.step
+        self._step, self._order = order.step, order
         self._spent = order.seconds if order.origin.step == order.step else 0.0
 
     def _new_steps(self, evaluator: StepEvaluator, order: Order) -> Steps:
-        with contextlib.closing(evaluator.steps(self._candidate, order.origin)) as steps:
+        origin = order.origin
+        if order.storage and order.stored:
+            origin = replace(origin, state=order.storage.get(order.stored))
+        with contextlib.closing(evaluator.steps(self._candidate, origin)) as steps:
             for number, step in enumerate(steps, order.origin.step + 1):
                 if number > order.step:
                     yield step
@@ -82,6 +89,10 @@ class Stepping:
         report = _timed(self._next, self._limit, self._spent)
         if isinstance(seconds := report.metrics["seconds"], int | float):
             self._spent = seconds
+        if (storage := self._order.storage) and report.state is not None:
+            with contextlib.suppress(SearchError):  # Then it travels with the report.
+                report.stored = storage.put(self._order.origin.trial, report.step, report.state)
+                report.state = None
         return report
 
     def _next(self) -> Report:

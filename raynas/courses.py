@@ -14,6 +14,7 @@ from raynas.ledger import Ledger
 from raynas.plan import Plan
 from raynas.schedulers.seats import Seats
 from raynas.spaces.space import Candidate
+from raynas.storage import Storage, is_stored
 from raynas.trial import Origin
 
 
@@ -23,6 +24,15 @@ class CourseLedger(Ledger):
         self.running: dict[int, Candidate] = {}  # Each unfinished trial, on a worker or not.
         self._seats = Seats(plan, self.problem, more=lambda: self.wanted > 0 and not self._spent)
         self._deaths: set[tuple[int, int]] = set()
+        given, suffix = plan.search.storage, plan.trial.state_suffix
+        self.storage = Storage.of(given, plan.job.folder, suffix) if given and suffix else None
+        saved = (course.checkpoint for course in self.history.courses.values())
+        self._stored = {name for name in saved if name and is_stored(name)}
+        if self._stored and not (self.storage or self._afresh):
+            raise InputError(
+                "unfinished trials have their checkpoints in `storage`. Give it again",
+                argument="storage",
+            )
 
     def _take_up_unfinished(self) -> None:
         listed = {candidate.key for candidate in self.plan.first}
@@ -32,7 +42,7 @@ class CourseLedger(Ledger):
                 self.problem.take(candidate)
                 self.running[number] = candidate
         self.pending += len(self.running)
-        self._seats.recall(self.history, self.running, self._known)
+        self._seats.recall(self.history, self.running, self.known)
         for number in list(self.running):
             # The kill may have come between a step and its verdict.
             if number in self.running and self.history.courses[number].step:
@@ -56,9 +66,11 @@ class CourseLedger(Ledger):
             return None
         course = self.history.courses[number]
         path = self._checkpoints.path(course.checkpoint)
-        origin = Origin(number, course.saved, path.read_bytes()) if path else Origin(number)
+        stored = course.checkpoint if course.checkpoint in self._stored else None
+        state = path.read_bytes() if path else None
+        origin = Origin(number, course.saved if path or stored else 0, state)
         seconds = course.metrics.get("seconds") or 0.0
-        return Order(self.running[number].genes, origin, course.step, seconds)
+        return Order(self.running[number].genes, origin, course.step, seconds, self.storage, stored)
 
     def _begin(self) -> None:
         for candidate in self.ask():
@@ -77,6 +89,8 @@ class CourseLedger(Ledger):
 
     def report(self, number: int, report: Report) -> bool:
         """Record a step, and say whether the trial goes straight on."""
+        if report.stored:
+            self._stored.add(report.stored)
         if number not in self.running:
             return False
         if report.error or report.step == self.history.courses[number].step:
@@ -84,19 +98,26 @@ class CourseLedger(Ledger):
             return False
         event: Event = {"event": "step", "trial": number, "step": report.step}
         event |= {"metrics": report.metrics} | ({"last": True} if report.last else {})
-        if report.state is not None:
+        if report.stored:
+            event["checkpoint"] = report.stored
+        elif report.state is not None:
             event["checkpoint"] = self._checkpoints.write(number, report.step, report.state)
         self._write(event | {"elapsed": round(self.elapsed, 3)})
         self._judge(number)
         self._sweep()
         return self._seats.is_running(number)
 
-    def lose(self, number: int, after_seconds: float) -> None:
-        """Its worker has died. It goes on elsewhere, unless this step has killed one before."""
+    def lose(self, number: int, after_seconds: float | None) -> None:
+        """Its worker has died. It goes on elsewhere, unless this step has killed one before.
+
+        `after_seconds` is None where the whole node has gone, which is no fault of the trial.
+        """
         if number not in self.running:
             return
         course, limit = self.history.courses[number], self.plan.search.trial_seconds
-        if limit is not None and after_seconds + (course.metrics.get("seconds") or 0) > limit:
+        if after_seconds is None:
+            self._seats.vacate(number)
+        elif limit is not None and after_seconds + (course.metrics.get("seconds") or 0) > limit:
             self._end(number, overtime(limit))
         elif (number, course.step) in self._deaths:
             self._end(number, DIED_TWICE)
@@ -104,14 +125,14 @@ class CourseLedger(Ledger):
             self._deaths.add((number, course.step))
             self._seats.vacate(number)
 
-    def _known(self, number: int) -> Event:
+    def known(self, number: int) -> Event:
         """What a scheduler may read beside the trial's own metrics."""
         candidate = self.running[number]
         return self.plan.carried.get(candidate.key, {}) | self.problem.costs(candidate)
 
     def _judge(self, number: int, again: bool = False) -> None:
         course, plan = self.history.courses[number], self.plan
-        metrics = course.metrics | self._known(number)
+        metrics = course.metrics | self.known(number)
         # A metric may first come with a later step, but one that is there must be a number.
         flaw = self.goal.flaw(dict.fromkeys(self.goal.metrics, 0) | metrics)
         reached = plan.search.until and plan.until.met_by(metrics) and self.goal.met_by(metrics)
@@ -168,14 +189,23 @@ class CourseLedger(Ledger):
         if not (course.step or error):
             error = "the trial ended without reporting a step"
         metrics = course.metrics | (late or {})
-        self._seats.remove(number, None if error else metrics | self._known(number))
+        self._seats.remove(number, None if error else metrics | self.known(number))
         more: Event = {"trial": number, "step": course.step} | ({"pruned": True} if pruned else {})
         if course.checkpoint and not error:
             more["checkpoint"] = course.checkpoint
+            if self.storage and course.checkpoint in self._stored and not pruned:
+                state = self.storage.get(course.checkpoint)  # A run directory is whole by itself.
+                more["checkpoint"] = self._checkpoints.write(number, course.saved, state)
         if self.plan.mutated:
             more["schedule"] = course.schedule
         self._record(self.running.pop(number), metrics, error, more)
         self._settle()
 
     def _sweep(self, also: Iterable[str | None] = ()) -> None:
-        super()._sweep(self._seats.checkpoints())
+        super()._sweep(aside := self._seats.checkpoints())
+        needed = {*aside, *(course.checkpoint for course in self.history.courses.values())}
+        if self.storage and (doomed := self._stored - needed):
+            self._journal.sync()
+            for name in doomed:
+                self.storage.delete(name)
+            self._stored -= doomed

@@ -1,21 +1,34 @@
 """Getting a ledger's candidates evaluated: in this process, or on Tune."""
 
+from __future__ import annotations
+
 import contextlib
+import shlex
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from typing import Self
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Self
 
+from raynas import activity
 from raynas.attempt import Stepping, attempt
 from raynas.config import Config
 from raynas.courses import CourseLedger
 from raynas.display import Display
 from raynas.journal import Journal
 from raynas.ledger import Ledger
+from raynas.own.trial import OwnTrial
 from raynas.plan import Plan
 from raynas.progress import say
+from raynas.resources import for_trial, on_nodes
 from raynas.run_directory import RunDirectory
 from raynas.search import Search
 from raynas.trial import Evaluator, Job, StepEvaluator
+
+if TYPE_CHECKING:
+    from raynas.runtime.cluster import Cluster
+
+HERE = "this process"
 
 
 class Evaluation:
@@ -32,6 +45,7 @@ class Evaluation:
         self._search, self._folder, self._config = search, folder, config
         self._address, self._inline = address, inline
         self._stack = contextlib.ExitStack()
+        self._pointed = False
 
     def __enter__(self) -> Self:
         return self
@@ -61,31 +75,58 @@ class Evaluation:
         evaluator.start(plan.job.gpu)
         with Display(ledger, title) as display:
             while batch := ledger.ask():
+                activity.current().busy(HERE, "", batch[0])
                 ledger.tell(batch[0], attempt(evaluator, batch[0], plan.search.trial_seconds))
                 display.refresh()
 
     def _started(self, evaluator: Evaluator, plan: Plan) -> AbstractContextManager[StepEvaluator]:
         assert isinstance(evaluator, StepEvaluator)
-        if plan.trial.workers > 1 and plan.job.team:
+        if plan.job.team:
             return plan.job.team(plan.job, evaluator, plan.trial.workers)
         evaluator.start(plan.job.gpu)
         return contextlib.nullcontext(evaluator)
 
+    @cached_property
+    def _found(self) -> str | None:
+        from raynas.runtime import address, session
+
+        return None if session.is_started() else address.found(self._address)
+
+    @cached_property
+    def _cluster(self) -> Cluster:
+        from raynas.runtime import session
+
+        cluster = self._stack.enter_context(session.connected(self._found))
+        if self._found:
+            say(f"Joined the cluster at {self._found}")
+        if url := session.dashboard():
+            say(f"Ray's dashboard: {url}")
+        return cluster
+
     def _on_tune(self, ledger: Ledger, title: str) -> None:
-        from raynas.runtime import feed, relay, session, shipping
+        from raynas.runtime import experiment, feed, relay, shipping
 
         plan = ledger.plan
-        self._stack.enter_context(session.connected(self._address))
+        if not self._pointed:
+            self._pointed, folder = True, shlex.quote(self._folder.name)
+            say(f"To follow it: raynas watch {folder}, or tensorboard --logdir {folder}/tune")
+        cluster = self._cluster
         most = min(ledger.wanted + ledger.pending, plan.size if not plan.population else 1e9)
-        # Before hours of training, not after.
-        resources = session.resources(plan.search, plan.trial, most if plan.stepwise else None)
-        parcel = shipping.pack(plan.job, self._prepared(plan), self._config, bool(plan.finish))
+        few = most if plan.stepwise else None
+        for_trial(plan.search, plan.trial, few, cluster.nodes())  # Before hours of training.
+        evaluator = self._prepared(plan)
+        resources = for_trial(plan.search, plan.trial, few, cluster.nodes())
+        # On another node, the config would not find the weights in the run directory.
+        remade = isinstance(plan.trial, OwnTrial) or not cluster.is_spread
+        finishing = bool(plan.finish) if remade else None
+        parcel = shipping.pack(plan.job, evaluator, self._config, finishing, cluster.is_spread)
         say(f"{title} on {resources}")
         with Display(ledger, title) as display:
+            setting = experiment.Setting(cluster, resources, parcel, display.refresh)
             if isinstance(ledger, CourseLedger):
-                relay.run(ledger, parcel, resources, display.refresh)
+                relay.run(ledger, setting)
             else:
-                feed.run(ledger, parcel, resources, display.refresh)
+                feed.run(ledger, setting)
 
     def _prepared(self, plan: Plan) -> Evaluator:
         evaluator = plan.trial.prepare(plan.job)
@@ -96,13 +137,21 @@ class Evaluation:
 
     @contextlib.contextmanager
     def team(self, job: Job, evaluator: StepEvaluator, size: int) -> Iterator[StepEvaluator]:
-        from raynas.runtime import session, shipping, team
+        """A lone training leaves this process only on a cluster, whose head may have no GPU."""
+        from raynas.runtime import session
 
-        self._stack.enter_context(session.connected(self._address))
-        resources = session.team_resources(self._search, size)
-        say(f"Sharing each batch among {resources}")
-        parcel = shipping.pack(job, evaluator, self._config, None)
-        with contextlib.closing(team.Team(parcel, size, resources)) as members:
+        if size == 1 and not ((self._found or session.is_started()) and self._cluster.is_spread):
+            evaluator.start(job.gpu)
+            yield evaluator
+            return
+        from raynas.runtime import shipping, team
+
+        cluster, gpus = self._cluster, 0 if self._search.gpus == 0 else None
+        each = on_nodes(replace(self._search, cpus=None, gpus=gpus), size, cluster.nodes())
+        say(f"Sharing each batch among {each}" if size > 1 else f"Training on {each}")
+        parcel = shipping.pack(job, evaluator, self._config, None, cluster.is_spread)
+        members = team.Team(parcel, size, each, lambda: cluster.staff(each, size, size))
+        with contextlib.closing(members):
             yield members
 
 
@@ -111,6 +160,7 @@ def _step_through(ledger: CourseLedger, evaluator: StepEvaluator, show: Callable
     while order := ledger.assign():
         stepping = Stepping(plan.space, evaluator, order, plan.search.trial_seconds)
         with contextlib.closing(stepping):
+            activity.current().busy(HERE, "", ledger.running[order.origin.trial])
             while ledger.report(order.origin.trial, stepping.advance()):
                 show()
         show()

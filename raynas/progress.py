@@ -4,11 +4,21 @@ import sys
 import time
 from typing import Any, Self
 
+from raynas import activity
+
 LOG_SECONDS = 15.0
 
 
 def say(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
+
+
+def waiting(message: str | None) -> None:
+    """Say what holds the run up, once, and show it until it is None."""
+    now = activity.current()
+    if message and message != now.waiting:
+        say(message)
+    now.waiting = message
 
 
 def duration(seconds: float) -> str:
@@ -23,8 +33,10 @@ class Bar:
         self._start: tuple[float, float] | None = None
         self._logged = time.monotonic()
         self._live: Any = None
+        self._activity = activity.current()
 
     def __enter__(self) -> Self:
+        self._activity.begin(self._title)
         if sys.stderr.isatty():
             from rich import progress
             from rich.console import Console
@@ -54,7 +66,9 @@ class Bar:
             if share > self._start[1]:
                 pace = (now - self._start[0]) / (share - self._start[1])
                 parts.append(f"{duration(pace * max(1 - share, 0))} left")
-        text = ", ".join([*parts, note] if note else parts)
+        text = self._activity.progress = ", ".join([*parts, note] if note else parts)
+        if self._activity.waiting:
+            text += f". {self._activity.waiting}"
         if self._live:
             total = None if share is None else 1
             self._live.update(self._task, description=text, completed=share or 0, total=total)

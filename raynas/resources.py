@@ -1,8 +1,9 @@
 """How a machine's or cluster's processors are divided among workers."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from raynas.errors import InputError
 from raynas.search import Search
@@ -11,11 +12,26 @@ from raynas.trial import Trial
 LEAST_CPU_SHARE = 0.1  # Each worker is a process, so an unasked-for thinner slice is a mistake.
 
 
+class Node(NamedTuple):
+    cpus: float
+    gpus: float
+
+
 @dataclass(frozen=True)
 class Resources:
     workers: int
     cpus: float  # For each worker.
     gpus: float
+
+    def room(self, nodes: Sequence[Node]) -> int:
+        """How many such workers those nodes hold."""
+        return sum(
+            min(
+                _fitting(node.cpus, self.cpus, "cpus"),
+                _fitting(node.gpus, self.gpus, "gpus") if self.gpus else 10**9,
+            )
+            for node in nodes
+        )
 
     def __str__(self) -> str:
         each = f"{self.cpus:g} CPU" + (f" and {self.gpus:g} GPU" if self.gpus else "")
@@ -53,26 +69,41 @@ def divide(search: Search, cpus: float, gpus: float) -> Resources:
     return Resources(workers, cpu_share, gpu_share)
 
 
-def for_trial(
-    search: Search, trial: Trial, most: float | None, cpus: float, gpus: float, node_cpus: float
-) -> Resources:
-    """As `divide`, for a trial with needs of its own, and for `most` trials where they are few."""
+def for_trial(search: Search, trial: Trial, most: float | None, nodes: Sequence[Node]) -> Resources:
+    """For a trial with needs of its own, and for `most` trials where they are few."""
     asked: dict[str, Any] = {k: x for k, x in trial.needs.items() if getattr(search, k) is None}
     asked = {name: x for name, x in asked.items() if x or name == "gpus"}
     search = replace(search, **asked) if asked else search
-    at_once = search.workers or max(divide(search, cpus, gpus).workers // trial.workers, 1)
+    at_once = search.workers or max(on_nodes(search, None, nodes).workers // trial.workers, 1)
     if most is not None and not search.workers:
         at_once = int(max(min(at_once, most), 1))
-    return on_nodes(search, at_once * trial.workers, cpus, gpus, node_cpus)
+    return on_nodes(search, at_once * trial.workers, nodes)
 
 
-def on_nodes(search: Search, workers: int, cpus: float, gpus: float, node_cpus: float) -> Resources:
-    """That many workers, each of which fits one machine."""
+def on_nodes(search: Search, workers: int | None, nodes: Sequence[Node]) -> Resources:
+    """That many workers, or else as many as there is room for, each within one machine."""
+    nodes = [node for node in nodes if node.cpus]
+    if search.gpus != 0:
+        nodes = [node for node in nodes if node.gpus] or nodes
+    cpus, gpus = sum(node.cpus for node in nodes), sum(node.gpus for node in nodes)
     resources = divide(replace(search, workers=workers), cpus, gpus)
-    if search.cpus or node_cpus >= cpus:
-        return resources
-    each = node_cpus // math.ceil(workers / (cpus // node_cpus))
-    return replace(resources, cpus=min(resources.cpus, max(each, 1)))
+    if search.cpus is None:  # The largest share with which all fit.
+        shares = {
+            node.cpus // k or int(node.cpus / k * 1000) / 1000
+            for node in set(nodes)
+            for k in range(1, resources.workers + 1)
+        }
+        for share in sorted(shares, reverse=True) if len(nodes) > 1 else ():
+            if resources.room(nodes) < resources.workers and 0 < share < resources.cpus:
+                resources = replace(resources, cpus=share)
+    room = resources.room(nodes)
+    if room < (workers or 1):
+        raise InputError(
+            f"the nodes have no room for {replace(resources, workers=workers or 1)}: a worker "
+            "must fit one machine",
+            argument="workers" if room else "gpus" if (search.gpus or 0) > 1 else "cpus",
+        )
+    return replace(resources, workers=min(resources.workers, room))
 
 
 def _fitting(total: float, share: float, name: str) -> int:

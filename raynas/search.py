@@ -21,6 +21,7 @@ from raynas.strategies.strategy import Strategy, checked_strategy
 from raynas.trial import Trial
 
 if TYPE_CHECKING:
+    from ray.tune import Callback
     from ray.tune.schedulers import TrialScheduler
 
     from raynas.results import Results
@@ -55,6 +56,8 @@ class Search:
     workers: int | None = None
     cpus: float | None = None
     gpus: float | None = None
+    callbacks: Sequence[Callback] | None = None
+    storage: Path | str | None = None
 
     def __post_init__(self) -> None:
         as_space(self.space)
@@ -78,6 +81,17 @@ class Search:
             map(callable, (self.costs or {}).values())
         ):
             raise InputError("costs: write {metric: function of a config}", argument="costs")
+        if not isinstance(self.storage, Path | str | None):
+            raise InputError("storage: give a path, or a URI like s3://bucket", argument="storage")
+        if self.callbacks and not (
+            isinstance(self.callbacks, list | tuple)
+            and (tune := sys.modules.get("ray.tune"))
+            and all(isinstance(callback, tune.Callback) for callback in self.callbacks)
+        ):
+            raise InputError(
+                "callbacks: give a list of Tune callbacks, as in [MLflowLoggerCallback()]",
+                argument="callbacks",
+            )
         for name in ("until", "require"):
             goal_of(self).target(bounds(name, getattr(self, name)), name)
 
@@ -86,7 +100,8 @@ class Search:
     ) -> Results:
         """Run the search, or go on with the one in `out` (default: `runs/<script name>`).
 
-        It joins the Ray at `address` or the one already started, and else starts its own.
+        It uses the Ray that the program has started, or joins `address` or the cluster that runs
+        on this machine, and else starts its own.
         `inline` runs trials in this process, without Ray.
         """
         from raynas.runner import run

@@ -33,7 +33,7 @@ class Job:
     catalogue: Catalogue | None = None
     mutated: Sequence[str] = ()  # The choices that change while a trial runs.
     final: bool = False  # Its scores choose no candidate, so it may look at the test split.
-    # Runs an evaluator in that many processes at once. None: there is this process only.
+    # Starts an evaluator where it should run, in that many processes. None: in this one only.
     team: Team | None = None
 
 

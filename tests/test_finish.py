@@ -139,7 +139,7 @@ def test_a_failed_finalist_is_a_row_and_is_tried_again():
     assert LINE.run("a", inline=True).final[-1]["status"] == "failed"
     Path("broken").unlink()
     assert LINE.run("a", inline=True).final[0]["x"] == 50
-    with pytest.raises(SearchError, match="every finalist failed. The first: ZeroDivision"):
+    with pytest.raises(SearchError, match=r"every finalist failed\. The first: ZeroDivision"):
         dataclasses.replace(LINE, finish=lambda config: 1 / 0).run("a", inline=True)
 
 

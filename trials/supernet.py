@@ -1,10 +1,11 @@
 """`Supernet`: training one set of weights for every network of a space."""
 
+import contextlib
 import math
 import random
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, replace
 from pathlib import Path
 
@@ -31,9 +32,6 @@ WARM_UP = 0.03  # The share of all steps over which the learning rate rises.
 MOMENTUM = 0.9
 CLIP = 5.0
 _VELOCITY = "momentum/"
-
-Show = Callable[[int, float, float], None]  # The epoch, the share of it that is done, the loss.
-Epochs = Iterator[tuple[float, dict[str, Tensor]]]
 
 
 @dataclass(frozen=True)
@@ -146,61 +144,53 @@ class Training:
         epochs, identity = self.recipe.epochs, self.identity
         checkpoint = self.path.with_name(f"checkpoint-{identity}.safetensors")
         done = int(read_notes(checkpoint).get("epochs", 0))
-        tensors = read_weights(checkpoint) if done else None
+        state = to_bytes(read_weights(checkpoint)) if done else None
         going_on = f", going on after epoch {done}" if done else ""
         say(f"Training the super-net for {epochs} epoch{'s' * (epochs != 1)}{going_on}")
         started, loss = time.monotonic(), math.nan
         with Bar("Training") as bar:
-
-            def show(epoch: int, share: float, loss: float) -> None:
-                bar.show(
-                    (epoch + share) / epochs, f"epoch {epoch + 1}/{epochs}", f"loss {loss:.3f}"
-                )
-
-            train = self._in_team if self.recipe.workers > 1 and self.job.team else self.epochs
-            for epoch, trained in enumerate(train(tensors, done, show), done + 1):
-                loss, tensors = trained
-                write_weights(checkpoint, tensors, {"epochs": str(epoch)})
-        tensors = tensors or self._start()[0].tensors
+            for step in self._steps(Origin(step=done, state=state)) if done < epochs else ():
+                epoch, share, loss = (step.metrics[key] for key in ("epoch", "share", "loss"))
+                position = f"epoch {epoch + 1}/{epochs}"
+                bar.show((epoch + share) / epochs, position, f"loss {loss:.3f}")
+                if step.state:
+                    state = step.state
+                    write_weights(checkpoint, from_bytes(state), {"epochs": str(epoch + 1)})
+        tensors = from_bytes(state) if state else self._start()[0].tensors
         weights = {name: tensors[name] for name in self.family.survey.layout.slots}
         write_weights(self.path, weights, {"identity": identity, "epochs": str(epochs)})
         checkpoint.unlink(missing_ok=True)
         if done < epochs:
             say(f"Trained in {duration(time.monotonic() - started)}, to a loss of {loss:.3f}")
 
-    def epochs(self, saved: dict[str, Tensor] | None, done: int, show: Show) -> Epochs:
-        """After each further epoch, its mean loss and all that it takes to go on."""
-        shared, optimizer = self._start(saved)
-        for epoch in range(done, self.recipe.epochs):
+    def _steps(self, origin: Origin) -> Steps:
+        job = self.job
+        member = _Member(Training(self.recipe, self.data, replace(job, team=None)))
+        here = contextlib.nullcontext(member)
+        with job.team(job, member, self.recipe.workers) if job.team else here as team:
+            yield from team.steps(job.space.sample(random.Random(0)), origin)
+
+    def epochs(self, origin: Origin) -> Steps:
+        """The mean loss now and then and, after each epoch, all that it takes to go on."""
+        shared, optimizer = self._start(from_bytes(origin.state) if origin.state else None)
+        every = max(10, self.steps // 100)  # Reading the loss makes a GPU wait.
+        for epoch in range(origin.step, self.recipe.epochs):
             total = torch.zeros((), device=shared.device)
             for step, last in enumerate(self._epoch(shared, optimizer, epoch), 1):
                 total += last
-                if step % 10 == 0 or step == self.steps:  # Reading it makes a GPU wait.
-                    show(
-                        epoch,
-                        step / self.steps,
-                        finite(float(total) / step, "the super-net", epoch),
-                    )
+                if step % every == 0:
+                    loss = finite(float(total) / step, "the super-net", epoch)
+                    yield Step({"epoch": epoch, "share": step / self.steps, "loss": loss})
             statistics = (x for name, x in shared.tensors.items() if name not in shared.parameters)
             parallel.average([total, *statistics])
+            loss = finite(float(total) / self.steps, "the super-net", epoch)
             velocities = {
                 _VELOCITY + name: optimizer.state[parameter]["momentum_buffer"]
                 for name, parameter in shared.parameters.items()
                 if parameter in optimizer.state
             }
-            yield float(total) / self.steps, shared.tensors | velocities
-
-    def _in_team(self, saved: dict[str, Tensor] | None, done: int, show: Show) -> Epochs:
-        job = self.job
-        assert job.team is not None
-        member = _Member(Training(self.recipe, self.data, replace(job, team=None)))
-        origin = Origin(step=done, state=to_bytes(saved) if saved else None)
-        with job.team(job, member, self.recipe.workers) as team:
-            for epoch, step in enumerate(
-                team.steps(job.space.sample(random.Random(0)), origin), done
-            ):
-                show(epoch, 1, step.metrics["loss"])
-                yield step.metrics["loss"], from_bytes(step.state or b"")
+            state = None if parallel.rank() else to_bytes(shared.tensors | velocities)
+            yield Step({"epoch": epoch, "share": 1, "loss": loss}, state)
 
     def _epoch(
         self, shared: SharedWeights, optimizer: torch.optim.SGD, epoch: int
@@ -244,6 +234,4 @@ class _Member(StepEvaluator):
         self.training.job = replace(self.training.job, gpu=gpu)
 
     def steps(self, candidate: Candidate, origin: Origin) -> Steps:
-        saved = from_bytes(origin.state) if origin.state else None
-        for loss, tensors in self.training.epochs(saved, origin.step, lambda *_: None):
-            yield Step({"loss": loss}, None if parallel.rank() else to_bytes(tensors))
+        return self.training.epochs(origin)

@@ -5,16 +5,22 @@ import logging
 import signal
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import ray
 from ray import tune
 
+from raynas import activity
 from raynas.errors import SearchError
 from raynas.ledger import Ledger
-from raynas.runtime.mail import Mail
+from raynas.resources import Resources
+from raynas.runtime import mail
+from raynas.runtime.board import Board
+from raynas.runtime.cluster import Cluster
 from raynas.runtime.session import environment
+from raynas.runtime.shipping import Parcel
 
 _TUNE = {
     "RAY_AIR_NEW_OUTPUT": "0",
@@ -24,29 +30,50 @@ _TUNE = {
 }
 
 
+@dataclass
+class Setting:
+    """Where a ledger's candidates are evaluated."""
+
+    cluster: Cluster
+    resources: Resources
+    parcel: Parcel
+    refresh: Callable[[], None]
+
+
 class Experiment(tune.Callback):
     """Runs in the driver's loop, so it is the ledger's only caller and needs no lock."""
 
-    def __init__(self, ledger: Ledger, workers: int, refresh: Callable[[], None]) -> None:
-        self.ledger, self.workers, self.refresh = ledger, workers, refresh
-        self.mail: Any = ray.remote(num_cpus=0)(Mail).remote()
+    def __init__(self, ledger: Ledger, setting: Setting) -> None:
+        self.ledger, self.setting, self.activity = ledger, setting, activity.current()
+        self.workers = 0  # How many should run. It follows the cluster.
+        self.mail = mail.opened()
         self.fault: BaseException | None = None
         self.closed = self._inside = False
+        self._nodes: dict[str, tuple[str, str]] = {}  # The id and address, by Tune's trial.
+        self._path = ledger.plan.job.folder / ("tune/finish" if ledger.plan.finish else "tune")
+        self._board = Board(ledger, self._path)
 
     def __getstate__(self) -> dict[str, Any]:
         return {}  # Tune pickles its callbacks, but a search resumes from the journal.
 
-    def fit(self, worker: type, given: dict[str, Any], needs: Any, **tuning: Any) -> None:
+    def fit(
+        self,
+        worker: type,
+        needs: dict[str, float],
+        given: dict[str, Any],
+        callbacks: Sequence[Any] = (),
+        **tuning: Any,
+    ) -> None:
         """Run trials of the class `worker`, whose `setup` gets what is `given`."""
-        plan = self.ledger.plan
-        limit = plan.search.trial_seconds
+        given |= {"parcel": self.setting.parcel, "resources": self.setting.resources}
+        limit, path = self.ledger.plan.search.trial_seconds, self._path
         trainable = tune.with_parameters(worker, mail=self.mail, trial_seconds=limit, **given)
-        path = plan.job.folder / ("tune/finish" if plan.finish else "tune")
-        settings = _TUNE | {"TUNE_MAX_PENDING_TRIALS_PG": str(self.workers)}
+        trainable = tune.with_resources(trainable, tune.PlacementGroupFactory([needs]))
+        settings = _TUNE | {"TUNE_MAX_PENDING_TRIALS_PG": "100000"}  # `workers` is the limit.
         try:
             with environment(**settings), silenced(), self._catching_interrupts():
                 tune.Tuner(
-                    tune.with_resources(trainable, needs),
+                    type(f"Raynas{worker.__name__}", (trainable,), {}),  # For the dashboard.
                     tune_config=tune.TuneConfig(
                         num_samples=-1,
                         trial_dirname_creator=lambda trial: f"{trial}_{trial.trial_id}",
@@ -55,7 +82,7 @@ class Experiment(tune.Callback):
                     run_config=tune.RunConfig(
                         name=path.name,
                         storage_path=str(path.parent),
-                        callbacks=[self],
+                        callbacks=[self, *callbacks],
                         stop=_Stop(self),
                         checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                         verbose=0,
@@ -69,17 +96,43 @@ class Experiment(tune.Callback):
                 ) from error
         finally:
             ray.kill(self.mail)
+            with contextlib.suppress(OSError):  # The journal has it all.
+                self._board.close(hyper_parameters=not self.ledger.plan.stepwise)
         if self.fault is not None:
             raise self.fault
 
+    def on_step_begin(self, iteration: int, trials: Any, **_: Any) -> None:
+        with self._guarded():
+            if not self.closed:
+                plan, setting = self.ledger.plan, self.setting
+                left = min(self.ledger.wanted + self.ledger.pending, plan.population or plan.size)
+                team, asked = plan.trial.workers, plan.search.workers
+                most = max(min(left, asked or left), 1) * team
+                self.workers = setting.cluster.staff(setting.resources, most, team) // team
+
+    def on_trial_start(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        with self._guarded():
+            self._nodes[trial.trial_id] = self.setting.cluster.home_of(
+                trial.temporary_state.ray_actor
+            )
+
+    def _node(self, trial: Any) -> str:
+        return self._nodes.get(trial.trial_id, ("", ""))[1]
+
+    def _lost_its_node(self, trial: Any) -> bool:
+        """If so, its candidates are not to blame."""
+        node = self._nodes.pop(trial.trial_id, ("", ""))[0]
+        return bool(node) and not self.setting.cluster.has(node)
+
     def on_step_end(self, iteration: int, trials: Any, **_: Any) -> None:
         with self._guarded():
-            self.refresh()
+            self.setting.refresh()
+            self._board.update()
             if self.fault is not None:
                 self._close()
 
     def _busy(self) -> list[Any]:
-        """The actors that are in the midst of an evaluation."""
+        """The trials that are in the midst of an evaluation."""
         raise NotImplementedError
 
     def _close(self) -> None:
@@ -87,8 +140,9 @@ class Experiment(tune.Callback):
             self.closed = True
             self.ledger.stop_clock()
             self.mail.close.remote()
-            for actor in self._busy():  # Nobody will read their results.
-                ray.kill(actor)
+            for trial in self._busy():  # Nobody will read their results.
+                if actor := trial.temporary_state.ray_actor:
+                    ray.kill(actor)
 
     @contextlib.contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -5,7 +5,6 @@ A Tune trial for each candidate would cost some 20 ms of the driver and drop war
 
 import math
 import time
-from collections.abc import Callable
 from typing import Any
 
 from ray import cloudpickle
@@ -14,9 +13,9 @@ from ray.tune.search import Searcher
 from raynas.attempt import DIED_TWICE, Report, overtime
 from raynas.errors import SearchError
 from raynas.ledger import Ledger
-from raynas.resources import Resources
-from raynas.runtime.experiment import Experiment
-from raynas.runtime.shipping import LOG, Parcel
+from raynas.runtime.callbacks import PerCandidate
+from raynas.runtime.experiment import Experiment, Setting
+from raynas.runtime.shipping import LOG
 from raynas.runtime.worker import Worker
 from raynas.spaces.space import Candidate
 
@@ -25,64 +24,95 @@ LARGEST_BATCH = 1000
 FALSE_STARTS = 3
 
 
-def run(ledger: Ledger, parcel: Parcel, resources: Resources, refresh: Callable[[], None]) -> None:
-    workers = int(min(resources.workers, ledger.wanted, ledger.plan.size))
-    Feed(ledger, workers, refresh).fit(
+def run(ledger: Ledger, setting: Setting) -> None:
+    feed = Feed(ledger, setting)
+    feed.fit(
         Worker,
-        {"parcel": parcel, "resources": resources},
-        {"cpu": resources.cpus, "gpu": resources.gpus},
-        search_alg=_Hire(),
-        max_concurrent_trials=workers,
+        {"CPU": setting.resources.cpus, "GPU": setting.resources.gpus},
+        {},
+        search_alg=_Hire(feed),
         trial_name_creator=lambda trial: f"worker_{trial.config['worker']}",
     )
 
 
 class Feed(Experiment):
-    def __init__(self, ledger: Ledger, workers: int, refresh: Callable[[], None]) -> None:
-        super().__init__(ledger, workers, refresh)
-        self._actors: dict[str, Any] = {}
-        self._idle: list[str] = []
-        self._held: dict[str, tuple[list[Candidate], float]] = {}
+    def __init__(self, ledger: Ledger, setting: Setting) -> None:
+        super().__init__(ledger, setting)
+        self._theirs = PerCandidate(ledger.plan.search.callbacks or ())
+        self._idle: list[Any] = []
+        self._held: dict[Any, tuple[list[Candidate], float]] = {}  # By Tune's trial.
         self._batch_size = 1
         self._suspects: set[str] = set()  # They were in a batch when its worker died.
         self._killers: set[str] = set()  # They were alone when it did.
         self._false_starts = 0
 
+    def setup(self, *_: Any, **about: Any) -> None:
+        self._theirs.call("setup", **about)
+
+    def on_step_begin(self, iteration: int, trials: Any, **_: Any) -> None:
+        super().on_step_begin(iteration, trials)
+        with self._guarded():
+            self._theirs.call("on_step_begin", iteration=iteration)
+
+    def on_step_end(self, iteration: int, trials: Any, **_: Any) -> None:
+        with self._guarded():
+            self._theirs.call("on_step_end", iteration=iteration)
+        super().on_step_end(iteration, trials)
+
+    def on_experiment_end(self, trials: Any, **_: Any) -> None:
+        with self._guarded():
+            self._theirs.call("on_experiment_end")
+
+    def on_trial_start(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        super().on_trial_start(iteration, trials, trial)
+        trial.evaluated_params = {}  # Its number is no hyper-parameter for TensorBoard.
+        self._show(trial, "loading the trial")
+
     def on_trial_result(
         self, iteration: int, trials: Any, trial: Any, result: Any, **_: Any
     ) -> None:
         reports, problem = result.pop("reports", None), result.pop("cannot_start", None)
-        if "actor" in result:
-            self._actors[trial.trial_id] = result.pop("actor")
         with self._guarded():
             if problem:
                 raise SearchError(f"a worker could not load the trial: {problem}")
             if reports is None or self.closed:
                 return
             self._false_starts = 0
-            batch, _dealt = self._held.pop(trial.trial_id, ([], 0))
+            batch, _dealt = self._held.pop(trial, ([], 0))
             self.ledger.give_back(batch[len(reports) :])
             for candidate, report in zip(batch, reports, strict=False):
-                self.ledger.tell(candidate, report, trial.config["worker"])
-                self._suspects.discard(candidate.key)
+                self._tell(candidate, report, trial, iteration)
             if reports:
                 fitting = BATCH_SECONDS * len(reports) / max(result["batch_seconds"], 1e-6)
                 self._batch_size = max(1, int(min(fitting, 2 * self._batch_size, LARGEST_BATCH)))
-            if best := self.ledger.best:
-                result |= {f"best/{name}": best[name] for name in self.ledger.goal.objectives}
+                last = self.ledger.history.results[-1]  # Tune's loggers come next.
+                result |= last["metrics"] | result | {"config": last["choices"]}
             result["evaluations"] = self.ledger.count
-            self._idle.append(trial.trial_id)
+            self._idle.append(trial)
+            self._show(trial, None)
             self._deal()
+
+    def _tell(self, candidate: Candidate, report: Report, trial: Any, iteration: int) -> None:
+        self.ledger.tell(candidate, report, trial.config["worker"])
+        self._suspects.discard(candidate.key)
+        results = self.ledger.history.results
+        self._theirs.tell(results[-1], len(results), self.ledger.goal, trial, iteration)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         with self._guarded():
             if self.closed:
                 return
-            if trial.trial_id in self._held:
-                self._recover(*self._held.pop(trial.trial_id), trial.config["worker"])
-            elif trial.trial_id in self._idle:
-                self._idle.remove(trial.trial_id)
-            else:
+            self.activity.leave(_name(trial))
+            blameless = self._lost_its_node(trial)
+            if trial in self._held:
+                batch, dealt = self._held.pop(trial)
+                if not blameless and (error := self._blame(batch, dealt)):
+                    self._tell(batch[0], Report(error=error), trial, iteration)
+                else:
+                    self.ledger.give_back(batch)
+            elif trial in self._idle:
+                self._idle.remove(trial)
+            elif not blameless:
                 self._false_starts += 1
                 if self._false_starts >= FALSE_STARTS * self.workers:
                     raise SearchError(
@@ -92,20 +122,17 @@ class Feed(Experiment):
                     )
             self._deal()
 
-    def _recover(self, batch: list[Candidate], dealt: float, worker: int) -> None:
-        """Give a dead worker's batch out again, one by one, and fail what kills a worker twice."""
-        limit, first = self.ledger.plan.search.trial_seconds, batch[0]
-        if len(batch) == 1 and limit is not None and time.monotonic() - dealt > limit:
-            self.ledger.tell(first, Report(error=overtime(limit)), worker)
-        elif len(batch) == 1 and first.key in self._killers:
-            self.ledger.tell(first, Report(error=DIED_TWICE), worker)
-        else:
-            if len(batch) == 1:
-                self._killers.add(first.key)
-            self._suspects.update(candidate.key for candidate in batch)
-            self.ledger.give_back(batch)
-            return
-        self._suspects.discard(first.key)
+    def _blame(self, batch: list[Candidate], dealt: float) -> str | None:
+        """A dead worker's batch is given out again one by one, and what kills two has failed."""
+        limit = self.ledger.plan.search.trial_seconds
+        if len(batch) == 1:
+            if limit is not None and time.monotonic() - dealt > limit:
+                return overtime(limit)
+            if batch[0].key in self._killers:
+                return DIED_TWICE
+            self._killers.add(batch[0].key)
+        self._suspects.update(candidate.key for candidate in batch)
+        return None
 
     def _deal(self) -> None:
         while self._idle:
@@ -115,22 +142,36 @@ class Feed(Experiment):
                 break
             worker = self._idle.pop()
             self._held[worker] = batch, time.monotonic()
-            self.mail.put.remote(worker, cloudpickle.dumps([c.genes for c in batch]))
+            self.mail.put.remote(worker.trial_id, cloudpickle.dumps([c.genes for c in batch]))
+            self._show(worker, batch[0] if len(batch) == 1 else f"{len(batch)} candidates")
         if not self._held and not self.ledger.has_work():
             self._close()
 
+    def _show(self, trial: Any, doing: object) -> None:
+        self.activity.busy(_name(trial), self._node(trial), doing)
+
     def _busy(self) -> list[Any]:
-        return [self._actors[worker] for worker in self._held]
+        return list(self._held)
+
+
+def _name(trial: Any) -> str:
+    return f"worker {trial.config['worker']}"
 
 
 class _Hire(Searcher):
-    """Suggests a worker whenever there is room for one, so a dead one is replaced."""
+    """Suggests a worker whenever one is wanted, so a dead one is replaced."""
 
-    hired = 0
+    def __init__(self, feed: Feed) -> None:
+        super().__init__()
+        self.feed, self.hired, self.gone = feed, 0, 0
 
-    def suggest(self, trial_id: str) -> dict[str, Any]:
+    def suggest(self, trial_id: str) -> Any:
+        if self.feed.closed:
+            return Searcher.FINISHED
+        if self.hired - self.gone >= self.feed.workers:
+            return None
         self.hired += 1
         return {"worker": self.hired}
 
     def on_trial_complete(self, *_: Any, **__: Any) -> None:
-        pass
+        self.gone += 1

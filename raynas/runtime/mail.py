@@ -4,8 +4,17 @@ import asyncio
 from collections import defaultdict
 from typing import Any
 
+import ray
 
-class Mail:
+from raynas.runtime.cluster import on_node
+
+
+def opened() -> Any:
+    """On this node, so that it does not leave with a worker's."""
+    return ray.remote(**on_node())(RaynasMail).remote()
+
+
+class RaynasMail:
     def __init__(self) -> None:
         self._boxes: defaultdict[str, asyncio.Queue[Any]] = defaultdict(asyncio.Queue)
         self._closed = False

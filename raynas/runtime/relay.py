@@ -6,10 +6,9 @@ scheduler. Checkpoints travel with orders and reports, so nodes need no shared d
 
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import Any
 
-from ray import cloudpickle, tune
+from ray import cloudpickle
 from ray.tune.experiment import Trial
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
@@ -17,23 +16,18 @@ from ray.tune.search import Searcher
 from raynas.attempt import Order
 from raynas.courses import CourseLedger
 from raynas.errors import SearchError
-from raynas.resources import Resources
-from raynas.runtime.experiment import Experiment
-from raynas.runtime.shipping import Parcel
+from raynas.runtime.experiment import Experiment, Setting
 from raynas.runtime.worker import Runner
 
 
-def run(
-    ledger: CourseLedger, parcel: Parcel, resources: Resources, refresh: Callable[[], None]
-) -> None:
-    team = ledger.plan.trial.workers
-    relay = Relay(ledger, resources.workers // team, refresh)
-    # Ray Train reserves a team's processors itself, and the trial only waits for it.
-    needs: Any = {"memory": 2**20} if team > 1 else {"CPU": resources.cpus, "GPU": resources.gpus}
+def run(ledger: CourseLedger, setting: Setting) -> None:
+    team, each, relay = ledger.plan.trial.workers, setting.resources, Relay(ledger, setting)
     relay.fit(
         Runner,
-        {"parcel": parcel, "resources": resources, "team": team},
-        tune.PlacementGroupFactory([needs]),
+        # Ray Train reserves a team's processors itself, and the trial only waits for it.
+        {"memory": 2**20} if team > 1 else {"CPU": each.cpus, "GPU": each.gpus},
+        {"team": team, "storage": ledger.storage},
+        ledger.plan.search.callbacks or (),
         search_alg=_Suggest(relay),
         scheduler=_Obey(relay),
         reuse_actors=True,
@@ -44,8 +38,8 @@ def run(
 class Relay(Experiment):
     ledger: CourseLedger
 
-    def __init__(self, ledger: CourseLedger, workers: int, refresh: Callable[[], None]) -> None:
-        super().__init__(ledger, workers, refresh)
+    def __init__(self, ledger: CourseLedger, setting: Setting) -> None:
+        super().__init__(ledger, setting)
         self.numbers: dict[str, int] = {}  # The ledger's, by Tune's id.
         self.new: deque[int] = deque()  # Waiting for a Tune trial.
         self.due: deque[Trial] = deque()  # Waiting for an actor.
@@ -54,6 +48,7 @@ class Relay(Experiment):
         self._active: dict[int, tuple[Trial, float]] = {}  # And when it was last heard of.
 
     def on_step_begin(self, iteration: int, trials: Any, **_: Any) -> None:
+        super().on_step_begin(iteration, trials)
         with self._guarded():
             while not self.closed and len(self._orders) + len(self._active) < self.workers:
                 if (order := self.ledger.assign()) is None:
@@ -72,18 +67,33 @@ class Relay(Experiment):
         return dict(self.ledger.running[number].values)
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
+        super().on_trial_start(iteration, trials, trial)
         number = self.numbers[trial.trial_id]
-        self._active[number] = trial, time.monotonic()
+        self._go(number, trial)
         self.mail.put.remote(trial.trial_id, cloudpickle.dumps(self._orders.pop(number)))
+
+    def _go(self, number: int, trial: Trial) -> None:
+        self._active[number] = trial, time.monotonic()
+        if course := self.ledger.history.courses.get(number):
+            doing = f"step {course.step + 1} of {self.ledger.running[number]}"
+            self.activity.busy(f"trial {number}", self._node(trial), doing)
+
+    def _halt(self, number: int) -> float:
+        """The seconds since it was last heard of."""
+        self.activity.leave(f"trial {number}")
+        now = time.monotonic()
+        return now - self._active.pop(number, (None, now))[1]
 
     def verdict(self, trial: Trial, result: dict[str, Any]) -> str:
         number = self.numbers[trial.trial_id]
-        self._active.pop(number, None)
+        self._halt(number)
         with self._guarded():
             if problem := result.get("cannot_start"):
                 raise SearchError(f"a worker could not load the trial: {problem}")
+            if number in self.ledger.running:  # For Tune's loggers.
+                result |= self.ledger.known(number) | result
             if not self.closed and self.ledger.report(number, result["report"]):
-                self._active[number] = trial, time.monotonic()
+                self._go(number, trial)
                 return FIFOScheduler.CONTINUE
             if not self.closed and number in self.ledger.running:
                 self.paused[number] = trial
@@ -98,19 +108,18 @@ class Relay(Experiment):
             metrics = report.metrics
             if not report.error and report.step == trial.last_result.get("training_iteration"):
                 metrics = trial.last_result  # It has ended without a further step.
-            result |= {name: value for name, value in metrics.items() if name not in result}
+            result |= metrics | result
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         with self._guarded():
             number = self.numbers[trial.trial_id]
             self._orders.pop(number, None)
-            heard = self._active.pop(number, (trial, time.monotonic()))[1]
+            silent = self._halt(number)
             if not self.closed:
-                self.ledger.lose(number, time.monotonic() - heard)
+                self.ledger.lose(number, None if self._lost_its_node(trial) else silent)
 
     def _busy(self) -> list[Any]:
-        actors = (trial.temporary_state.ray_actor for trial, _ in self._active.values())
-        return [actor for actor in actors if actor is not None]
+        return [trial for trial, _ in self._active.values()]
 
 
 class _Suggest(Searcher):
@@ -135,13 +144,13 @@ class _Obey(FIFOScheduler):
 
     def __init__(self, relay: Relay) -> None:
         super().__init__()
-        self.relay, self._warm = relay, False
+        self.relay, self._warm = relay, 0
 
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
-        if not self._warm:  # Else Tune ends an actor for which no trial is waiting yet.
+        if self._warm < self.relay.workers:  # Else Tune ends an actor that no trial waits for yet.
             cache = tune_controller._tune_controller._actor_cache
-            cache.increase_max(trial.placement_group_factory, self.relay.workers)
-        self._warm = True
+            cache.increase_max(trial.placement_group_factory, self.relay.workers - self._warm)
+            self._warm = self.relay.workers
         self.relay.due.append(trial)
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:

@@ -10,7 +10,6 @@ import sys
 import tempfile
 import warnings
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,9 +17,9 @@ from unittest import mock
 import ray
 from ray._private import ray_constants
 
-from raynas.errors import InputError
-from raynas.resources import Resources, for_trial, on_nodes
-from raynas.runtime import reaper
+from raynas.resources import Node, Resources, for_trial
+from raynas.runtime import address, reaper
+from raynas.runtime.cluster import Cluster
 from raynas.search import Search
 from raynas.trial import Trial
 
@@ -33,55 +32,46 @@ _PRIVATE = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_niceness": "0",
 }
+_IMPATIENT = {"RAY_gcs_server_port_wait_time_s": "1"}  # One try at joining, not twenty.
 LONGEST_TEMP = 36  # Ray's socket paths add some 70 bytes, and may not pass 107.
 
 
 @contextlib.contextmanager
-def connected(address: str | None) -> Iterator[None]:
+def connected(cluster: str | None) -> Iterator[Cluster]:
     """Use the Ray that the program has started and leave it running, or else see to one."""
     if ray.is_initialized():
-        yield
-    elif address is None:
+        yield Cluster(private=False, joined=False)
+    elif cluster is None:
         with private_ray():
-            yield
+            yield Cluster(private=True, joined=False)
     else:
-        try:
-            ray.init(address=address, **_QUIET)
-        except (ConnectionError, ValueError) as error:
-            raise InputError(f"cannot reach Ray at {address}: {error}") from None
-        try:
-            yield
-        finally:
-            ray.shutdown()
+        with _handlers_kept():
+            with environment(**_IMPATIENT), warnings.catch_warnings(action="ignore"):
+                address.join(cluster, **_QUIET)
+            try:
+                yield Cluster(private=False, joined=True)
+            finally:
+                ray.shutdown()
 
 
-def resources(search: Search, trial: Trial, most: float | None) -> Resources:
-    return for_trial(search, trial, most, *_totals())
+def is_started() -> bool:
+    return bool(ray.is_initialized())
 
 
-def team_resources(search: Search, size: int) -> Resources:
-    """For one training that has all to itself."""
-    return on_nodes(
-        replace(search, cpus=None, gpus=0 if search.gpus == 0 else None), size, *_totals()
-    )
-
-
-def _totals() -> tuple[float, float, float]:
-    """All CPUs, all GPUs, and the CPUs of the largest machine."""
-    totals = ray.cluster_resources()
-    largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes() if node["Alive"])
-    return totals.get("CPU", 0), totals.get("GPU", 0), largest
+def dashboard() -> str | None:
+    url = ray._private.worker.global_worker.node.webui_url
+    return url and (url if "://" in url else f"http://{url}")
 
 
 def local_resources(search: Search, trial: Trial, most: float | None) -> Resources:
-    """As `resources` would give on this machine, without starting Ray."""
+    """What a search would get on this machine, without starting Ray."""
     from ray._private.accelerators import NvidiaGPUAcceleratorManager as Gpus
     from ray._private.utils import get_num_cpus
 
     visible = Gpus.get_current_process_visible_accelerator_ids()
     gpus = Gpus.get_current_node_num_accelerators()
     gpus = gpus if visible is None else min(gpus, len(visible))
-    return for_trial(search, trial, most, get_num_cpus(), gpus, get_num_cpus())
+    return for_trial(search, trial, most, [Node(get_num_cpus(), gpus)])
 
 
 @contextlib.contextmanager
@@ -104,10 +94,13 @@ def private_ray(**options: Any) -> Iterator[None]:
         reaper.MARK: folder,
         "SPT_NOENV": "1",  # Else Ray's process titles overwrite the mark.
     }
-    hook, on_term = sys.excepthook, signal.getsignal(signal.SIGTERM)
     try:
         # Ray reads the variable when it is imported, which the config may have done already.
-        with environment(**_PRIVATE), mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        with (
+            _handlers_kept(),
+            environment(**_PRIVATE),
+            mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
+        ):
             # Ray keeps the first token it sees for the life of the process, so this one stays.
             os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
             try:
@@ -120,6 +113,15 @@ def private_ray(**options: Any) -> Iterator[None]:
                 ray.shutdown()
     finally:
         watch.communicate()
+
+
+@contextlib.contextmanager
+def _handlers_kept() -> Iterator[None]:
+    """Ray sets its own, and leaves them."""
+    hook, on_term = sys.excepthook, signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
         sys.excepthook = hook
         with contextlib.suppress(ValueError, TypeError):  # Off the main thread, Ray set none.
             signal.signal(signal.SIGTERM, on_term)

@@ -10,6 +10,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+import threadpoolctl
 from ray import cloudpickle
 
 from raynas.config import MODULE, Config
@@ -17,6 +18,7 @@ from raynas.errors import InputError
 from raynas.fingerprint import is_users_module
 from raynas.finish import Finish
 from raynas.plan import Plan
+from raynas.runtime import sources
 from raynas.spaces.space import Space
 from raynas.trial import Evaluator, Job
 
@@ -35,6 +37,7 @@ class Parcel:
     config: Config | None
     folder: Path
     finishing: bool  # Whether it is the config's `finish` that is to be run.
+    sources: sources.Sources | None  # Given where workers may be on other machines.
 
     def log_output(self) -> None:
         if self.folder.is_dir():  # On another machine, output stays in Ray's logs.
@@ -42,10 +45,14 @@ class Parcel:
                 os.dup2(log.fileno(), 1)
                 os.dup2(log.fileno(), 2)
 
-    def unpack(self) -> tuple[Space, Evaluator]:
+    def unpack(self, cpus: float) -> tuple[Space, Evaluator]:
         if home := os.environ.get("RAYNAS_HOME"):
             os.environ["HOME"] = home
-        sys.path[:] = dict.fromkeys([*self.path, *sys.path])
+        path = self.path
+        if self.sources is not None:
+            path = sources.placed(self.sources, path)
+            _use_threads(max(int(cpus), 1))
+        sys.path[:] = dict.fromkeys([*path, *sys.path])
         if os.path.isdir(self.cwd):
             os.chdir(self.cwd)
         if self.pickled is None:
@@ -61,13 +68,22 @@ class Parcel:
         return space, evaluator
 
 
-def pack(job: Job, evaluator: Evaluator, config: Config | None, finishing: bool | None) -> Parcel:
+def _use_threads(count: int) -> None:
+    """`ray up` starts each node with OMP_NUM_THREADS=1, whatever a worker's share."""
+    os.environ["OMP_NUM_THREADS"] = str(count)
+    threadpoolctl.threadpool_limits(count)
+
+
+def pack(
+    job: Job, evaluator: Evaluator, config: Config | None, finishing: bool | None, spread: bool
+) -> Parcel:
     """Pickle once for all workers. Where that cannot be done, they run the config themselves.
 
-    `finishing` is None for an evaluator that is not the config's `trial` or `finish`.
+    `finishing` is None for an evaluator that workers could not make from the config.
     """
     path = [os.path.abspath(entry) for entry in sys.path]
-    parcel = Parcel(path, os.getcwd(), None, config, job.folder, bool(finishing))
+    code = sources.gather(path) if spread else None
+    parcel = Parcel(path, os.getcwd(), None, config, job.folder, bool(finishing), code)
     if config:
         cloudpickle.register_pickle_by_value(sys.modules[MODULE])
     try:
@@ -76,8 +92,8 @@ def pack(job: Job, evaluator: Evaluator, config: Config | None, finishing: bool 
         if config and finishing is not None:
             return parcel
         raise InputError(
-            f"the trial cannot be sent to workers: {error}. Make that object inside the trial, "
-            f"or use {'workers=1' if finishing is None else '`raynas search` or inline=True'}"
+            f"the trial cannot be sent to workers: {error}. Make that object where it is used, or "
+            f"run with {'--inline' if config else '`raynas search` or inline=True'}"
         ) from error
     return dataclasses.replace(parcel, pickled=pickled)
 

@@ -13,18 +13,27 @@ from ray import tune
 from raynas.attempt import Stepping, attempt, describe
 from raynas.resources import Resources
 from raynas.runtime.shipping import Parcel
+from raynas.storage import Storage
 
 GRACE_SECONDS = 2.0  # For a trial that is deaf to the alarm, before its process is ended.
 LONGEST_BATCH_SECONDS = 1.0
 
 
 class _Unpacking(tune.Trainable):
+    def __repr__(self) -> str:  # Ray's dashboard and logs show it.
+        return str(getattr(self, "_label", "raynas"))
+
     def setup(self, config: dict[str, Any], **given: Any) -> None:
         self._mail = given["mail"]
         self._parcel: Parcel | None = given["parcel"]
         self._limit: float | None = given["trial_seconds"]
         self._resources: Resources = given["resources"]
         self._team: int = given.get("team", 1)
+        self._storage_given: Storage | None = given.get("storage")
+        self._label = f"{self._parcel.folder.name} {self._name(config)}" if self._parcel else ""
+
+    def _name(self, config: dict[str, Any]) -> str:
+        return "trials"
 
     def _unpack(self, parcel: Parcel) -> str | None:
         """Get ready, or say what stands in the way."""
@@ -32,7 +41,9 @@ class _Unpacking(tune.Trainable):
         parcel.log_output()
         os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"  # Or a reused actor loses relative paths.
         try:
-            self._space, evaluator = parcel.unpack()
+            self._space, evaluator = parcel.unpack(self._resources.cpus)
+            if self._storage_given and not self._storage_given.is_reached():
+                return f"the node {self._local_ip} does not reach `storage`"
             if self._team > 1:
                 from raynas.runtime.team import Team
 
@@ -51,11 +62,14 @@ class _Unpacking(tune.Trainable):
 class Worker(_Unpacking):
     """Lives as long as the search."""
 
+    def _name(self, config: dict[str, Any]) -> str:
+        return f"worker {config['worker']}"
+
     def step(self) -> dict[str, Any]:
         if self._parcel is not None:  # A worker is given candidates only once it is ready.
             if problem := self._unpack(self._parcel):
                 return {"cannot_start": problem}
-            return {"reports": [], "actor": ray.get_runtime_context().current_actor}
+            return {"reports": []}
         batch = self._letter()
         if batch is None:
             return {"done": True}

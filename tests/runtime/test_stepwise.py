@@ -1,4 +1,4 @@
-"""Trials with steps on one real Ray: a Tune trial for each, with checkpoints by way of the driver."""
+"""Trials with steps on one real Ray: a Tune trial for each, and checkpoints via the driver."""
 
 import ctypes
 import json
