@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup pretrained demo test lint
+.PHONY: setup pretrained demo test test-cluster lint
 
 setup: .venv/installed
 
@@ -19,6 +19,10 @@ demo: setup
 
 test: setup
 	$(BIN)/pytest
+
+# Two hosts in network namespaces with no route out. Needs root, iproute2, openssh-server and rsync.
+test-cluster: setup
+	$(BIN)/pytest -m cluster
 
 lint: setup
 	$(BIN)/ruff check .

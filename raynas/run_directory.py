@@ -22,6 +22,8 @@ Parts = Mapping[str, Mapping[str, str]]
 
 class RunDirectory:
     def __init__(self, path: Path | str) -> None:
+        if "working_dir_files" in Path.cwd().parts:  # `ray job submit` deletes its copy later.
+            path = Path.home() / Path(path).expanduser()
         self.name = str(path)  # As the user wrote it, for messages.
         self.path = Path(path).expanduser().absolute()
         self.journal = self.path / "journal.jsonl"

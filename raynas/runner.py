@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from raynas import activity
 from raynas.config import Config
 from raynas.errors import InputError, SearchError
 from raynas.evaluation import Evaluation
@@ -34,7 +35,7 @@ def run(
     evaluation = Evaluation(search, folder, config, address, inline)
     plan = Plan(search, folder.path, team=None if inline else evaluation.team)
     judge = Finish(plan) if search.finish else plan  # Its faults show before the search, too.
-    with folder.claimed(config), contextlib.closing(Journal(folder.journal)) as journal:
+    with _claimed(folder, config) as journal:
         fingerprint = plan.fingerprint()
         if keep := journal.history.has_scores:
             folder.verify(fingerprint)
@@ -59,6 +60,16 @@ def run(
             missed = judge.require.flaw(best) or f"{name} has {judge.require.broken(best)}"
             raise SearchError(f"the required result was missed: {missed}")
     return results
+
+
+@contextlib.contextmanager
+def _claimed(folder: RunDirectory, config: Config | None) -> Iterator[Journal]:
+    with (
+        folder.claimed(config),
+        contextlib.closing(Journal(folder.journal)) as journal,
+        activity.published(folder.path / "activity.json"),
+    ):
+        yield journal
 
 
 def _search(ledger: Ledger, evaluation: Evaluation, folder: RunDirectory) -> None:
@@ -148,7 +159,7 @@ def _opened(
     folder = RunDirectory(out)
     evaluation = Evaluation(search, folder, config, None, inline=True)
     plan = Plan(search, folder.path, team=evaluation.team)
-    with folder.claimed(config), contextlib.closing(Journal(folder.journal)) as journal, evaluation:
+    with _claimed(folder, config) as journal, evaluation:
         fingerprint = plan.fingerprint()
         if keep := journal.history.has_scores:
             folder.verify(fingerprint)

@@ -13,6 +13,7 @@ from raynas.cli.show import print_front
 from raynas.own.trial import as_trial
 from raynas.progress import say
 from raynas.results import Results
+from raynas.run_directory import RunDirectory
 from raynas.search import Search
 
 
@@ -27,6 +28,7 @@ def printer(search: Search, out: Path, file: TextIO) -> Callable[[Results], None
     def finished(results: Results) -> None:
         print_front(results, file)
         if as_trial(search.finish or search.trial).keeps_weights:
-            say(f"To get the best as a file: raynas export {shlex.quote(str(out))} -o best.onnx")
+            name = RunDirectory(out).name
+            say(f"To get the best as a file: raynas export {shlex.quote(name)} -o best.onnx")
 
     return finished

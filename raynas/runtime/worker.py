@@ -30,9 +30,9 @@ class _Unpacking(tune.Trainable):
         self._resources: Resources = given["resources"]
         self._team: int = given.get("team", 1)
         self._storage_given: Storage | None = given.get("storage")
-        self._label = f"{self._parcel.folder.name} {self._name(config)}" if self._parcel else ""
+        self._label = f"{self._parcel.folder.name} {self._role(config)}" if self._parcel else ""
 
-    def _name(self, config: dict[str, Any]) -> str:
+    def _role(self, config: dict[str, Any]) -> str:
         return "trials"
 
     def _unpack(self, parcel: Parcel) -> str | None:
@@ -62,7 +62,7 @@ class _Unpacking(tune.Trainable):
 class Worker(_Unpacking):
     """Lives as long as the search."""
 
-    def _name(self, config: dict[str, Any]) -> str:
+    def _role(self, config: dict[str, Any]) -> str:
         return f"worker {config['worker']}"
 
     def step(self) -> dict[str, Any]:
