@@ -137,12 +137,16 @@ def row_of(result: Event, goal: Goal) -> Row:
     return row
 
 
-def read(path: Path) -> tuple[History, int]:
-    """The history, and the bytes that hold it. Only a torn last line is passed over."""
-    history, size, decode = History(), 0, json.JSONDecoder().decode
+def read(path: Path, history: History | None = None, size: int = 0) -> tuple[History, int]:
+    """The history, and the bytes that hold it. Only a torn last line is passed over.
+
+    Given what an earlier call returned, it goes on from there.
+    """
+    history, decode = history or History(), json.JSONDecoder().decode
     if not path.exists():
         return history, size
     with path.open("rb") as file:
+        file.seek(size)
         for number, line in enumerate(file, 1):
             try:
                 if line.strip():

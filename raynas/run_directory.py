@@ -26,6 +26,9 @@ class RunDirectory:
         self.path = Path(path).expanduser().absolute()
         self.journal = self.path / "journal.jsonl"
         self.config = self.path / "config.py"
+        self.activity = self.path / "activity.json"
+        self.facts = self.path / "page.json"
+        self.report = self.path / "report.html"
         self._about = self.path / "run.json"
 
     def about(self) -> dict[str, Any]:
@@ -70,7 +73,8 @@ class RunDirectory:
             lock.release()
 
     def _spare_strangers(self, config: Config | None) -> None:
-        for name in ("config.py", "results.csv", "front.csv", "final.csv"):
+        tables = "results.csv", "front.csv", "final.csv"
+        for name in ("config.py", *tables, self.report.name, self.facts.name):
             file = self.path / name
             if file.exists() and not (config and config.path == file.resolve()):
                 raise InputError(

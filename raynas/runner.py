@@ -14,6 +14,8 @@ from raynas.ledger import Ledger
 from raynas.own.trial import OwnTrial
 from raynas.plan import Plan
 from raynas.progress import duration, say
+from raynas.report import facts
+from raynas.report.page import write_report
 from raynas.results import Results
 from raynas.run_directory import RunDirectory
 from raynas.search import Search
@@ -40,6 +42,8 @@ def run(
             folder.verify(fingerprint)
         ledger = evaluation.ledger(plan, journal, reusable=keep or folder.matches(fingerprint))
         folder.begin(fingerprint, plan.job.seed, config, keep)
+        with _optional(folder.facts):
+            facts.record(folder, plan, judge)
         try:
             with evaluation:
                 _search(ledger, evaluation, folder)
@@ -103,7 +107,18 @@ def _conclude(plan: Plan, folder: RunDirectory, history: History, inline: bool) 
     if inline and isinstance(plan.trial, OwnTrial):
         # A function that counts its calls or fills a cache is still the same function.
         folder.amend("fingerprint_at_stop", {"trial": plan.fingerprint()["trial"]})
+    with _optional(folder.report):
+        write_report(folder)
     return results
+
+
+@contextlib.contextmanager
+def _optional(path: Path) -> Iterator[None]:
+    """No fault of the page is worth a search."""
+    try:
+        yield
+    except Exception as error:
+        say(f"warning: {path.name} was not written: {error}")
 
 
 def train(search: Search, out: Path | str, config: Config | None = None) -> Path:

@@ -37,6 +37,12 @@ def parser() -> argparse.ArgumentParser:
     show = command("show", "print a run's front and finalists")
     show.add_argument("run", metavar="RUN", help="a run directory")
     show.add_argument("--json", action="store_true", help="print the front as a list of rows")
+    show.add_argument("--plot", metavar="FILE", help="also save its plot, as .png, .pdf or .svg")
+
+    watch = command("watch", "serve a live page of a run")
+    watch.add_argument("run", metavar="RUN", help="a run directory; none of its code is run")
+    watch.add_argument("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")
+    watch.add_argument("--port", type=int, help="the port (8377, or a free one if that is taken)")
 
     export = command("export", "write one network of a run to a file, and verify it")
     export.add_argument("run", metavar="RUN", help="a run directory; its config is run")
@@ -70,6 +76,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         importlib.import_module(f"raynas.cli.{arguments.command}").main(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
+        if arguments.command == "watch":
+            return _fail("stopped watching", 130)
         return _fail("interrupted. The same command goes on from what is recorded", 130)
     except InputError as error:
         return _fail(f"error: {error}", 2)

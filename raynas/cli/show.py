@@ -4,23 +4,48 @@ import argparse
 import json
 import sys
 from collections import Counter
+from pathlib import Path
 from typing import Any, TextIO
 
-from raynas.errors import figure
+from raynas.errors import InputError, figure, listing
 from raynas.goal import Row
 from raynas.plain import to_text
+from raynas.progress import say
 from raynas.results import Results
+from raynas.run_directory import RunDirectory
 
 MOST_TIES = 20
+PLOT_SUFFIXES = (".png", ".pdf", ".svg")
 
 
 def main(arguments: argparse.Namespace) -> None:
+    plot = None if arguments.plot is None else _plot_path(arguments.plot)
     results = Results.load(arguments.run)
     if arguments.json:
         print(json.dumps(results.front, indent=2))
         results.pick()  # An empty front is explained.
     else:
         print_front(results, sys.stdout)
+    if plot:
+        _save_plot(results._run, plot)
+
+
+def _plot_path(text: str) -> Path:
+    path = Path(text).expanduser()
+    if path.suffix.lower() not in PLOT_SUFFIXES:
+        raise InputError(f"--plot: {text!r} does not end in one of {listing(PLOT_SUFFIXES)}")
+    if path.is_dir():
+        raise InputError(f"--plot: {text} is a folder")
+    if not path.parent.is_dir():
+        raise InputError(f"--plot: there is no folder {path.parent}")
+    return path
+
+
+def _save_plot(folder: RunDirectory, path: Path) -> None:
+    from raynas.report import follower, picture, view
+
+    picture.save(view.view(folder, follower.Follower(folder.journal).read()), path)
+    say(f"Wrote {path}")
 
 
 def print_front(results: Results, file: TextIO) -> None:

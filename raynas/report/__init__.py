@@ -1,0 +1,1 @@
+"""A run as a page: served live by `raynas watch`, and written to `report.html`."""

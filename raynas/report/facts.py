@@ -1,0 +1,54 @@
+"""`page.json`: what the page needs from a search's code, recorded so that it need not run any."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from typing import TYPE_CHECKING
+
+from raynas.files import replacing
+from raynas.goal import Goal, Row
+from raynas.run_directory import RunDirectory
+
+if TYPE_CHECKING:
+    from raynas.plan import Plan
+
+
+@dataclasses.dataclass(frozen=True)
+class Facts:
+    rows_have_weights: bool = False
+    finalists_have_weights: bool = False
+    true_front: list[Row] = dataclasses.field(default_factory=list)  # `choices`, `arch`, `metrics`.
+
+
+def record(folder: RunDirectory, plan: Plan, finish: Plan) -> None:
+    facts = Facts(plan.trial.keeps_weights, finish.trial.keeps_weights, _true_front(plan))
+    with replacing(folder.facts) as draft:
+        draft.write_text(json.dumps({"goal": dataclasses.asdict(plan.goal), **vars(facts)}))
+
+
+def recorded(folder: RunDirectory, goal: Goal) -> Facts:
+    """The page does without a file that is missing, damaged or of another goal."""
+    try:
+        fields = json.loads(folder.facts.read_bytes())
+        return Facts(**fields) if Goal(**fields.pop("goal")) == goal else Facts()
+    except (OSError, ValueError, TypeError, LookupError, AttributeError):
+        return Facts()
+
+
+def _true_front(plan: Plan) -> list[Row]:
+    """The front of a whole table, within the limits."""
+    table, goal, space = plan.catalogue, plan.goal, plan.space
+    if table is None:
+        return []
+    rows = table.metrics
+    computed = {*plan.known} - {*table.known} | {*(plan.search.costs or ())}
+    if computed & {*goal.metrics}:
+        costs = map(plan.problem().costs, map(space.from_genes, table.genes))
+        rows = [row | more for row, more in zip(rows, costs, strict=True)]
+    genes = {id(row): entry for row, entry in zip(rows, table.genes, strict=True)}
+    front = []
+    for row in {goal.losses(r): r for r in goal.front([*filter(goal.met_by, rows)])}.values():
+        candidate = space.from_genes(genes[id(row)])
+        front.append({"choices": candidate.values, "arch": candidate.arch, "metrics": row})
+    return front

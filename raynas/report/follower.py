@@ -1,0 +1,106 @@
+"""Following a journal as it grows, at a cost that depends only on what is new."""
+
+import math
+from array import array
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from raynas import journal
+from raynas.errors import InputError
+from raynas.goal import Goal
+from raynas.journal import Event, History, row_of
+
+STATUSES = ("ok", "infeasible", "pruned", "failed")
+MARK_BYTES = 200
+
+
+def is_finite(value: Any) -> bool:
+    """Whether an axis can show it. The bound leaves room to subtract any two."""
+    return isinstance(value, int | float) and abs(value) < 1e300
+
+
+class Tally(History):
+    """A history, with its results as columns and its steps by trial."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.copies: list[Event] = []  # Under PBT: at which step which member copied which.
+        self.curves: dict[int, dict[int, Event]] = {}
+        self._clear_columns()
+
+    def _clear_columns(self) -> None:
+        self.statuses = bytearray()  # Places in STATUSES.
+        self.losses = array("d")  # Row by row, NaN where a result has no score.
+        self.failures: dict[str, list[int]] = {}  # Rows, by their error.
+        self.by_trial: dict[int, int] = {}
+        self.by_worker: Counter[int] = Counter()
+
+    def apply(self, event: Event) -> None:
+        super().apply(event)
+        if "finish" in event:
+            return
+        match event["event"]:
+            case "start" | "costs":  # Either may change any status.
+                self._clear_columns()
+                if event.get("afresh"):
+                    self.copies, self.curves = [], {}
+            case "step":  # A step that is taken again after a kill replaces the first.
+                self.curves.setdefault(event["trial"], {})[event["step"]] = event["metrics"]
+            case "exploit":
+                for copy in event["copies"]:
+                    parent = copy["schedule"][-2]["trial"]
+                    self.copies.append({"step": copy["step"], "from": parent, "to": copy["trial"]})
+
+    def count_up(self) -> None:
+        """Add the new results to the columns."""
+        goal = self.goal or Goal()
+        objectives = goal.objectives
+        for index in range(len(self.statuses), len(self.results)):
+            result = self.results[index]
+            row = row_of(result, goal)
+            status = row["status"]
+            scored = status != "failed" and all(is_finite(row.get(key)) for key in objectives)
+            self.statuses.append(STATUSES.index(status))
+            self.losses.extend(goal.losses(row) if scored else [math.nan] * len(objectives))
+            if status == "failed":
+                self.failures.setdefault(str(row["error"]), []).append(index)
+            if "trial" in result:
+                self.by_trial[result["trial"]] = index
+            if "worker" in result:
+                self.by_worker[result["worker"]] += 1
+
+
+class Follower:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._forget()
+
+    def _forget(self) -> None:
+        self._tally, self._size, self._mark = Tally(), 0, b""
+
+    def read(self) -> Tally:
+        if self._ends() != self._mark:  # The run was deleted and begun again, or a line mended.
+            self._forget()
+        try:
+            self._size = journal.read(self._path, self._tally, self._size)[1]
+        except InputError:
+            from_start = not self._size
+            self._forget()
+            if from_start:
+                raise
+            return self.read()  # Only then does the error have the right line number.
+        self._mark = self._ends()
+        self._tally.count_up()
+        return self._tally
+
+    def _ends(self) -> bytes:
+        """The first and last bytes of what has been read, as the file has them now."""
+        count = min(self._size, MARK_BYTES)
+        try:
+            with self._path.open("rb") as file:
+                head = file.read(count)
+                file.seek(self._size - count)
+                return head + file.read(count)
+        except FileNotFoundError:
+            return b""

@@ -1,0 +1,72 @@
+"""Fronts and their progress, from losses: a row for each result, and lower is better."""
+
+import moocore
+import numpy as np
+
+REFERENCE = 1.1  # In objectives scaled to 0..1, so that the ends of a front count too.
+MOST_EXACT = 3  # Objectives. With more, an exact hypervolume of a large front takes minutes.
+
+
+def nondominated(losses: np.ndarray, ties: bool = True) -> np.ndarray:
+    if len(losses) == 0:
+        return np.zeros(0, dtype=bool)
+    if losses.shape[1] == 1:
+        return losses[:, 0] == losses.min()
+    return moocore.is_nondominated(losses, keep_weakly=ties)
+
+
+def best_so_far(losses: np.ndarray) -> tuple[list[int], list[float]]:
+    """With one objective: the rows that improved on it, and the last row."""
+    best = np.minimum.accumulate(losses[:, 0])
+    gains = np.flatnonzero(np.diff(best, prepend=np.inf) < 0)
+    rows = np.unique([*gains[:: len(gains) // 1000 + 1], gains[-1], len(best) - 1])
+    return rows.tolist(), best[rows].tolist()
+
+
+def hypervolumes(
+    losses: np.ndarray, front: np.ndarray, true_front: np.ndarray
+) -> tuple[list[int], list[float]]:
+    """Some rows, and the hypervolume up to each: a share of the true front's, or of the box."""
+    count, objectives = losses.shape
+    if len(true_front):
+        low, high = true_front.min(0), true_front.max(0)
+    else:  # The worst of all rows may be a diverged loss, beside which no gain would show.
+        low, high = front.min(0), np.maximum(front.max(0), np.median(losses, axis=0))
+    span = np.where(high > low, high - low, np.where(low == 0, 1, abs(low)))
+    whole = _volume((true_front - low) / span) if len(true_front) else REFERENCE**objectives
+    marks = 100 if objectives <= MOST_EXACT else 12
+    ends = np.unique(np.round([np.linspace(1, count, marks), np.geomspace(1, count, marks)]))
+    rows, volumes, kept, start = [], [], np.empty((0, objectives)), 0
+    for end in map(int, ends):
+        kept = np.concatenate([kept, losses[start:end]])
+        kept, start = kept[nondominated(kept, ties=False)], end
+        rows.append(end - 1)
+        volumes.append(_volume((kept - low) / span) / whole)
+    return rows, volumes
+
+
+def _volume(points: np.ndarray) -> float:
+    points = points[(points < REFERENCE).all(1)]
+    if len(points) == 0:
+        return 0.0
+    if points.shape[1] <= MOST_EXACT:
+        return float(moocore.hypervolume(points, ref=REFERENCE))
+    return float(moocore.hv_approx(points, ref=REFERENCE, nsamples=1024))
+
+
+def thinned(points: np.ndarray, most: int) -> np.ndarray:
+    """The places of at most so many points, one in each cell of a grid, so that outliers stay."""
+    if len(points) <= most:
+        return np.arange(len(points))
+    points = points[:, :3]
+    # Half by value and half by rank, which suits a linear axis and a logarithmic one.
+    ranks = np.stack([np.unique(column, return_inverse=True)[1] for column in points.T], axis=1)
+    units = sum((x - x.min(0)) / np.maximum(np.ptp(x, axis=0), 1e-300) for x in (points, ranks)) / 2
+    side = min(most, int(4e6 ** (1 / points.shape[1])))
+    places = np.arange(len(points))
+    while len(places) > most:
+        cells = np.asarray(units)[places] * (side - 1)
+        keys = cells.astype(int) @ side ** np.arange(points.shape[1])
+        places = places[np.sort(np.unique(keys, return_index=True)[1])]
+        side = int(side * min(0.9, max(0.5, (most / len(places)) ** 0.5)))
+    return places

@@ -1,0 +1,30 @@
+"""A candidate as people read it, and the command that exports it."""
+
+import shlex
+from collections.abc import Callable, Collection
+from typing import Any
+
+from raynas.journal import Event
+from raynas.plain import to_text
+
+
+def label(result: Event, in_arch: Collection[str]) -> str:
+    return ", ".join(_parts(result, in_arch, short))
+
+
+def export_command(result: Event, in_arch: Collection[str], run: str, has_config: bool) -> str:
+    text = ",".join(_parts(result, in_arch, to_text))
+    # Text that starts with a dash would pass for an option.
+    words = ["raynas", "export", f"./{run}" if run.startswith("-") else run]
+    words += [f"--arch={text}"] if text.startswith("-") else ["--arch", text] if text else []
+    return shlex.join([*words, *([] if has_config else ["--config", "CONFIG"]), "-o", "model.onnx"])
+
+
+def short(value: Any) -> str:
+    return f"{value:.4g}" if isinstance(value, float) else to_text(value)
+
+
+def _parts(result: Event, in_arch: Collection[str], spell: Callable[[Any], str]) -> list[str]:
+    arch, choices = result.get("arch"), result["choices"].items()
+    others = [f"{key}={spell(x)}" for key, x in choices if not (arch and key in in_arch)]
+    return [arch, *others] if arch else others

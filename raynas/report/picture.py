@@ -1,0 +1,81 @@
+"""The front's plot as a file, for a paper or a slide."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from raynas.files import replacing
+from raynas.goal import Goal
+from raynas.journal import Event
+from raynas.report.view import View
+
+STYLES: dict[str, dict[str, Any]] = {
+    "ok": {"label": "dominated", "color": "#9aa5b4", "s": 12, "alpha": 0.6, "linewidths": 0},
+    "pruned": {"label": "pruned", "color": "#c2a05a", "s": 12, "marker": "v", "linewidths": 0},
+    "infeasible": {"label": "infeasible", "color": "#d98880", "s": 14, "marker": "x"},
+    "true": {"label": "true front", "edgecolors": "#0f9d76", "facecolors": "none", "s": 60},
+    "front": {"label": "front", "color": "#2563eb", "s": 24},
+    "finalist": {"label": "finalists", "color": "#ea7a17", "s": 90, "marker": "*"},
+}
+LOG_RATIO = 30  # An axis is logarithmic if its values span more.
+
+
+def save(shown: View, path: Path) -> None:
+    # A metric's name is text, even between dollar signs.
+    with rc_context({"text.parse_math": False}):
+        figure = draw(shown)
+    with replacing(path) as draft, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")
+        figure.savefig(draft, dpi=200)
+
+
+def draw(shown: View) -> Figure:
+    """The first objective against the second or, if it is alone, against the evaluation."""
+    goal = Goal(**shown["goal"])
+    y, x, third, *_ = [*goal.objectives, None, None]
+    figure = Figure(figsize=(6.4, 4.2), layout="constrained")
+    axes = figure.subplots()
+    points = [*shown["points"], *shown["true_front"], *shown["finalists"]]
+    points = [p for p in points if _value(p, x) is not None and _value(p, y) is not None]
+    for kind, style in STYLES.items():
+        if not (own := [point for point in points if point["kind"] == kind]):
+            continue
+        xs, ys = [_value(p, x) for p in own], [_value(p, y) for p in own]
+        if kind == "front" and third:
+            colours = [_value(point, third) for point in own]
+            dots = axes.scatter(xs, ys, c=colours, s=28, label="front")
+            figure.colorbar(dots, label=third)
+            continue
+        dots = axes.scatter(xs, ys, **style)
+        if not x:
+            dots.set_label({"ok": "others", "front": "best"}.get(kind, kind))
+        if kind == "front" and x:
+            axes.step(xs, ys, where="pre", color=style["color"], linewidth=1)
+    if not x and shown["true_front"]:
+        best = _value(shown["true_front"][0], y)
+        axes.axhline(best, color=STYLES["true"]["edgecolors"], linewidth=1, label="true best")
+    _frame(axes, goal, x, y, points)
+    return figure
+
+
+def _frame(axes: Axes, goal: Goal, x: str | None, y: str | None, points: list[Event]) -> None:
+    for side, name, line in (("x", x, axes.axvline), ("y", y, axes.axhline)):
+        values = [_value(point, name) for point in points]
+        is_wide = name and values and 0 < LOG_RATIO * min(values) < max(values)
+        axes.set(**{f"{side}scale": "log" if is_wide else "linear"})
+        axes.set(**{f"{side}label": name or "evaluation"})
+        for limits in (goal.at_most, goal.at_least):
+            if name and name in limits:
+                line(limits[name], color="#c0392b", linestyle="--", linewidth=1, label="limit")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    axes.set_axisbelow(True)
+    axes.legend(frameon=False)
+
+
+def _value(point: Event, name: str | None) -> Any:
+    return point["metrics"].get(name) if name else point.get("number")

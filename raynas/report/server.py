@@ -1,0 +1,118 @@
+"""The live page's server. It has two addresses, and neither names a file."""
+
+import contextlib
+import ipaddress
+import json
+import socket
+import socketserver
+import threading
+import zlib
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler
+from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
+
+from raynas.errors import InputError
+from raynas.report.activity import activity
+from raynas.report.follower import Follower
+from raynas.report.page import page
+from raynas.report.view import view
+from raynas.run_directory import RunDirectory
+
+
+class Watched:
+    """A run's latest view. It is made only when asked for, and once for all browsers."""
+
+    def __init__(self, folder: RunDirectory) -> None:
+        self._folder, self._follower = folder, Follower(folder.journal)
+        self._lock = threading.Lock()
+        self._version, self._view = "", "null"
+        self._error: str | None = None
+
+    def data(self, known: str = "") -> bytes:
+        """The view is left out if the browser has that version."""
+        with self._lock:
+            stamps = [_stamp(path) for path in (self._folder.journal, self._folder.facts)]
+            version = f"{zlib.crc32(repr(stamps).encode()):x}"
+            if version != self._version:
+                self._version = version
+                self._update()
+            shown, error = "null" if known == version else self._view, self._error
+        head = {"version": version, "error": error, "activity": activity(self._folder.activity)}
+        return f'{json.dumps(head)[:-1]},"view":{shown}}}'.encode()
+
+    def _update(self) -> None:
+        try:
+            shown = view(self._folder, self._follower.read())
+            self._view = json.dumps(shown, separators=(",", ":"), allow_nan=False)
+            self._error = None
+        except (InputError, OSError) as error:
+            self._error = str(error)
+        except (ValueError, TypeError, LookupError, AttributeError) as error:
+            self._error = f"{self._folder.name} holds data that cannot be drawn: {error!r}"
+            self._follower = Follower(self._folder.journal)
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class Server(socketserver.ThreadingTCPServer):
+    allow_reuse_address = daemon_threads = True
+
+    def __init__(self, folder: RunDirectory, host: str, port: int) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        super().__init__((host, port), _Handler)
+        self.watched, self._host = Watched(folder), host
+        bound = ipaddress.ip_address(self.socket.getsockname()[0])
+        self.is_private = bound.is_loopback
+        name = socket.gethostname() if bound.is_unspecified else host
+        self.url = f"http://{f'[{name}]' if ':' in name else name}:{self.server_address[1]}/"
+
+    def answers_to(self, host: str) -> bool:
+        """Another site can point its own name at loopback, and then read what is served there."""
+        if not self.is_private:
+            return True
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+            own = name in ("localhost", self._host.lower())
+            return own or ipaddress.ip_address(name).is_loopback
+        except ValueError:
+            return False
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: Server
+    timeout = 30
+
+    def handle(self) -> None:
+        with contextlib.suppress(ConnectionError):  # A tab was closed.
+            super().handle()
+
+    def do_GET(self) -> None:
+        path, _, query = self.path.partition("?")
+        if not self.server.answers_to(self.headers.get("Host", "")):
+            self.send_error(HTTPStatus.FORBIDDEN, explain="Open the page as localhost")
+        elif path == "/":
+            self._send("text/html; charset=utf-8", page(None))
+        elif path == "/data":
+            known = parse_qs(query).get("known", [""])[0]
+            self._send("application/json", self.server.watched.data(known))
+        else:
+            self.send_error(HTTPStatus.NOT_FOUND)
+
+    def _send(self, kind: str, content: bytes) -> None:
+        self.send_response(HTTPStatus.OK)
+        self.send_header("Content-Type", kind)
+        self.send_header("Content-Length", str(len(content)))
+        self.send_header("Cache-Control", "no-store")
+        self.send_header("X-Content-Type-Options", "nosniff")
+        self.end_headers()
+        self.wfile.write(content)
+
+    def log_message(self, *_: object, **__: object) -> None:
+        """Two requests a second would bury the address."""

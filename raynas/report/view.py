@@ -1,0 +1,141 @@
+"""All that the page draws, as JSON data whose size is bounded however long the run."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+
+from raynas.goal import Goal
+from raynas.journal import Event
+from raynas.report import facts, fronts, stepwise
+from raynas.report.follower import STATUSES, Tally, is_finite
+from raynas.report.importance import importance
+from raynas.report.naming import export_command, label
+from raynas.run_directory import RunDirectory
+
+View = dict[str, Any]
+
+MOST_POINTS = 4000  # A browser draws so many in a fraction of a second, without WebGL.
+MOST_ON_FRONT = 1000
+NEWEST = 50  # These are drawn even where others hide them.
+MOST_FITTED = 2000
+MOST_ERRORS = 50
+MOST_ERROR_CHARACTERS = 5000
+
+
+def view(folder: RunDirectory, tally: Tally) -> View:
+    goal = tally.goal or Goal()
+    known = facts.recorded(folder, goal)
+    has_config = folder.config.exists()
+    in_arch = {name for part in (tally, *tally.finishes.values()) for name in part.in_arch}
+
+    def point(result: Event, kind: str, has_weights: bool = False, **more: Any) -> Event:
+        metrics = {key: x for key, x in result["metrics"].items() if is_finite(x)}
+        entry = {"kind": kind, "label": label(result, in_arch), "metrics": metrics, **more}
+        if "step" in result:
+            entry["step"] = result["step"]
+        if has_weights:
+            entry["command"] = export_command(result, in_arch, folder.name, has_config)
+        return entry
+
+    statuses = np.array(tally.statuses)
+    losses = np.array(tally.losses).reshape(len(statuses), len(goal.objectives))
+    scored = np.flatnonzero(~np.isnan(losses).any(1))
+    ok = scored[statuses[scored] == STATUSES.index("ok")]
+    front = ok[fronts.nondominated(losses[ok])]
+    front = front[np.lexsort(losses[front].T[::-1])] if len(front) else front
+    drawn_front = _drawn(front, losses, MOST_ON_FRONT)
+    rest = np.setdiff1d(scored, front, assume_unique=True)
+    others = sorted({*_drawn(rest, losses, MOST_POINTS), *rest[-NEWEST:].tolist()})
+    kinds = dict.fromkeys(drawn_front, "front") | {row: STATUSES[statuses[row]] for row in others}
+    fitted = scored[:: len(scored) // MOST_FITTED + 1]
+    population = stepwise.population(tally, drawn_front)
+    true_losses = np.array([goal.losses(entry["metrics"]) for entry in known.true_front], float)
+    return {
+        "name": folder.name,
+        "has_config": has_config,
+        "has_network": bool(in_arch),
+        "goal": tally.goal and dataclasses.asdict(goal),
+        "reason": tally.reason,
+        "elapsed": tally.elapsed,
+        "counts": {name: int((statuses == place).sum()) for place, name in enumerate(STATUSES)},
+        "on_front": len(front),
+        "scored": len(scored),
+        "points": [
+            point(tally.results[row], kind, known.rows_have_weights, number=row + 1)
+            for row, kind in kinds.items()
+        ],
+        "true_front": [
+            point(known.true_front[place], "true")
+            for place in _drawn(np.arange(len(true_losses)), true_losses, MOST_ON_FRONT)
+        ],
+        "finalists": [
+            point(
+                result,
+                "finalist",
+                known.finalists_have_weights and row["status"] != "failed",
+                status=row["status"],
+                place=place,
+            )
+            for place, (result, row) in enumerate(tally.final(), 1)
+        ],
+        # PBT's results all come at its end, and a member's last choices did not earn its score.
+        "progress": None
+        if population
+        else _progress(tally, ok, losses[ok], losses[front], true_losses),
+        "importance": []
+        if population
+        else importance([tally.results[row]["choices"] for row in fitted], losses[fitted]),
+        "curves": stepwise.curves(tally, drawn_front),
+        "population": population,
+        "by_worker": sorted(tally.by_worker.items()),
+        **_failures(tally, in_arch),
+    }
+
+
+def _drawn(rows: np.ndarray, losses: np.ndarray, most: int) -> list[int]:
+    if len(rows) <= most:
+        return rows.tolist()
+    axes = losses[rows] if losses.shape[1] > 1 else np.column_stack([rows, losses[rows]])
+    return rows[fronts.thinned(axes, most)].tolist()
+
+
+def _progress(
+    tally: Tally, ok: np.ndarray, losses: np.ndarray, front: np.ndarray, true_front: np.ndarray
+) -> Event | None:
+    if not (tally.goal and len(ok)):
+        return None
+    if losses.shape[1] == 1:
+        places, values = fronts.best_so_far(losses)
+        values = [-value if tally.goal.maximize else value for value in values]
+    else:
+        places, values = fronts.hypervolumes(losses, front, true_front)
+    rows = [*ok[places].tolist(), len(tally.results) - 1]
+    return {
+        "evaluations": [row + 1 for row in rows],
+        "seconds": [tally.results[row].get("elapsed", 0) for row in rows],
+        "values": [*values, values[-1]],
+    }
+
+
+def _failures(tally: Tally, in_arch: set[str]) -> View:
+    """Equal errors are one entry. The finalists' come first, then the most frequent."""
+    groups = [
+        (row["error"], 1, [f"finalist {label(result, in_arch)}"])
+        for result, row in tally.final()
+        if row["status"] == "failed"
+    ]
+    for error, rows in sorted(tally.failures.items(), key=lambda e: -len(e[1]))[:MOST_ERRORS]:
+        groups.append((error, len(rows), [label(tally.results[r], in_arch) for r in rows[:5]]))
+    return {
+        "failures": [
+            {"error": _shortened(error), "count": count, "labels": labels}
+            for error, count, labels in groups
+        ],
+        "more_errors": max(len(tally.failures) - MOST_ERRORS, 0),
+    }
+
+
+def _shortened(error: str) -> str:
+    half = MOST_ERROR_CHARACTERS // 2
+    return error if len(error) <= 2 * half else f"{error[:half]}\n...\n{error[-half:]}"
