@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 import textwrap
 import zipfile
@@ -79,6 +80,15 @@ def fashion_folder():
     from trials.datasets import DEBIAN_FASHION_MNIST
 
     return _needed(DEBIAN_FASHION_MNIST, "install Debian's dataset-fashion-mnist")
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    """The paths of the browser and of its driver."""
+    paths = shutil.which("chromium"), shutil.which("chromedriver")
+    if not all(paths):
+        _missing("Chromium is missing: install Debian's chromium and chromium-driver")
+    return paths
 
 
 @pytest.fixture(autouse=True)

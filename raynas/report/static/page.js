@@ -165,7 +165,8 @@ function draw() {
 async function follow(known) {
   const started = performance.now();
   let data = null;
-  if (!document.hidden || !view) {
+  // Plotly covers the page during a drag, which a redraw would cut short.
+  if (!view || !(document.hidden || find(".dragcover"))) {
     try {
       data = await (await fetch(`data?known=${known}`)).json();
     } catch {
