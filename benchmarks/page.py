@@ -57,8 +57,9 @@ def chromium():
     os.environ.update(SE_OFFLINE="true", SE_AVOID_STATS="true")
     options = webdriver.ChromeOptions()
     options.binary_location, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    for flag in ("headless", "no-sandbox", "disable-dev-shm-usage", "window-size=1400,1000"):
+    for flag in ("headless", "no-sandbox", "disable-gpu", "disable-dev-shm-usage"):
         options.add_argument(f"--{flag}")
+    options.add_argument("--window-size=1400,1000")
     return webdriver.Chrome(options, webdriver.ChromeService(driver))
 
 

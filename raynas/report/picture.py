@@ -47,7 +47,7 @@ def draw(shown: View) -> Figure:
         xs, ys = [_value(p, x) for p in own], [_value(p, y) for p in own]
         if kind == "front" and third:
             colours = [_value(point, third) for point in own]
-            dots = axes.scatter(xs, ys, c=colours, s=28, label="front")
+            dots = axes.scatter(xs, ys, c=colours, s=28, cmap="plasma", label="front")
             figure.colorbar(dots, label=third)
             continue
         dots = axes.scatter(xs, ys, **style)
@@ -74,7 +74,7 @@ def _frame(axes: Axes, goal: Goal, x: str | None, y: str | None, points: list[Ev
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.set_axisbelow(True)
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, fontsize="small")
 
 
 def _value(point: Event, name: str | None) -> Any:

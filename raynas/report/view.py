@@ -26,11 +26,11 @@ MOST_ERROR_CHARACTERS = 5000
 def view(folder: RunDirectory, tally: Tally) -> View:
     goal = tally.goal or Goal()
     known = facts.recorded(folder, goal)
-    has_config = folder.config.exists()
+    has_config = bool(tally.goal and folder.about().get("config"))
     in_arch = {name for part in (tally, *tally.finishes.values()) for name in part.in_arch}
 
     def point(result: Event, kind: str, has_weights: bool = False, **more: Any) -> Event:
-        metrics = {key: x for key, x in result["metrics"].items() if is_finite(x)}
+        metrics = {key: float(x) for key, x in result["metrics"].items() if is_finite(x)}
         entry = {"kind": kind, "label": label(result, in_arch), "metrics": metrics, **more}
         if "step" in result:
             entry["step"] = result["step"]

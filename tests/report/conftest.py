@@ -69,8 +69,9 @@ def browser(chromium):
 
     options = webdriver.ChromeOptions()
     options.binary_location, driver = chromium
-    for flag in ("headless", "no-sandbox", "disable-dev-shm-usage", "window-size=1300,1500"):
+    for flag in ("headless", "no-sandbox", "disable-gpu", "disable-dev-shm-usage"):
         options.add_argument(f"--{flag}")
+    options.add_argument("--window-size=1300,1500")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("SE_OFFLINE", "true")
         patch.setenv("SE_AVOID_STATS", "true")

@@ -71,6 +71,11 @@ def test_the_server_gives_out_nothing_else_and_only_under_its_own_name(written, 
         assert get(url, Host=host)[0] == 200
 
 
+def test_a_server_on_every_address_answers_to_any_name(served):
+    port = served(host="0.0.0.0").server_address[1]
+    assert get(f"http://127.0.0.1:{port}", Host="head-node")[0] == 200
+
+
 def test_a_view_is_sent_once_and_a_damaged_journal_is_explained(written, served):
     server = served()
     assert data(server)["view"]["goal"] is None
@@ -115,6 +120,7 @@ def test_a_taken_port_is_an_error_only_if_it_was_asked_for(cli, written, monkeyp
         (["watch", "run/run.json"], "is a file"),
         (["watch", "run", "--port", "70000"], "--port: 70000 is not a whole number from 0"),
         (["watch", "run", "--host", ""], "--host is empty"),
+        (["watch", "run", "--host", "é" * 70], "cannot listen on é"),
         (["show", "run", "--plot", "front.txt"], "does not end in one of .png, .pdf"),
         (["show", "run", "--plot", "absent/front.png"], "there is no folder absent"),
     ],

@@ -2,6 +2,7 @@
 "use strict";
 
 const POLL_MS = 400;
+const REST_MS = 900; // After a drawing, since the search may need this machine.
 const MOST_ROWS = 200;
 
 let view = JSON.parse(find("#view").textContent);
@@ -163,7 +164,6 @@ function draw() {
 }
 
 async function follow(known) {
-  const started = performance.now();
   let data = null;
   // Plotly covers the page during a drag, which a redraw would cut short.
   if (!view || !(document.hidden || find(".dragcover"))) {
@@ -180,9 +180,7 @@ async function follow(known) {
     showActivity(data.error ?? activity?.waiting);
     if (data.view) draw();
   } finally {
-    // The longer an update took, the longer the rest: the search may need this machine.
-    const rest = Math.min(Math.max(POLL_MS, 1.5 * (performance.now() - started)), 2 * POLL_MS);
-    setTimeout(follow, rest, data?.version ?? known);
+    setTimeout(follow, data?.view ? REST_MS : POLL_MS, data?.version ?? known);
   }
 }
 

@@ -31,12 +31,17 @@ function axis(title, more = {}) {
     zeroline: false,
     automargin: true,
     ticklabelstandoff: 4,
-    exponentformat: "SI",
-    minexponent: 4,
-    minorloglabels: "complete",
+    exponentformat: "e",
     uirevision: `${title} ${more.type}`, // A zoom lasts through updates, until the axis changes.
     ...more,
   };
+}
+
+/** Ticks such as 20k suit counts, and 20μ would not suit a learning rate. */
+function scale(isLog, values) {
+  const exponentformat = values.some((value) => Math.abs(value) >= 1e4) ? "SI" : "e";
+  const log = { type: "log", nticks: 5, minorloglabels: "complete" };
+  return { exponentformat, ...(isLog ? log : { type: "linear" }) };
 }
 
 function plot(node, traces, layout) {
@@ -55,7 +60,9 @@ function plot(node, traces, layout) {
     ...layout,
   };
   const modeBarButtons = [["toImage", "zoom2d", "pan2d", "resetScale2d"]];
-  Plotly.react(area, traces, whole, { displaylogo: false, modeBarButtons });
+  const key = JSON.stringify([traces, whole]); // Most updates leave most plots as they are.
+  if (area.key !== key) Plotly.react(area, traces, whole, { displaylogo: false, modeBarButtons });
+  area.key = key;
   return area;
 }
 
@@ -150,8 +157,9 @@ function plotFront(view, picked, pick) {
   const layout = { showlegend: true, shapes: [] };
   for (const [side, name] of Object.entries({ x, y })) {
     const box = find(`#log-${side}`);
-    box.checked = box.chosen ?? (name !== EVALUATION && isWide(points.map((p) => value(p, name))));
-    layout[`${side}axis`] = axis(name, { type: box.checked ? "log" : "linear" });
+    const values = points.map((point) => value(point, name));
+    box.checked = box.chosen ?? (name !== EVALUATION && isWide(values));
+    layout[`${side}axis`] = axis(name, scale(box.checked, values));
     for (const limit of limitsOf(view.goal).filter((limit) => limit.name === name)) {
       layout.shapes.push(rule(side, limit.bound, limit.text, "failed"));
     }
@@ -177,11 +185,11 @@ function plotProgress(view) {
   const { seconds, evaluations, values } = view.progress;
   const isShare = second !== undefined && view.true_front.length > 0;
   const units = [["hours", 3600], ["minutes", 60], ["seconds", 1]];
-  const [unit, scale] = units.find(([, size]) => size === 1 || seconds.at(-1) > 3 * size);
+  const [unit, size] = units.find(([, each]) => each === 1 || seconds.at(-1) > 3 * each);
   const byTime = find("#progress-x").value === "seconds";
   const spell = (value) => (isShare ? `${(100 * value).toFixed(2)}%` : figure(value));
   const trace = {
-    x: byTime ? seconds.map((time) => time / scale) : evaluations,
+    x: byTime ? seconds.map((time) => time / size) : evaluations,
     y: values,
     hovertext: values.map((value, at) =>
       hoverText(spell(value), `after ${figure(evaluations[at])} in ${duration(seconds[at])}`),
@@ -194,8 +202,8 @@ function plotProgress(view) {
   const truth = isShare ? 1 : view.true_front[0]?.metrics[first];
   node.querySelector("h2").textContent = second === undefined ? "Best so far" : "Hypervolume";
   plot(node, [trace], {
-    xaxis: axis(byTime ? unit : "evaluations", { rangemode: "tozero" }),
-    yaxis: axis(title, isShare ? { tickformat: ".0%" } : {}),
+    xaxis: axis(byTime ? unit : "evaluations", { rangemode: "tozero", exponentformat: "SI" }),
+    yaxis: axis(title, isShare ? { tickformat: ".1~%" } : scale(false, values)),
     shapes: truth === undefined ? [] : [rule("y", truth, "", "true")],
   });
 }
@@ -258,8 +266,9 @@ function plotCurves(view) {
     const ends = lines(title, kind, 0, own.map((line) => line.slice(-1)), { ...dots, legendgroup: kind });
     return own.length ? [trace, ends] : [];
   });
-  const type = isWide(traces.flatMap((trace) => trace.y)) ? "log" : "linear";
-  plot(node, traces, { showlegend: true, xaxis: axis("step"), yaxis: axis(y, { type }) });
+  const values = traces.flatMap((trace) => trace.y);
+  const yaxis = axis(y, scale(isWide(values), values));
+  plot(node, traces, { showlegend: true, xaxis: axis("step"), yaxis });
 }
 
 function plotLineage({ population }) {
@@ -300,13 +309,13 @@ function plotSchedule({ population }) {
       const text = hoverText(`${name}: ${figure(value)}`, `member ${change.trial}, step ${change.step}`);
       return [change.step, typeof value === "string" ? literal(value) : value, text];
     });
-  const of = (isBest) => members.filter((m) => (m.trial === best) === isBest).map(course);
+  const of = (isBest) => members.filter((m) => m.step && (m.trial === best) === isBest).map(course);
   const traces = [
     lines("others", "ok", 1, of(false), { shape: "hv" }),
     lines("the best's weights", "front", 3, of(true), { shape: "hv" }),
   ];
   const values = traces.flatMap((trace) => trace.y);
   const isText = values.some((value) => typeof value === "string");
-  const type = isText ? "category" : isWide(values) ? "log" : "linear";
-  plot(node, traces, { xaxis: axis("step"), yaxis: axis(name, { type }) });
+  const yaxis = axis(name, isText ? { type: "category" } : scale(isWide(values), values));
+  plot(node, traces, { xaxis: axis("step"), yaxis });
 }
