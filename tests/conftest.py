@@ -99,6 +99,8 @@ def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
+    for report in list(folder.rglob("report.html")):  # Hundreds of runs leave 5 MB each.
+        report.unlink()
     for name, module in list(sys.modules.items()):
         if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(folder)):
             del sys.modules[name]
