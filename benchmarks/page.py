@@ -16,6 +16,8 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+import psutil
 from ray import tune
 from selenium import webdriver
 
@@ -75,12 +77,21 @@ def watching(browser, run):
             server.terminate()
 
 
+def used():
+    """CPU seconds so far of the server and of the browser, which a busy machine changes little."""
+    seconds = [0.0, 0.0]
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            seconds["watch" not in child.cmdline()] += sum(child.cpu_times()[:4])
+    return np.array(seconds)
+
+
 def delays(browser, run, rows):
     """Seconds from the command to the drawn page, and from each new line to its drawing."""
-    started, waits = time.perf_counter(), []
+    before, started, waits = used(), time.perf_counter(), []
     with watching(browser, run):
         browser.execute_async_script(SHOWN, f"{rows:,}")
-        opened = time.perf_counter() - started
+        opened, work = time.perf_counter() - started, used() - before
         for more in range(1, 11):
             time.sleep(random.random())
             config = {name: random.randrange(10) for name in SPACE}
@@ -90,7 +101,7 @@ def delays(browser, run, rows):
             started = time.perf_counter()
             browser.execute_async_script(SHOWN, f"{rows + more:,}")
             waits.append(time.perf_counter() - started)
-    return opened, waits
+    return opened, work, waits
 
 
 def measure_page(browser, run, rows):
@@ -105,22 +116,28 @@ def measure_page(browser, run, rows):
         f"{written - started:.2f} s and opens in {time.perf_counter() - written:.1f} s"
     )
     browser.get("about:blank")
-    opened, waits = delays(browser, run, rows)
+    opened, work, waits = delays(browser, run, rows)
     print(
         f"{rows:,} rows: the live page is drawn {opened:.1f} s after the command, and a new result "
         f"after {statistics.median(waits):.2f} s (the slowest of {len(waits)}: {max(waits):.2f} s)"
     )
+    print(
+        "  Opening took {:.1f} CPU seconds of the server, and {:.1f} of the browser".format(*work)
+    )
 
 
 def measure_search(browser, folder, function, samples, repeats):
-    alone, watched = [], []
+    alone, watched, cores = [], [], []
     for repeat in range(repeats):
         alone.append(search(folder / f"alone{repeat}", samples, function))
         with watching(browser, folder / f"watched{repeat}"):
+            before, started = used(), time.perf_counter()
             watched.append(search(folder / f"watched{repeat}", samples, function))
+            cores.append((used() - before) / (time.perf_counter() - started))
     rates = [f"{min(rates):,.1f} to {max(rates):,.1f}" for rates in (alone, watched)]
     ratio = statistics.median(watched) / statistics.median(alone)
     print(f"Candidates a second: {rates[0]} alone, {rates[1]} watched; medians' ratio {ratio:.2f}")
+    print("  The server took {:.2f} of a core, and the browser {:.2f}".format(*np.median(cores, 0)))
 
 
 def main():

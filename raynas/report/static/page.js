@@ -159,6 +159,9 @@ function draw() {
   showRows("finalists", view.finalists);
   showMembers();
   showFailures();
+  // These share a row, so each must have its place before any is drawn to its size.
+  section("front", view.points.length);
+  section("importance", view.importance.length);
   for (const each of [plotProgress, plotImportance, plotCurves, plotLineage, plotSchedule]) each(view);
   plotFront(view, point, pick);
 }
