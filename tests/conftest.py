@@ -1,4 +1,5 @@
 import os
+import shutil
 import sys
 import textwrap
 import zipfile
@@ -81,6 +82,15 @@ def fashion_folder():
     return _needed(DEBIAN_FASHION_MNIST, "install Debian's dataset-fashion-mnist")
 
 
+@pytest.fixture(scope="session")
+def chromium():
+    """The paths of the browser and of its driver."""
+    paths = shutil.which("chromium"), shutil.which("chromedriver")
+    if not all(paths):
+        _missing("Chromium is missing: install Debian's chromium and chromium-driver")
+    return paths
+
+
 @pytest.fixture(autouse=True)
 def in_own_folder(tmp_path, monkeypatch):
     """Each test has a project folder, with no other test's runs or modules in sight."""
@@ -89,6 +99,8 @@ def in_own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(folder)
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
+    for report in list(folder.rglob("report.html")):  # Hundreds of runs leave 5 MB each.
+        report.unlink()
     for name, module in list(sys.modules.items()):
         if str(getattr(module, "__dict__", {}).get("__file__")).startswith(str(folder)):
             del sys.modules[name]
