@@ -71,7 +71,7 @@ def _claimed(folder: RunDirectory, config: Config | None) -> Iterator[Journal]:
     with (
         folder.claimed(config),
         contextlib.closing(Journal(folder.journal)) as journal,
-        activity.published(folder.path / "activity.json"),
+        activity.published(folder.activity),
     ):
         yield journal
 

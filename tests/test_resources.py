@@ -2,7 +2,7 @@ import pytest
 from ray import tune
 
 from raynas import InputError, Search
-from raynas.resources import Resources, divide
+from raynas.resources import Node, Resources, divide, on_nodes
 
 
 def divided(machine, **asked):
@@ -39,3 +39,30 @@ def test_defaults_use_the_whole_machine(machine, asked, expected):
 def test_resources_that_do_not_exist_are_refused(machine, asked, message):
     with pytest.raises(InputError, match=message):
         divided(machine, **asked)
+
+
+HEAD, SMALL, LARGE = Node(4, 0), Node(4, 1), Node(48, 4)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "asked", "workers", "expected"),
+    [
+        ([HEAD, SMALL, SMALL], {}, None, (2, 4, 1)),
+        ([HEAD, SMALL, SMALL], {"gpus": 0}, None, (12, 1, 0)),
+        ([Node(0, 0), SMALL, LARGE], {}, None, (5, 4, 1)),
+        ([HEAD, HEAD], {"cpus": 3}, None, (2, 3, 0)),
+        ([HEAD, HEAD, HEAD], {"cpus": 3}, None, (3, 3, 0)),
+        ([HEAD, Node(16, 0)], {}, 1, (1, 16, 0)),
+        ([HEAD, HEAD], {}, 3, (3, 2, 0)),
+        ([Node(1, 0), Node(1, 0)], {}, 3, (3, 0.5, 0)),
+    ],
+)
+def test_a_worker_fits_one_node(nodes, asked, workers, expected):
+    search = Search({"x": tune.choice([1])}, dict.copy, maximize="y", **asked)
+    assert on_nodes(search, workers, nodes) == Resources(*expected)
+
+
+def test_what_only_two_nodes_together_have_is_refused():
+    search = Search({"x": tune.choice([1])}, dict.copy, maximize="y", gpus=2)
+    with pytest.raises(InputError, match="must fit one machine"):
+        on_nodes(search, None, [SMALL, SMALL])

@@ -44,6 +44,7 @@ class Relay(Experiment):
         self.new: deque[int] = deque()  # Waiting for a Tune trial.
         self.due: deque[Trial] = deque()  # Waiting for an actor.
         self.paused: dict[int, Trial] = {}
+        self._known: dict[str, Any] = {}  # The costs of the trial that was judged last.
         self._orders: dict[int, Order] = {}
         self._active: dict[int, tuple[Trial, float]] = {}  # And when it was last heard of.
 
@@ -90,8 +91,7 @@ class Relay(Experiment):
         with self._guarded():
             if problem := result.get("cannot_start"):
                 raise SearchError(f"a worker could not load the trial: {problem}")
-            if number in self.ledger.running:  # For Tune's loggers.
-                result |= self.ledger.known(number) | result
+            self._known = self.ledger.known(number) if number in self.ledger.running else {}
             if not self.closed and self.ledger.report(number, result["report"]):
                 self._go(number, trial)
                 return FIFOScheduler.CONTINUE
@@ -108,7 +108,7 @@ class Relay(Experiment):
             metrics = report.metrics
             if not report.error and report.step == trial.last_result.get("training_iteration"):
                 metrics = trial.last_result  # It has ended without a further step.
-            result |= metrics | result
+            result |= metrics | self._known | result
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         with self._guarded():

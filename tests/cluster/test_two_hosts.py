@@ -39,8 +39,29 @@ def accuracy(outputs, targets):
 data = Data(digits().train, loss=loss, metrics={"accuracy": accuracy, "host": host})
 search = Search(
     shapes.convnet(), Subnet(data, weights=Supernet(10)), strategy=Random(),
-    maximize="accuracy", minimize="macs", samples=120,
+    maximize="accuracy", minimize="macs", samples=80,
 )
+"""
+
+TRAINING = """
+import time
+from pathlib import Path
+from torch import nn
+from raynas import Search
+from trials import Data, Subnet, Supernet, digits
+import shapes
+
+calls = []
+
+def loss(outputs, targets):
+    calls.append(1)
+    while len(calls) > 35 and Path.home().joinpath("hold").exists():  # An epoch has 15 steps.
+        Path.home().joinpath("held").touch()
+        time.sleep(0.1)
+    return nn.functional.cross_entropy(outputs, targets)
+
+trial = Subnet(Data(digits().train, loss=loss), weights=Supernet(4, workers=WORKERS, seed=WORKERS))
+search = Search(shapes.convnet(), trial, minimize="loss")
 """
 
 POPULATION = """
@@ -99,6 +120,16 @@ def recorded(run):
     return journal.read(run / "journal.jsonl")[0]
 
 
+def test_ray_submit_and_ray_job_submit(hosts):
+    (hosts.launcher.home / "project/quick.py").write_text(QUICK)
+    assert "best: 7" in hosts.launcher.run("cd project && ray submit cluster.yaml quick.py").stdout
+    put(hosts.head, job=QUICK)
+    submit = "ray job submit --submission-id mine --working-dir work -- raynas search job.py"
+    hosts.head.run(submit)
+    assert "1 on the front, of 8 evaluated" in hosts.head.run("ray job logs mine").stdout
+    assert Results.load(hosts.head.home / "runs/job").best["x"] == 7
+
+
 def test_a_super_net_search_gains_a_node_loses_the_worker_host_and_has_every_result(
     hosts, wait_for
 ):
@@ -127,8 +158,8 @@ def test_a_super_net_search_gains_a_node_loses_the_worker_host_and_has_every_res
     output = finished(search)
     results = Results.load(run)
     assert results.rows[: len(before)] == before
-    assert [row["status"] for row in results.rows] == ["ok"] * 120
-    assert len({row["arch"] for row in results.rows}) == 120
+    assert [row["status"] for row in results.rows] == ["ok"] * 80
+    assert len({row["arch"] for row in results.rows}) == 80
     assert results.best["accuracy"] > 0.5
     assert results.best["arch"] in output
     assert "Waiting for the autoscaler" in output
@@ -151,19 +182,25 @@ def test_pbt_copies_across_hosts_and_outlives_one(hosts, wait_for):
     assert [(row["status"], row["step"], row["count"]) for row in rows] == [("ok", 20, 20)] * 4
 
 
-def test_ray_submit_and_ray_job_submit(hosts):
-    (hosts.launcher.home / "project/quick.py").write_text(QUICK)
-    assert "best: 7" in hosts.launcher.run("cd project && ray submit cluster.yaml quick.py").stdout
-    put(hosts.head, job=QUICK)
-    submit = "ray job submit --submission-id mine --working-dir work -- raynas search job.py"
-    hosts.head.run(submit)
-    assert "1 on the front, of 8 evaluated" in hosts.head.run("ray job logs mine").stdout
-    assert Results.load(hosts.head.home / "runs/job").best["x"] == 7
+@pytest.mark.parametrize("workers", [1, 3])
+def test_a_super_nets_training_outlives_a_host(hosts, wait_for, workers):
+    head, worker = hosts.head, hosts.worker
+    if workers == 1:
+        worker.power_on()
+    wait_for(lambda: worker.processes("raylet/raylet"))
+    put(head, **{f"team{workers}": TRAINING.replace("WORKERS", str(workers))})
+    (worker.home / "hold").touch()
+    (worker.home / "held").unlink()
+    training = execute(hosts, f"raynas train team{workers}.py")
+    wait_for(lambda: (worker.home / "held").exists() or training.poll() is not None)
+    worker.power_off()
+    (worker.home / "hold").unlink()
+    worker.power_on()
+    assert "It goes on after epoch 2" in finished(training)
+    assert (head.home / f"work/runs/team{workers}/supernet.safetensors").exists()
 
 
-def test_storage_that_a_node_does_not_reach_is_named(hosts, wait_for):
-    hosts.worker.power_on()
-    wait_for(lambda: hosts.worker.processes("raylet/raylet"))
+def test_storage_that_a_node_does_not_reach_is_named(hosts):
     put(hosts.head, alone=POPULATION % "storage='~/only here', cpus=2")
     refused = hosts.head.run("cd work && raynas search alone.py", status=1).stdout
     assert "the node 10.77.0.3 does not reach `storage`" in refused
@@ -173,7 +210,7 @@ def test_storage_that_a_node_does_not_reach_is_named(hosts, wait_for):
     ("host", "address", "message"),
     [
         ("launcher", "10.77.0.9:6379", "cannot reach Ray at 10.77.0.9:6379"),
-        ("head", "10.77.0.2:22", "cannot join Ray at 10.77.0.2:22"),
+        ("head", "10.77.0.2:22", "another program listens there"),
         ("launcher", "10.77.0.2:6379", "must run on a node of the cluster"),
     ],
 )

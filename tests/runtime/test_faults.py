@@ -147,6 +147,7 @@ def test_a_running_search_listens_on_loopback_only_and_keeps_others_out(held):
     assert [
         line.split()[0].rstrip(":") for line in err.splitlines() if "Searching:" not in line
     ] == [
+        "To",
         "Searching",
         "Stopped",
     ]
