@@ -110,7 +110,7 @@ class CourseLedger(Ledger):
     def lose(self, number: int, after_seconds: float | None) -> None:
         """Its worker has died. It goes on elsewhere, unless this step has killed one before.
 
-        `after_seconds` is None where the whole node has gone, which is no fault of the trial.
+        `after_seconds` is None where it is no fault of the trial, as when the node has gone.
         """
         if number not in self.running:
             return

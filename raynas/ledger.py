@@ -115,7 +115,8 @@ class Ledger:
     @property
     def _rule_met(self) -> str | None:
         if self.plan.samples is not None and self.count >= self.plan.samples:
-            return self._cut_short or f"it reached samples={self.plan.samples}"
+            reached = "every member is through" if self.plan.population else None
+            return self._cut_short or reached or f"it reached samples={self.plan.samples}"
         return self._cut_short
 
     @property

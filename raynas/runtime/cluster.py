@@ -1,5 +1,6 @@
 """The nodes of the Ray in use: those that are up, and those that its autoscaler may add."""
 
+import socket
 import time
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ AUTOSCALER = "~/ray_bootstrap_config.yaml"  # `ray up` leaves the cluster's file
 LOOK_SECONDS = 1.0
 FIRST_NODE_SECONDS = 90.0  # `ray up` returns up to 40 s before a worker has joined.
 ANSWER_SECONDS = 45.0
+KNOCK_SECONDS = 2.0
 
 
 def on_node(node: str | None = None) -> dict[str, Any]:
@@ -73,7 +75,15 @@ class Cluster:
         return where.get("NodeID", ""), where.get("IPAddress", "")
 
     def has(self, name: str) -> bool:
-        return any(node["Alive"] for node in ray.nodes() if node["NodeID"] == name)
+        """Whether the node still answers. Its actors fail long before Ray gives it up."""
+        node = self._alive.get(name)
+        try:
+            if node:
+                raylet = node["NodeManagerAddress"], node["NodeManagerPort"]
+                socket.create_connection(raylet, KNOCK_SECONDS).close()
+        except OSError:
+            return False
+        return bool(node)
 
     def _now(self, heads: bool | None = None) -> list[Node]:
         return [

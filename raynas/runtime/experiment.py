@@ -20,8 +20,9 @@ from raynas.runtime import mail
 from raynas.runtime.board import Board
 from raynas.runtime.cluster import Cluster
 from raynas.runtime.session import environment
-from raynas.runtime.shipping import Parcel
+from raynas.runtime.shipping import LOG, Parcel
 
+FALSE_STARTS = 3  # For each worker, in a row.
 _TUNE = {
     "RAY_AIR_NEW_OUTPUT": "0",
     "TUNE_PRINT_ALL_TRIAL_ERRORS": "0",
@@ -49,6 +50,7 @@ class Experiment(tune.Callback):
         self.mail = mail.opened()
         self.fault: BaseException | None = None
         self.closed = self._inside = False
+        self._false_starts = 0
         self._nodes: dict[str, tuple[str, str]] = {}  # The id and address, by Tune's trial.
         self._path = ledger.plan.job.folder / ("tune/finish" if ledger.plan.finish else "tune")
         self._board = Board(ledger, self._path)
@@ -123,6 +125,14 @@ class Experiment(tune.Callback):
         """If so, its candidates are not to blame."""
         node = self._nodes.pop(trial.trial_id, ("", ""))[0]
         return bool(node) and not self.setting.cluster.has(node)
+
+    def _false_start(self) -> None:
+        self._false_starts += 1
+        if self._false_starts >= FALSE_STARTS * self.workers:
+            raise SearchError(
+                "workers keep dying as they start, as when memory runs out. Try fewer `workers`, "
+                f"or --inline to see the fault. They print to {self.ledger.plan.job.folder / LOG}"
+            )
 
     def on_step_end(self, iteration: int, trials: Any, **_: Any) -> None:
         with self._guarded():

@@ -15,13 +15,11 @@ from raynas.errors import SearchError
 from raynas.ledger import Ledger
 from raynas.runtime.callbacks import PerCandidate
 from raynas.runtime.experiment import Experiment, Setting
-from raynas.runtime.shipping import LOG
 from raynas.runtime.worker import Worker
 from raynas.spaces.space import Candidate
 
 BATCH_SECONDS = 0.25  # At this length a worker takes about 2% of the driver.
 LARGEST_BATCH = 1000
-FALSE_STARTS = 3
 
 
 def run(ledger: Ledger, setting: Setting) -> None:
@@ -44,7 +42,6 @@ class Feed(Experiment):
         self._batch_size = 1
         self._suspects: set[str] = set()  # They were in a batch when its worker died.
         self._killers: set[str] = set()  # They were alone when it did.
-        self._false_starts = 0
 
     def setup(self, *_: Any, **about: Any) -> None:
         self._theirs.call("setup", **about)
@@ -113,13 +110,7 @@ class Feed(Experiment):
             elif trial in self._idle:
                 self._idle.remove(trial)
             elif not blameless:
-                self._false_starts += 1
-                if self._false_starts >= FALSE_STARTS * self.workers:
-                    raise SearchError(
-                        "workers keep dying as they start, as when memory runs out. Try fewer "
-                        "`workers`, or --inline to see the fault. Their output is in "
-                        f"{self.ledger.plan.job.folder / LOG}"
-                    )
+                self._false_start()
             self._deal()
 
     def _blame(self, batch: list[Candidate], dealt: float) -> str | None:

@@ -88,6 +88,7 @@ class Relay(Experiment):
     def verdict(self, trial: Trial, result: dict[str, Any]) -> str:
         number = self.numbers[trial.trial_id]
         self._halt(number)
+        self._false_starts = 0
         with self._guarded():
             if problem := result.get("cannot_start"):
                 raise SearchError(f"a worker could not load the trial: {problem}")
@@ -113,10 +114,12 @@ class Relay(Experiment):
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         with self._guarded():
             number = self.numbers[trial.trial_id]
-            self._orders.pop(number, None)
-            silent = self._halt(number)
+            started, silent = self._orders.pop(number, None) is None, self._halt(number)
             if not self.closed:
-                self.ledger.lose(number, None if self._lost_its_node(trial) else silent)
+                to_blame = started and not self._lost_its_node(trial)
+                self.ledger.lose(number, silent if to_blame else None)
+                if not started:
+                    self._false_start()
 
     def _busy(self) -> list[Any]:
         return [trial for trial, _ in self._active.values()]

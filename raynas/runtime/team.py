@@ -5,6 +5,7 @@ import os
 import tempfile
 import threading
 import time
+import traceback
 import uuid
 from collections.abc import Callable
 from typing import Any
@@ -151,8 +152,11 @@ def _member(given: dict[str, Any]) -> None:
             if rank == 0:
                 mail.put.remote(_LEADER, step)
     except Exception as error:
-        ours = isinstance(error, InputError | SearchError)
-        ray.get(mail.put.remote(_LEADER, error if ours else SearchError(describe(error))))
+        if "torch/distributed" in traceback.extract_tb(error.__traceback__)[-1].filename:
+            error = _Died("a worker of the training has lost the others")
+        elif not isinstance(error, InputError | SearchError):
+            error = SearchError(describe(error))
+        ray.get(mail.put.remote(_LEADER, error))
 
 
 def _leave_with_the_team(mail: Any, rank: int) -> None:

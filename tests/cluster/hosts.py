@@ -18,7 +18,7 @@ import psutil
 ADDRESSES = {"launcher": "10.77.0.1", "head": "10.77.0.2", "worker": "10.77.0.3"}
 HOME = "/tmp/home"
 PATH = f"{Path(sys.executable).parent}:/usr/sbin:/usr/bin:/bin"
-CLEAN = ["env", "-i", f"HOME={HOME}", f"PATH={PATH}", "LANG=C.UTF-8", "RAY_USAGE_STATS_ENABLED=0"]
+CLEAN = ["env", "-i", f"HOME={HOME}", f"PATH={PATH}", "TERM=dumb", "RAY_USAGE_STATS_ENABLED=0"]
 SSHD = [
     "/usr/sbin/sshd", "-D", "-f", "/dev/null", "-h", f"{HOME}/.ssh/id_ed25519",
     "-oPidFile=none", "-oStrictModes=no", "-oAuthenticationMethods=publickey",

@@ -162,7 +162,6 @@ def test_a_super_net_search_gains_a_node_loses_the_worker_host_and_has_every_res
     assert len({row["arch"] for row in results.rows}) == 80
     assert results.best["accuracy"] > 0.5
     assert results.best["arch"] in output
-    assert "Waiting for the autoscaler" in output
     assert "Ray's dashboard: http://" in output
     assert not (worker.home / "work").exists()
     head.run("cd work && raynas export runs/config -o best.pt2")
@@ -196,7 +195,9 @@ def test_a_super_nets_training_outlives_a_host(hosts, wait_for, workers):
     worker.power_off()
     (worker.home / "hold").unlink()
     worker.power_on()
-    assert "It goes on after epoch 2" in finished(training)
+    output = finished(training)
+    assert "It goes on after epoch 2" in output
+    assert "Waiting for the autoscaler" in output
     assert (head.home / f"work/runs/team{workers}/supernet.safetensors").exists()
 
 
