@@ -8,6 +8,7 @@ import contextlib
 import json
 import random
 import runpy
+import shutil
 import sys
 import tempfile
 import time
@@ -115,11 +116,9 @@ def main():
     parser.add_argument("--seeds", type=int, default=20)
     seeds = range(parser.parse_args().seeds)
     with tempfile.TemporaryDirectory() as folder, HOSTS["Hosts"](Path(folder)) as hosts:
+        hosts.head.run("ray get-auth-token --generate")
+        shutil.copytree(hosts.head.home / ".ray", hosts.worker.home / ".ray")
         hosts.head.run(START.format(hosts.head.address) + " --head --include-dashboard=false")
-        token = hosts.head.home / ".ray/auth_token"
-        if token.exists():
-            (hosts.worker.home / ".ray").mkdir()
-            (hosts.worker.home / ".ray/auth_token").write_text(token.read_text())
         join(hosts)
         whole = sum(one_run(hosts, seed) for seed in seeds)
     print(f"{whole} of {len(seeds)} runs are whole")

@@ -61,7 +61,7 @@ def asha(seeds):
 
 
 def pbt(seeds):
-    """Random search trains the same first members as long, each on a cosine schedule."""
+    """Random search trains the same first members as long, by the same recipe."""
     example = runpy.run_path(str(ROOT / "examples" / "pbt.py"))["search"]
     members = example.scheduler.population
     blind = dataclasses.replace(example, scheduler=None, strategy=Random(), samples=members)

@@ -19,7 +19,7 @@ def model(config):
 
 search = Search(
     space={"lr": tune.loguniform(1e-4, 0.1), "dropout": tune.uniform(0, 0.5)},
-    trial=Train(fashion_mnist(), epochs=12, model=model, batch=256),
+    trial=Train(fashion_mnist(), epochs=12, model=model, batch=256, schedule="cosine"),
     scheduler=PBT(population=8, steps=12),
     maximize="accuracy",
 )

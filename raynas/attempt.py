@@ -67,15 +67,15 @@ class Stepping:
         self, space: Space, evaluator: StepEvaluator, order: Order, limit: float | None
     ) -> None:
         self._candidate, self._limit = space.from_genes(order.genes), limit
+        if order.storage and order.stored:  # A fault here is not the candidate's.
+            state = order.storage.get(order.stored)
+            order = replace(order, origin=replace(order.origin, state=state))
         self._steps = self._new_steps(evaluator, order)
         self._step, self._order = order.step, order
         self._spent = order.seconds if order.origin.step == order.step else 0.0
 
     def _new_steps(self, evaluator: StepEvaluator, order: Order) -> Steps:
-        origin = order.origin
-        if order.storage and order.stored:
-            origin = replace(origin, state=order.storage.get(order.stored))
-        with contextlib.closing(evaluator.steps(self._candidate, origin)) as steps:
+        with contextlib.closing(evaluator.steps(self._candidate, order.origin)) as steps:
             for number, step in enumerate(steps, order.origin.step + 1):
                 if number > order.step:
                     yield step

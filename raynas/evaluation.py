@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Self
 
 from raynas import activity
@@ -150,7 +150,7 @@ class Evaluation:
         each = on_nodes(replace(self._search, cpus=None, gpus=gpus), size, cluster.nodes())
         say(f"Sharing each batch among {each}" if size > 1 else f"Training on {each}")
         parcel = shipping.pack(job, evaluator, self._config, None, cluster.is_spread)
-        members = team.Team(parcel, size, each, lambda: cluster.staff(each, size, size))
+        members = team.Team(parcel, size, each, partial(cluster.staff, each, size, size))
         with contextlib.closing(members):
             yield members
 

@@ -20,6 +20,7 @@ from raynas.report.page import write_report
 from raynas.results import Results
 from raynas.run_directory import RunDirectory
 from raynas.search import Search
+from raynas.storage import Storage
 
 
 def run(
@@ -37,6 +38,8 @@ def run(
     evaluation = Evaluation(search, folder, config, address, inline)
     plan = Plan(search, folder.path, team=None if inline else evaluation.team)
     judge = Finish(plan) if search.finish else plan  # Its faults show before the search, too.
+    if search.finish and search.storage:
+        Storage.of(search.storage, folder.path, ".test")
     with _claimed(folder, config) as journal:
         fingerprint = plan.fingerprint()
         if keep := journal.history.has_scores:

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 from ray import tune
 
-from raynas import PBT, InputError, Search
+from raynas import PBT, InputError, Search, SearchError
 from raynas.storage import is_stored
 
 
@@ -42,6 +42,8 @@ def test_unfinished_trials_are_in_storage_and_the_front_comes_home(kind):
     assert "shared" not in Path("a/journal.jsonl").read_text()
     with pytest.raises(InputError, match="Give it again"):
         PLAIN.run("a", inline=True)
+    with pytest.raises(SearchError, match=r"cannot read a/trial.* in `storage`"):
+        dataclasses.replace(PLAIN, storage="mistyped").run("a", inline=True)
 
     results, plain = search.run("a", inline=True), PLAIN.run("b", inline=True)
     assert sorted(r["score"] for r in results.rows) == sorted(r["score"] for r in plain.rows)
@@ -54,6 +56,12 @@ def test_storage_that_cannot_be_written_is_refused(storage):
     Path("file").touch()
     with pytest.raises(InputError, match="storage: "):
         dataclasses.replace(PLAIN, storage=storage).run("a", inline=True)
+
+
+def test_the_finalists_storage_is_tried_before_the_search():
+    search = dataclasses.replace(PLAIN, trial=dict.copy, scheduler=None, finish=Sum, storage="x://")
+    with pytest.raises(InputError, match="storage: "):
+        search.run("a", inline=True)
 
 
 def test_a_journal_can_name_no_file_but_a_checkpoint():

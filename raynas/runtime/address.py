@@ -20,13 +20,14 @@ _FORM = "Give the head's HOST:PORT, as `ray start` prints it"
 def found(given: str | None) -> str | None:
     """The cluster to join: the one named, or the one that runs on this machine, or none."""
     address = (given or "").strip()
-    if address in ("", "auto"):
-        address = os.environ.get("RAY_ADDRESS") or address
+    preset, source = os.environ.get("RAY_ADDRESS", ""), ""
+    if address in ("", "auto") and preset and not preset.startswith("http"):  # That is for jobs.
+        address, source = preset, " (from $RAY_ADDRESS)"
     if address == "local":
         return None
     if address not in ("", "auto"):
         if problem := _unreachable(address):
-            raise InputError(f"cannot reach Ray at {address}: {problem}")
+            raise InputError(f"cannot reach Ray at {address}{source}: {problem}")
         return address
     running = read_ray_address()  # Only `ray start` leaves one, and a crash leaves it behind.
     if running and not _unreachable(running):

@@ -18,7 +18,8 @@ from raynas.plain import to_text
 
 UPDATE_SECONDS = 1.0
 MOST_POINTS = 20  # In one update. A point costs more than a table's look-up.
-MOST_REPLAYED = 1000
+MOST_REPLAYED = 200
+MOST_OBJECTIVES = 4  # With more, a hypervolume can take seconds.
 MOST_RUNS = 500  # TensorBoard reads a folder for each candidate.
 SCALE_ROWS = 20
 
@@ -30,41 +31,44 @@ class Board:
         self._writer = SummaryWriter(str(folder / "search"), flush_secs=5)
         self._seen, self._updated = 0, 0.0
         self._front = np.empty((0, len(self._goal.objectives)))
+        self._first: list[tuple[float, ...]] = []
+        self._scanned = 0
         self._scale: tuple[np.ndarray, np.ndarray] | None = None
 
     def update(self, last: bool = False) -> None:
         if not last and time.monotonic() < self._updated + UPDATE_SECONDS:
             return
         self._updated, results = time.monotonic(), self._ledger.history.results
-        if self._scale is None and not self._fix_scale(last):
-            return
+        if self._scale is None:
+            self._fix_scale(last)
+        if self._first and self._scale is None:
+            return  # The curve starts once it has a scale.
         most = MOST_POINTS if self._seen else MOST_REPLAYED
         for part in np.array_split(np.arange(self._seen, len(results)), most):
             if len(part):
                 self._log([row_of(results[place], self._goal) for place in part], int(part[-1]))
         self._seen = len(results)
 
-    def _fix_scale(self, last: bool) -> bool:
+    def _fix_scale(self, last: bool) -> None:
         """Hypervolume needs one reference for the whole curve, so the first rows give it."""
-        ok = [row for row in self._ledger.history.rows() if row["status"] == "ok"][:SCALE_ROWS]
-        if ok and (last or len(ok) == SCALE_ROWS or len(self._ledger.history.results) > 100):
-            losses = np.array([self._goal.losses(row) for row in ok], dtype=float)
-            span = np.ptp(losses, axis=0)
-            self._scale = losses.min(axis=0), np.where(span > 0, span, 1)
-        return self._scale is not None
+        results = self._ledger.history.results
+        rows = (row_of(result, self._goal) for result in results[self._scanned :])
+        self._first += [self._goal.losses(row) for row in rows if row["status"] == "ok"]
+        self._scanned, first = len(results), np.array(self._first[:SCALE_ROWS], dtype=float)
+        if len(first) and (last or len(first) == SCALE_ROWS or len(results) > 5 * SCALE_ROWS):
+            span = np.ptp(first, axis=0)
+            self._scale = first.min(axis=0), np.where(span > 0, span, 1)
 
     def _log(self, rows: list[Row], place: int) -> None:
-        assert self._scale is not None
-        losses = [self._goal.losses(row) for row in rows if row["status"] == "ok"]
-        if losses:
+        if losses := [self._goal.losses(row) for row in rows if row["status"] == "ok"]:
             both = np.vstack([self._front, losses])
             self._front = both[moocore.is_nondominated(both)]
         metrics = _numbers(self._ledger.history.results[place]["metrics"])
         values = {f"metrics/{name}": value for name, value in metrics.items()}
-        if len(self._front):
-            low, span = self._scale
-            inside = (points := (self._front - low) / span)[(points < 1.1).all(axis=1)]
-            values["hypervolume"] = moocore.hypervolume(inside, ref=1.1) if len(inside) else 0
+        if self._scale and len(self._front):
+            points = (self._front - self._scale[0]) / self._scale[1]
+            if points.shape[1] <= MOST_OBJECTIVES:
+                values["hypervolume"] = moocore.hypervolume(points, ref=1.1)
             for name, best in zip(self._goal.objectives, self._front.min(axis=0), strict=True):
                 values[f"best/{name}"] = -best if name in self._goal.maximize else best
         for tag, value in values.items():

@@ -5,6 +5,7 @@ import time
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 import yaml
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -14,11 +15,12 @@ from raynas.progress import waiting
 from raynas.resources import Node, Resources
 from raynas.runtime import versions
 
-AUTOSCALER = "~/ray_bootstrap_config.yaml"  # `ray up` leaves the cluster's file here, on the head.
 LOOK_SECONDS = 1.0
 FIRST_NODE_SECONDS = 90.0  # `ray up` returns up to 40 s before a worker has joined.
 ANSWER_SECONDS = 45.0
 KNOCK_SECONDS = 2.0
+START_SECONDS = 60.0
+_HELD = "No worker has started yet. `ray status` shows whether other jobs hold the CPUs or GPUs"
 
 
 def on_node(node: str | None = None) -> dict[str, Any]:
@@ -27,10 +29,20 @@ def on_node(node: str | None = None) -> dict[str, Any]:
     return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)}
 
 
+def autoscalers_file() -> Path | None:
+    """The cluster's file, if an autoscaler runs on this machine, as after `ray up`."""
+    for process in psutil.process_iter(["cmdline"]):
+        for word in process.info["cmdline"] or ():
+            if word.startswith("--autoscaling-config="):
+                return Path(word.partition("=")[2]).expanduser()
+    return None
+
+
 class Cluster:
     def __init__(self, private: bool, joined: bool) -> None:
-        file = Path(AUTOSCALER).expanduser()
-        self._config = yaml.safe_load(file.read_text()) if file.is_file() and not private else {}
+        file = None if private else autoscalers_file()
+        self._config = yaml.safe_load(file.read_text()) if file and file.is_file() else {}
+        self._hopeful: float | None = None  # Since when a first worker has had room.
         self._checked = {ray.get_runtime_context().get_node_id()}
         self._asked: dict[Any, str] = {}
         self._looked, self._patience = -LOOK_SECONDS, time.monotonic() + FIRST_NODE_SECONDS
@@ -117,13 +129,18 @@ class Cluster:
         self._hear(ANSWER_SECONDS)
         return self._fullest()
 
-    def staff(self, each: Resources, most: float, least: int = 1) -> int:
-        """How many workers to ask for, up to `most`. It shows when their nodes are missing."""
+    def staff(self, each: Resources, most: float, least: int, started: bool) -> int:
+        """How many workers to ask for, up to `most`. It shows what keeps them from starting."""
         self._look()
         now = each.room(self._now())
         wanted = int(min(most, max(each.room(self._fullest()), now, least)))
         short = f"Waiting for {self._helper}: there is room for {now} of {wanted} workers"
-        waiting(short if now < wanted else None)
+        if started or now < wanted:
+            self._hopeful = None
+        else:
+            self._hopeful = self._hopeful or time.monotonic()
+        stuck = self._hopeful and time.monotonic() > self._hopeful + START_SECONDS
+        waiting(short if now < wanted else _HELD if stuck else None)
         return wanted
 
     @property

@@ -5,7 +5,8 @@ import logging
 import signal
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,6 +24,7 @@ from raynas.runtime.session import environment
 from raynas.runtime.shipping import LOG, Parcel
 
 FALSE_STARTS = 3  # For each worker, in a row.
+FORGIVEN_NODES = 3
 _TUNE = {
     "RAY_AIR_NEW_OUTPUT": "0",
     "TUNE_PRINT_ALL_TRIAL_ERRORS": "0",
@@ -50,7 +52,8 @@ class Experiment(tune.Callback):
         self.mail = mail.opened()
         self.fault: BaseException | None = None
         self.closed = self._inside = False
-        self._false_starts = 0
+        self._false_starts = self._most_workers = 0
+        self._losses: defaultdict[Hashable, set[str]] = defaultdict(set)
         self._nodes: dict[str, tuple[str, str]] = {}  # The id and address, by Tune's trial.
         self._path = ledger.plan.job.folder / ("tune/finish" if ledger.plan.finish else "tune")
         self._board = Board(ledger, self._path)
@@ -110,7 +113,9 @@ class Experiment(tune.Callback):
                 left = min(self.ledger.wanted + self.ledger.pending, plan.population or plan.size)
                 team, asked = plan.trial.workers, plan.search.workers
                 most = max(min(left, asked or left), 1) * team
-                self.workers = setting.cluster.staff(setting.resources, most, team) // team
+                started = bool(self._nodes)
+                self.workers = setting.cluster.staff(setting.resources, most, team, started) // team
+                self._most_workers = max(self._most_workers, self.workers)
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         with self._guarded():
@@ -121,14 +126,17 @@ class Experiment(tune.Callback):
     def _node(self, trial: Any) -> str:
         return self._nodes.get(trial.trial_id, ("", ""))[1]
 
-    def _lost_its_node(self, trial: Any) -> bool:
-        """If so, its candidates are not to blame."""
+    def _lost_its_node(self, trial: Any, work: Hashable) -> bool:
+        """If so, that work is not to blame, unless it is what takes down node after node."""
         node = self._nodes.pop(trial.trial_id, ("", ""))[0]
-        return bool(node) and not self.setting.cluster.has(node)
+        if not node or self.setting.cluster.has(node):
+            return False
+        self._losses[work].add(node)
+        return len(self._losses[work]) <= FORGIVEN_NODES
 
     def _false_start(self) -> None:
         self._false_starts += 1
-        if self._false_starts >= FALSE_STARTS * self.workers:
+        if self._false_starts >= FALSE_STARTS * self._most_workers:
             raise SearchError(
                 "workers keep dying as they start, as when memory runs out. Try fewer `workers`, "
                 f"or --inline to see the fault. They print to {self.ledger.plan.job.folder / LOG}"

@@ -100,7 +100,9 @@ class Feed(Experiment):
             if self.closed:
                 return
             self.activity.leave(_name(trial))
-            blameless = self._lost_its_node(trial)
+            blameless = self._lost_its_node(
+                trial, self._held[trial][0][0].key if trial in self._held else trial
+            )
             if trial in self._held:
                 batch, dealt = self._held.pop(trial)
                 if not blameless and (error := self._blame(batch, dealt)):

@@ -30,7 +30,7 @@ def run(ledger: CourseLedger, setting: Setting) -> None:
         ledger.plan.search.callbacks or (),
         search_alg=_Suggest(relay),
         scheduler=_Obey(relay),
-        reuse_actors=True,
+        reuse_actors=team == 1,  # An idle one would keep its team's processors from others.
         trial_name_creator=lambda trial: f"trial_{relay.numbers[trial.trial_id]}",
     )
 
@@ -116,7 +116,10 @@ class Relay(Experiment):
             number = self.numbers[trial.trial_id]
             started, silent = self._orders.pop(number, None) is None, self._halt(number)
             if not self.closed:
-                to_blame = started and not self._lost_its_node(trial)
+                course = self.ledger.history.courses.get(number)
+                to_blame = started and not self._lost_its_node(
+                    trial, (number, course and course.step)
+                )
                 self.ledger.lose(number, silent if to_blame else None)
                 if not started:
                     self._false_start()
@@ -148,12 +151,10 @@ class _Obey(FIFOScheduler):
     def __init__(self, relay: Relay) -> None:
         super().__init__()
         self.relay, self._warm = relay, 0
+        self._needs: Any = None
 
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
-        if self._warm < self.relay.workers:  # Else Tune ends an actor that no trial waits for yet.
-            cache = tune_controller._tune_controller._actor_cache
-            cache.increase_max(trial.placement_group_factory, self.relay.workers - self._warm)
-            self._warm = self.relay.workers
+        self._needs = trial.placement_group_factory
         self.relay.due.append(trial)
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
@@ -166,6 +167,10 @@ class _Obey(FIFOScheduler):
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
         """The newest, which then takes a free actor, and not one whose own is half started."""
         relay = self.relay
+        if self._needs and self._warm != relay.workers:  # Else Tune ends each actor that is idle.
+            cache = tune_controller._tune_controller._actor_cache
+            cache.increase_max(self._needs, relay.workers - self._warm)
+            self._warm = relay.workers
         for number in relay.paused.keys() - relay.ledger.running.keys():
             tune_controller.stop_trial(relay.paused.pop(number))
         while relay.due:

@@ -17,6 +17,7 @@ from unittest import mock
 import ray
 from ray._private import ray_constants
 
+from raynas.errors import InputError
 from raynas.resources import Node, Resources, for_trial
 from raynas.runtime import address, reaper
 from raynas.runtime.cluster import Cluster
@@ -71,7 +72,13 @@ def local_resources(search: Search, trial: Trial, most: float | None) -> Resourc
     visible = Gpus.get_current_process_visible_accelerator_ids()
     gpus = Gpus.get_current_node_num_accelerators()
     gpus = gpus if visible is None else min(gpus, len(visible))
-    return for_trial(search, trial, most, [Node(get_num_cpus(), gpus)])
+    here = Node(get_num_cpus(), gpus)
+    try:
+        return for_trial(search, trial, most, [here])
+    except InputError:
+        if not address.found(None):
+            raise
+        return Resources(1, here.cpus, min(gpus, 1))  # The cluster may have what this node lacks.
 
 
 @contextlib.contextmanager

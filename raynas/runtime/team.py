@@ -35,9 +35,9 @@ class Team(StepEvaluator):
     """Every member takes each step, and the first one's is reported. It outlasts one trial."""
 
     def __init__(
-        self, parcel: Parcel, size: int, resources: Resources, tick: Callable[[], Any] = bool
+        self, parcel: Parcel, size: int, resources: Resources, tick: Callable[[bool], Any] = bool
     ) -> None:
-        """`tick` is called each second while it waits."""
+        """`tick` is called each second while it waits, with whether the members have started."""
         self._parcel, self._size, self._resources = parcel, size, resources
         self._mail: Any = None
         self._task: Any = None
@@ -77,7 +77,7 @@ class Team(StepEvaluator):
                 self._mail.put.remote(str(rank), letter)
             coming = self._mail.get.remote(_LEADER)
             while not ray.wait([coming], timeout=1)[0]:
-                self._tick()
+                self._tick(message != "ready")
             answer = ray.get(coming)
             if isinstance(answer, Exception):
                 raise answer

@@ -11,6 +11,7 @@ import ray
 from ray import tune
 
 from raynas.attempt import Stepping, attempt, describe
+from raynas.errors import SearchError
 from raynas.resources import Resources
 from raynas.runtime.shipping import Parcel
 from raynas.storage import Storage
@@ -93,7 +94,10 @@ class Runner(_Unpacking):
         if self._stepping is None:
             if (order := self._letter()) is None:
                 return {"done": True}
-            self._stepping = Stepping(self._space, self._evaluator, order, self._limit)
+            try:
+                self._stepping = Stepping(self._space, self._evaluator, order, self._limit)
+            except SearchError as error:
+                return {"cannot_start": str(error)}
         with _deadline(self._stepping.seconds_left):
             report = self._stepping.advance()
         return {"report": report, "training_iteration": report.step}

@@ -53,8 +53,9 @@ class Host:
         """
         apart = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc", "--uts"]
         command = ["ip", "netns", "exec", self.network, *apart, *CLEAN, "bash", "-ec", script]
-        self._power = subprocess.Popen(command, stdout=subprocess.PIPE)
-        assert self._power.stdout.readline() == b"up\n"
+        self._power = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+        said = self._power.stdout.readline()
+        assert said == b"up\n", said
         (self._init,) = psutil.Process(self._power.pid).children()
         assert self.run("ip route show default; ip -6 route show default").stdout == ""
 

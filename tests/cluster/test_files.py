@@ -56,6 +56,8 @@ def test_a_running_cluster_is_found_and_a_dead_one_passed_over(ports, monkeypatc
     assert "does not answer" in capsys.readouterr().err
     with pytest.raises(InputError, match="no Ray is running"):
         address.found("auto")
+    monkeypatch.setenv("RAY_ADDRESS", "http://localhost:8265")
+    assert address.found(None) is None
     monkeypatch.setenv("RAY_ADDRESS", alive)
     assert address.found(None) == alive
     with pytest.raises(InputError, match=f"cannot reach Ray at {dead}: Connection refused"):

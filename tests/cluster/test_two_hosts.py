@@ -203,6 +203,8 @@ def test_a_super_nets_training_outlives_a_host(hosts, wait_for, workers):
 
 def test_storage_that_a_node_does_not_reach_is_named(hosts):
     put(hosts.head, alone=POPULATION % "storage='~/only here', cpus=2")
+    put(hosts.head, cards=POPULATION % "gpus=1")
+    hosts.head.run("cd work && raynas check cards.py")  # It is not the head that needs a GPU.
     refused = hosts.head.run("cd work && raynas search alone.py", status=1).stdout
     assert "the node 10.77.0.3 does not reach `storage`" in refused
 

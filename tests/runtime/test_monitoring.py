@@ -113,9 +113,12 @@ def test_a_bad_callback_is_named_and_loses_nothing():
 
 
 def test_the_autoscalers_file_says_what_to_ask_for(monkeypatch, capsys):
-    monkeypatch.setattr(cluster, "AUTOSCALER", str(ROOT / "cluster.yaml"))
+    monkeypatch.setattr(cluster, "autoscalers_file", lambda: ROOT / "cluster.yaml")
     cloud = cluster.Cluster(private=False, joined=True)
     assert cloud.nodes() == [Node(2, 1), *[Node(4, 1)] * 4]
-    assert cloud.staff(Resources(4, cpus=4, gpus=1), most=3) == 3
+    assert cloud.staff(Resources(4, cpus=4, gpus=1), 3, 1, started=False) == 3
     assert "Waiting for the autoscaler: there is room for 0 of 3 workers" in capsys.readouterr().err
+    monkeypatch.setattr(cluster, "START_SECONDS", -1)
+    cloud.staff(Resources(1, cpus=1, gpus=1), 1, 1, started=False)
+    assert "whether other jobs hold" in capsys.readouterr().err
     assert cluster.Cluster(private=True, joined=False).nodes() == [Node(2, 1)]
