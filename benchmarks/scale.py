@@ -10,9 +10,18 @@ import tempfile
 import time
 from pathlib import Path
 
+from ray import tune
+
 from raynas import Search, journal
 from raynas.runtime.session import private_ray
-from searchspaces import nasbench201
+
+# Like NAS-Bench-Macro with twelve layers, but without torch, which would triple a worker's memory.
+SPACE = {f"layer{i}": tune.choice(["id", "k3e3", "k5e6"]) for i in range(12)}
+COSTS = {
+    "size": lambda config: sum(
+        int(op[-1]) * (i + 5) for i, op in enumerate(config.values()) if op != "id"
+    )
+}
 
 
 def measure(workers, seconds, samples):
@@ -29,14 +38,15 @@ def measure(workers, seconds, samples):
             started = time.time()
             time.sleep(seconds)
             ops = list(config.values())
-            score = sum(len(op) * (place + 1) for place, op in enumerate(ops)) + len(set(ops))
+            score = sum(ord(op[-1]) % 5 * (i % 4 + 1) for i, op in enumerate(ops)) ** 0.5
             return {"score": score, "started": started, "ended": time.time()}
 
         search = Search(
-            nasbench201(),
+            SPACE,
             trial,
             maximize="score",
-            minimize="macs",
+            minimize="size",
+            costs=COSTS,
             samples=samples,
             workers=workers,
         )
