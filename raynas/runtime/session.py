@@ -46,7 +46,7 @@ def connected(cluster: str | None) -> Iterator[Cluster]:
         with private_ray():
             yield Cluster(private=True, joined=False)
     else:
-        with _handlers_kept():
+        with _left_as_found():
             with environment(**_IMPATIENT), warnings.catch_warnings(action="ignore"):
                 address.join(cluster, **_QUIET)
             try:
@@ -104,7 +104,7 @@ def private_ray(**options: Any) -> Iterator[None]:
     try:
         # Ray reads the variable when it is imported, which the config may have done already.
         with (
-            _handlers_kept(),
+            _left_as_found(),
             environment(**_PRIVATE),
             mock.patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False),
         ):
@@ -123,12 +123,17 @@ def private_ray(**options: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _handlers_kept() -> Iterator[None]:
-    """Ray sets its own, and leaves them."""
+def _left_as_found() -> Iterator[None]:
+    """Ray sets its own signal and exception handlers, and leaves them. It also takes the values
+    of each earlier `tune.with_parameters`, which would be gone for a later search."""
+    owners: Any = (getattr(hook, "__self__", None) for hook in ray._private.worker._post_init_hooks)
+    values = [(owner, dict(owner.to_flush)) for owner in owners if hasattr(owner, "references")]
     hook, on_term = sys.excepthook, signal.getsignal(signal.SIGTERM)
     try:
         yield
     finally:
+        for owner, kept in values:
+            owner.to_flush.update(kept)
         sys.excepthook = hook
         with contextlib.suppress(ValueError, TypeError):  # Off the main thread, Ray set none.
             signal.signal(signal.SIGTERM, on_term)

@@ -189,6 +189,12 @@ def test_a_full_disk_loses_nothing(write):
 
 
 def test_a_script_can_search_twice(write):
-    script = write(CONFIG + "print([len(search.run(out).rows) for out in (None, 'b')])", "mine.py")
+    second = """
+later = tune.with_parameters(lambda config, y: {"score": y}, y=1)
+first = search.run()
+second = Search(search.space, later, maximize="score", samples=40).run("b")
+print([len(first.rows), len(second.front)])
+"""
+    script = write(CONFIG + second, "mine.py")
     assert subprocess.run([sys.executable, script], check=True, **PIPES).stdout == "[40, 40]\n"
     assert Path("runs/mine/journal.jsonl").exists()
