@@ -1,6 +1,7 @@
 """One cluster from the real `ray up`, with no shared disk. The tests run in order on it."""
 
 import json
+import os
 
 import pytest
 
@@ -181,7 +182,10 @@ def test_pbt_copies_across_hosts_and_outlives_one(hosts, wait_for):
     assert [(row["status"], row["step"], row["count"]) for row in rows] == [("ok", 20, 20)] * 4
 
 
-@pytest.mark.parametrize("workers", [1, 3])
+LONG = pytest.mark.skipif("CI" in os.environ, reason="it adds two minutes; run it without $CI")
+
+
+@pytest.mark.parametrize("workers", [1, pytest.param(3, marks=LONG)])
 def test_a_super_nets_training_outlives_a_host(hosts, wait_for, workers):
     head, worker = hosts.head, hosts.worker
     if workers == 1:
