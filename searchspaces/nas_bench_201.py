@@ -8,14 +8,11 @@ from torch import Tensor, nn
 
 from raynas import InputError, Stage, space
 from raynas.errors import require_number
-from searchspaces.blocks import classifier, conv
+from searchspaces.blocks import classifier, conv, require_image, unit
+from searchspaces.tokens import QUOTES, parse_tokens, words
 
 OPS = ["none", "skip_connect", "nor_conv_1x1", "nor_conv_3x3", "avg_pool_3x3"]
 EDGES = {f"edge{source}{node}": (source, node) for node in (1, 2, 3) for source in range(node)}
-
-
-def unit(w_in: int, w_out: int, kernel: int, stride: int = 1) -> nn.Module:
-    return nn.Sequential(nn.ReLU(), *conv(w_in, w_out, kernel, stride, activation=None))
 
 
 class Edge(nn.Module):
@@ -53,14 +50,15 @@ class Reduction(nn.Module):
         return self.main(x) + self.shortcut(x)
 
 
-def _head(width: int, classes: int) -> nn.Module:
+def head(width: int, classes: int) -> nn.Module:
     return nn.Sequential(nn.BatchNorm2d(width), nn.ReLU(), classifier(width, classes))
 
 
 def _parse(text: str) -> dict[str, str]:
-    parts = [
-        part for part in "".join(text.lower().split()).strip("'\"").split("|") if part.strip("+")
-    ]
+    if "".join(words(text)).isdigit():  # The ops' indices, as in (4, 2, 1, 2, 1, 1).
+        return parse_tokens(text, dict.fromkeys(EDGES, OPS))
+    bare = "".join(text.lower().split()).strip(QUOTES)
+    parts = [part for part in bare.split("|") if part.strip("+")]
     if len(parts) != len(EDGES):
         raise InputError(
             f"{text[:60]!r} is not six edges, as in |op~0|+|op~0|op~1|+|op~0|op~1|op~2|"
@@ -89,6 +87,7 @@ def nasbench201(
     """NAS-Bench-201: 15,625 cells of six edges."""
     require_number("width", width, 1, whole=True)
     require_number("cells", cells, 1, whole=True)
+    require_image(shape, halvings=2)
     edges = [(name, choose(name, OPS), *ends) for name, ends in EDGES.items()]
     yield Stage("stem", conv, shape[0], width, 3, activation=None)
     for level in range(3):
@@ -98,4 +97,4 @@ def nasbench201(
         for cell in range(level * cells, (level + 1) * cells):
             for name, op, source, node in edges:
                 yield Stage(f"cell{cell}_{name}_{op}", Edge, op, source, node, width)
-    yield Stage("head", _head, width, classes)
+    yield Stage("head", head, width, classes)

@@ -1,35 +1,21 @@
 """NAS-Bench-Macro (Su et al., 2021): eight layers, each skipped or one of two mobile blocks."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
-from raynas import InputError, Stage, space
+from raynas import Stage, space
 from raynas.errors import require_number
-from searchspaces.blocks import classifier, conv, mobile_block
+from searchspaces.blocks import classifier, conv, mobile_block, require_image
+from searchspaces.tokens import format_digits, parse_digits
 
 OPS = ["skip", "k3e3", "k5e6"]  # In the order of the text form's digits.
 KERNEL_AND_EXPANSION = {"k3e3": (3, 3), "k5e6": (5, 6)}
-LAYERS = 8
+FIELDS = {f"layer{layer}": OPS for layer in range(8)}
 OPENING = (0, 2, 5)  # These layers halve the resolution and double the width.
 
 
-def _parse(text: str) -> dict[str, str]:
-    digits = [character for character in text if character not in " \t\r\n,[]()'\""]
-    if len(digits) != LAYERS:
-        raise InputError(
-            f"{text[:60]!r} is not {LAYERS} digits like 01201201 (leading zeros count)"
-        )
-    for layer, digit in enumerate(digits):
-        if digit not in ("0", "1", "2"):
-            raise InputError(f"layer{layer}: {digit} is not one of 0, 1, 2")
-    return {f"layer{layer}": OPS[int(digit)] for layer, digit in enumerate(digits)}
-
-
-def _format(arch: Mapping[str, Any]) -> str:
-    return "".join(str(OPS.index(arch[f"layer{layer}"])) for layer in range(LAYERS))
-
-
-@space(parse=_parse, format=_format)
+@space(parse=partial(parse_digits, fields=FIELDS), format=partial(format_digits, fields=FIELDS))
 def macro(
     choose: Callable[..., Any],
     shape: tuple[int, ...] = (3, 32, 32),
@@ -38,9 +24,10 @@ def macro(
 ) -> Iterator[Stage]:
     """NAS-Bench-Macro: 6,561 chains of mobile blocks."""
     require_number("width", width, 1, whole=True)
+    require_image(shape, halvings=len(OPENING))
     yield Stage("stem", conv, shape[0], width, 3)
     w_in = width
-    for layer in range(LAYERS):
+    for layer in range(len(FIELDS)):
         op = choose(f"layer{layer}", OPS)
         stride = 2 if layer in OPENING else 1
         name, w_out = f"layer{layer}_{op}", w_in * stride

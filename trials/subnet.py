@@ -13,13 +13,13 @@ from raynas.goal import Row
 from raynas.spaces.space import Arch, Candidate, Space
 from raynas.spaces.tensors import load_slices
 from raynas.trial import Evaluator, Fingerprint, Job, Step, Trial
+from raynas.weight_files import from_bytes, to_bytes
 from trials.data import Data, shuffled
 from trials.descent import Descent, load_weights
 from trials.layout import lay_out, standalone
 from trials.recipe import Recipe
 from trials.scoring import Validator, at_chance, checked_data
 from trials.split import seeded
-from trials.weight_files import from_bytes, to_bytes
 from trials.weight_source import Given, WeightSource
 
 CALIBRATION_BATCH = 100  # Part of the score: other batches give other statistics.

@@ -20,12 +20,12 @@ from raynas.spaces.choices import Options
 from raynas.spaces.family import Family
 from raynas.spaces.space import Candidate, Space
 from raynas.trial import Job, Origin, Step, StepEvaluator, Steps
+from raynas.weight_files import from_bytes, read_notes, read_weights, to_bytes, write_weights
 from trials import parallel
 from trials.data import Data, shuffled
 from trials.descent import decayed_and_not, finite, randomness
 from trials.shared_weights import SharedWeights, device_for, initial_weights
 from trials.split import seeded
-from trials.weight_files import from_bytes, read_notes, read_weights, to_bytes, write_weights
 
 FILE = "supernet.safetensors"
 WARM_UP = 0.03  # The share of all steps over which the learning rate rises.

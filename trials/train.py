@@ -16,6 +16,7 @@ from raynas.search import bounds
 from raynas.spaces.space import Arch, Candidate, Space
 from raynas.spaces.tensors import load_slices
 from raynas.trial import Evaluator, Fingerprint, Job, Origin, Step, StepEvaluator, Steps, Trial
+from raynas.weight_files import from_bytes, to_bytes
 from trials import parallel
 from trials.data import Data, shuffled
 from trials.descent import Descent, load_weights
@@ -23,7 +24,6 @@ from trials.layout import lay_out, standalone
 from trials.recipe import Recipe
 from trials.scoring import Validator, at_chance, checked_data
 from trials.split import seeded
-from trials.weight_files import from_bytes, to_bytes
 from trials.weight_source import Given, WeightSource
 
 SETTINGS = [field.name for field in dataclasses.fields(Recipe)]

@@ -9,9 +9,9 @@ from raynas.errors import InputError
 from raynas.fingerprint import digest
 from raynas.spaces.family import Family
 from raynas.trial import Job
+from raynas.weight_files import as_weights, read_weights
 from trials.data import Data
 from trials.supernet import FILE, Supernet, Training
-from trials.weight_files import as_weights, read_weights
 
 Given = Supernet | Path | str | Mapping[str, Tensor]
 

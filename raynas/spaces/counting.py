@@ -1,9 +1,11 @@
 """MACs and parameters of a network, summed from stages that are each counted once."""
 
-from collections.abc import Hashable, Iterable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
+from operator import itemgetter
+from typing import Any, NamedTuple
 
 import torch
+from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -12,10 +14,23 @@ from raynas.spaces.stage import Stage
 
 MOST_CACHED = 100_000
 
-_Shapes = int  # What passes between two stages, as an index into `Counter._inputs`.
+# What passes between two stages, as indices into `Counter._parts`: its nesting, then each leaf.
+_Shapes = tuple[int, ...]
+
+
+class _Counted(NamedTuple):
+    macs: int
+    params: int
+    made: _Shapes
+    outputs: Callable[[_Shapes], _Shapes]  # Picks them from the inputs followed by `made`.
 
 
 class Counter:
+    """A count is kept by the shapes that its stage reads, not by those that it only hands on.
+
+    Otherwise a cell would be counted anew for every width of the cells before it.
+    """
+
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape = shape
         self._forget()
@@ -24,53 +39,90 @@ class Counter:
         return Counter, (self._shape,)
 
     def _forget(self) -> None:
-        self._stages: dict[tuple[Hashable, _Shapes], tuple[int, int, _Shapes]] = {}
-        self._inputs: list[Any] = []
-        self._indices: dict[str, _Shapes] = {}
-        self._index(torch.empty(1, *self._shape, device="meta"))
+        self._stages: dict[Hashable, dict[_Shapes, tuple[Any, dict[Any, _Counted]]]] = {}
+        self._parts: list[Any] = []
+        self._indices: dict[str, int] = {}
+        self._size = 0
+        (leaf,), nesting = pytree.tree_flatten(torch.empty(1, *self._shape, device="meta"))
+        self._input = self._index(nesting), self._index(leaf)
 
-    def _index(self, value: Any) -> _Shapes:
-        text = repr(pytree.tree_map_only(torch.Tensor, lambda x: (x.shape, x.dtype), value))
+    def _index(self, part: Any) -> int:
+        text = repr((part.shape, part.dtype) if isinstance(part, torch.Tensor) else part)
         if text not in self._indices:
-            self._indices[text] = len(self._inputs)
-            self._inputs.append(_zeros_like(value, "meta"))
+            self._indices[text] = len(self._parts)
+            self._parts.append(_zeros_like(part, "meta"))
         return self._indices[text]
 
     def count(self, stages: Iterable[Stage]) -> dict[str, int]:
-        if len(self._stages) > MOST_CACHED:
+        if self._size > MOST_CACHED:
             self._forget()
-        macs = params = shapes = 0
+        macs = params = 0
+        shapes: _Shapes = self._input
         for stage in stages:
-            key = (stage.recipe, shapes)
-            counted = self._stages.get(key)
-            if counted is None:
-                counted = self._stages[key] = self._count(stage, self._inputs[shapes])
-            macs, params, shapes = macs + counted[0], params + counted[1], counted[2]
+            counted = self._recall(stage, shapes) or self._count(stage, shapes)
+            macs, params = macs + counted.macs, params + counted.params
+            shapes = counted.outputs(shapes + counted.made)
         return {"macs": macs, "params": params}
 
-    def _count(self, stage: Stage, inputs: Any) -> tuple[int, int, _Shapes]:
+    def _recall(self, stage: Stage, shapes: _Shapes) -> _Counted | None:
+        for places, (read, known) in self._stages.get(stage.recipe, {}).items():
+            if places[-1] < len(shapes) and (counted := known.get(read(shapes))):
+                return counted
+        return None
+
+    def _count(self, stage: Stage, shapes: _Shapes) -> _Counted:
         try:
-            return self._run(stage, inputs, "meta")
+            return self._run(stage, shapes, "meta")
         except Exception:
             pass  # Code that looks at values needs real ones; a true fault shows again below.
         try:
             with torch.random.fork_rng(devices=[]):
-                return self._run(stage, inputs, "cpu")
+                return self._run(stage, shapes, "cpu")
         except RuntimeError as error:
-            shapes = pytree.tree_map_only(torch.Tensor, lambda x: list(x.shape), inputs)
-            raise InputError(f"{stage} cannot take an input of shape {shapes}: {error}") from error
+            nesting, *leaves = (self._parts[index] for index in shapes)
+            given = nesting.unflatten([list(getattr(leaf, "shape", ())) for leaf in leaves])
+            raise InputError(f"{stage} cannot take an input of shape {given}: {error}") from error
 
-    def _run(self, stage: Stage, inputs: Any, device: str) -> tuple[int, int, _Shapes]:
+    def _run(self, stage: Stage, shapes: _Shapes, device: str) -> _Counted:
         with torch.device(device):
             module = stage.build().eval()
-        # Without gradients, attention takes a fused path that the counter does not see.
-        with torch.enable_grad(), FlopCounterMode(display=False) as counter:
-            outputs = module(_zeros_like(inputs, device))
+        given = [_zeros_like(self._parts[index], device) for index in shapes[1:]]
+        inputs = self._parts[shapes[0]].unflatten(given)
+        with _Reading() as reading:
+            # Without gradients, attention takes a fused path that the counter does not see.
+            with torch.enable_grad(), FlopCounterMode(display=False) as counter:
+                outputs = module(inputs)
+            macs = counter.get_total_flops() // 2
         params = sum(parameter.numel() for parameter in module.parameters())
-        return counter.get_total_flops() // 2, params, self._index(outputs)
+
+        leaves, nesting = pytree.tree_flatten(outputs)
+        unread = {id(x) for x in leaves if isinstance(x, torch.Tensor)} - reading.tensors
+        handed_on = {id(x): place for place, x in enumerate(given, 1) if id(x) in unread}
+        made = self._index(nesting), *map(self._index, leaves)
+        picks = [handed_on.get(id(x), at) for at, x in enumerate([nesting, *leaves], len(shapes))]
+        counted = _Counted(macs, params, made, itemgetter(*picks))
+        places = tuple(place for place in range(len(shapes)) if place not in handed_on.values())
+        by_places = self._stages.setdefault(stage.recipe, {})
+        read, known = by_places.setdefault(places, (itemgetter(*places), {}))
+        known[read(shapes)] = counted
+        self._size += 1
+        return counted
 
 
-def _zeros_like(value: Any, device: str) -> Any:
-    return pytree.tree_map_only(
-        torch.Tensor, lambda x: torch.zeros(x.shape, dtype=x.dtype, device=device), value
-    )
+class _Reading(TorchFunctionMode):
+    """Notes each tensor that is computed with, or asked for as little as its shape."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: set[int] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func != torch.Tensor.requires_grad.__get__:  # type: ignore[attr-defined]
+            self.tensors.update(map(id, pytree.arg_tree_leaves(*args, **kwargs or {})))
+        return func(*args, **kwargs or {})
+
+
+def _zeros_like(part: Any, device: str) -> Any:
+    if not isinstance(part, torch.Tensor):
+        return part
+    return torch.zeros(part.shape, dtype=part.dtype, device=device)

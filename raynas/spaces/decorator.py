@@ -16,13 +16,14 @@ def space(
     generator: Callable[..., Iterator[Stage]] | None = None,
     *,
     examples: Sequence[Arch] = (),
-    parse: Callable[[str], Mapping[str, Any]] | None = None,
-    format: Callable[[Mapping[str, Any]], str] | None = None,
+    parse: Callable[..., Mapping[str, Any]] | None = None,
+    format: Callable[..., str] | None = None,
 ) -> Any:
     """Turn a generator of stages into a function that returns a `Space`.
 
     `examples` shows branches too rare to be found by chance. `parse` and `format` translate
-    between a published text form and a dict of choices.
+    between a published text form and a dict of choices. After their first parameter they may name
+    any of the generator's, to receive its value.
     """
     if generator is None:
         return functools.partial(space, examples=examples, parse=parse, format=format)

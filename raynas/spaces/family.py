@@ -44,8 +44,8 @@ class Survey:
 class Family:
     generator: Callable[..., Iterator[Stage]]
     arguments: Mapping[str, Any]
-    parse: Callable[[str], Mapping[str, Any]] | None = None
-    format: Callable[[Mapping[str, Any]], str] | None = None
+    parse: Callable[..., Mapping[str, Any]] | None = None
+    format: Callable[..., str] | None = None
     examples: Sequence[Mapping[str, Any] | str] = ()
     masks: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     parent: Family | None = None  # The family that `masks` narrow.
@@ -74,6 +74,12 @@ class Family:
         unused = set(OF_DATA) - self._parameters.keys()
         defaults = {k: p.default for k, p in self._parameters.items() if p.default is not p.empty}
         return defaults | {k: value for k, value in self.arguments.items() if k not in unused}
+
+    def informed(self, function: Callable[..., Any], value: Any) -> Any:
+        """Call `parse` or `format`, with those of the generator's arguments that it names."""
+        code = getattr(function, "__code__", None)
+        names = code.co_varnames[1 : code.co_argcount] if code else ()
+        return function(value, **{n: self._settings[n] for n in names if n in self._parameters})
 
     def _lacks(self, name: str) -> InputError:
         return InputError(

@@ -258,6 +258,8 @@ class Space:
         return parts
 
     def _values(self, given: Arch) -> dict[str, Any]:
+        if self.family and self.family.parse and self._is_published(given):
+            given = repr(given)
         if isinstance(given, str):
             values = parse_text(given, self.family, list(map(str, self.hyper)))
             self._refuse_unknown(values)
@@ -265,6 +267,13 @@ class Space:
         if not isinstance(given, Mapping):
             raise InputError(f"{given!r} is neither a dict of choices nor a text form in quotes")
         return _given(given)
+
+    def _is_published(self, given: Any) -> bool:
+        """Whether it is a text form without its quotes: a list of tokens, or a dict of lists."""
+        if isinstance(given, Mapping):
+            lists = any(isinstance(value, list) for value in given.values())
+            return lists and self._keys.isdisjoint(given)
+        return isinstance(given, list | tuple)
 
     def _decide(self, arch: Arch) -> Decide:
         values = self._values(arch)

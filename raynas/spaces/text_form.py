@@ -30,8 +30,8 @@ def parse_text(text: str, family: Family | None, others: Sequence[str] = ()) -> 
         names = "|".join(map(re.escape, others))
         if rest := others and re.search(rf"[,;\s]({names})(/[^=,;\s]{{0,200}})?\s{{0,9}}=", text):
             arch, pairs = text[: rest.start()].rstrip(",; "), text[rest.start() + 1 :]
-            return {**family.parse(arch), **parse_text(pairs, None)}
-        return dict(family.parse(text))
+            return {**family.informed(family.parse, arch), **parse_text(pairs, None)}
+        return dict(family.informed(family.parse, text))
     values: dict[str, Any] = {}
     for pair in _SEPARATOR.split(text) if text else ():
         name, equals, value = (part.strip(" \t\r\n,;") for part in pair.partition("="))
@@ -46,5 +46,5 @@ def parse_text(text: str, family: Family | None, others: Sequence[str] = ()) -> 
 
 def format_text(values: Mapping[str, Any], family: Family | None) -> str:
     if family and family.format:
-        return family.format(values)
+        return str(family.informed(family.format, values))
     return ",".join(f"{name}={to_text(value)}" for name, value in values.items())

@@ -35,9 +35,13 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 
 
 def as_weights(given: object, source: str) -> dict[str, Tensor]:
+    for key in ("state_dict", "model"):  # A training script's checkpoint has more beside them.
+        if isinstance(given, Mapping) and isinstance(given.get(key), Mapping):
+            given = given[key]
     if not isinstance(given, Mapping) or not all(isinstance(x, Tensor) for x in given.values()):
         raise InputError(f"{source} is not a dict of tensors", argument="weights")
-    return {name: tensor.detach().cpu() for name, tensor in given.items()}
+    wrapper = "module." if all(str(name).startswith("module.") for name in given) else ""
+    return {str(name).removeprefix(wrapper): x.detach().cpu() for name, x in given.items()}
 
 
 def read_notes(path: Path) -> dict[str, str]:
