@@ -18,7 +18,7 @@ demo: setup
 	$(BIN)/raynas search examples/digits.py
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 # Two hosts in network namespaces with no route out. Needs root, iproute2, openssh-server and rsync.
 test-cluster: setup

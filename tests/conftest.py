@@ -10,6 +10,9 @@ import pytest
 
 from raynas.cli import main
 
+if "PYTEST_XDIST_WORKER" in os.environ:  # Each has a core, and torch's idle threads spin.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 ROOT = Path(__file__).parent.parent
 TEST_DATA = Path(os.environ.get("RAYNAS_TEST_DATA", ROOT.parent / "shared" / "data")).resolve()
 

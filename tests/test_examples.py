@@ -88,6 +88,18 @@ def test_a_recipe_trains_and_is_held_to_its_result(cli, write, cifar_folder, nam
     assert sum(p.numel() for p in results.model(results.best).parameters()) == params
 
 
+@pytest.mark.parametrize("name", ["darts_cifar10", "mobile_imagenet"])
+def test_a_published_networks_recipe_trains(cli, write, cifar_folder, name):
+    text = re.sub(r"epochs=\d+", "epochs=1", (ROOT / f"examples/{name}.py").read_text())
+    text = text.replace("mixed_precision=True", "mixed_precision=False")
+    text = text.replace("cifar10(cutout=16, valid=0.01", f"cifar10('{cifar_folder}', cutout=16")
+    text = text.replace('network("DARTS_V2")', "darts(width=4, cells=3).build(V2)")
+    text = re.sub(r"imagenet\(os.*224", f"imagenet('{cifar_folder}/train', 28, valid=0.1", text)
+    small = "from searchspaces import darts, named\nV2 = str(named.GENOTYPES['DARTS_V2'])\n"
+    assert cli("search", write(small + text), "--inline").status == 0
+    assert 1 < Results.load("runs/config").best["train_loss"] < 10
+
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

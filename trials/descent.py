@@ -14,6 +14,7 @@ from trials import parallel
 from trials.data import Data
 from trials.layout import for_training
 from trials.recipe import Recipe
+from trials.regularisers import Auxiliary, droppable
 from trials.split import Split, seeded
 
 WATCH_STEPS = 50  # Reading the loss makes a GPU wait.
@@ -29,6 +30,10 @@ class Descent:
         self.parameters = {n: p for n, p in self.learner.named_parameters() if p.requires_grad}
         if not self.parameters:
             raise InputError("the network has no weights to train")
+        self._heads = Auxiliary(self.learner).to(device) if recipe.auxiliary else None
+        self._own = dict(self._heads.named_parameters(f"{PRIVATE}heads")) if self._heads else {}
+        self.parameters |= self._own
+        self._droppable = droppable(self.learner) if recipe.drop_path else []
         groups, decay = decayed_and_not(self.parameters), recipe.decay
         self.optimizer: torch.optim.Optimizer = (
             torch.optim.SGD(groups, 0, recipe.momentum, weight_decay=decay, foreach=True)
@@ -57,6 +62,8 @@ class Descent:
         own, weights = parallel.shares(batches)
         total = torch.zeros((), device=self.device)
         parameters = list(self.parameters.values())
+        for layer in self._droppable:
+            layer.drop_path = recipe.drop_path * epoch / recipe.epochs
         with randomness(seed, self.device):
             for place, (inputs, targets) in enumerate(train.batches(own, self.device)):
                 step = epoch * steps + place
@@ -64,8 +71,13 @@ class Descent:
                     group["lr"] = recipe.rate(step, steps)
                 with torch.autocast(self.device.type, self.dtype, bool(recipe.mixed_precision)):
                     loss = self.loss(self.data.checked(self.learner(inputs)), targets)
+                    extra = (
+                        [self.loss(y, targets) for y in self._heads.take()] if self._heads else []
+                    )
                 self.optimizer.zero_grad()
-                self.scaler.scale(loss).backward()
+                self.scaler.scale(
+                    loss + recipe.auxiliary * sum(extra) if extra else loss
+                ).backward()
                 parallel.average((parameter.grad for parameter in parameters), weights[place])
                 if recipe.clip:
                     self.scaler.unscale_(self.optimizer)
@@ -96,7 +108,7 @@ class Descent:
 
         No setting is saved, so none can overwrite what PBT has changed.
         """
-        state = _tensors(self.network)
+        state = _tensors(self.network) | (self._own if whole else {})
         if whole and self.recipe.ema:
             state |= {f"{PRIVATE}last/{name}": x for name, x in _tensors(self.learner).items()}
         for name, parameter in self.parameters.items() if whole else ():
@@ -110,11 +122,12 @@ class Descent:
         load_weights(self.network, state)
         for name, tensor in _tensors(self.learner).items():
             tensor.copy_(state.get(f"{PRIVATE}last/{name}", state[name]))
+        for name in self._own.keys() & state.keys():
+            self._own[name].copy_(state[name])
         prefix = f"{PRIVATE}{self.recipe.optimizer}/"
         for path, value in state.items():
-            if path.startswith(prefix):
-                key, name = path.removeprefix(prefix).split("/", 1)
-                parameter = self.parameters[name]
+            key, _, name = path.removeprefix(prefix).partition("/")
+            if path.startswith(prefix) and (parameter := self.parameters.get(name)) is not None:
                 like = value if key == "step" else parameter
                 self.optimizer.state[parameter][key] = torch.empty_like(like).copy_(value)
 

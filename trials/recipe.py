@@ -25,6 +25,8 @@ class Recipe:
     label_smoothing: float = 0.0
     clip: float | None = None
     ema: float = 0.0
+    auxiliary: float = 0.0
+    drop_path: float = 0.0
     mixed_precision: bool = False
     seed: int | None = None
 
@@ -32,7 +34,8 @@ class Recipe:
         require_number("epochs", self.epochs, 1, whole=True)
         require_number("batch", self.batch, 2, whole=True)
         require_number("warmup", self.warmup, 0)
-        for name in ("momentum", "label_smoothing", "ema"):
+        require_number("auxiliary", self.auxiliary, 0)
+        for name in ("momentum", "label_smoothing", "ema", "drop_path"):
             require_number(name, getattr(self, name), 0, most=1)
         for name in ("lr", "weight_decay", "clip", "seed"):
             if (value := getattr(self, name)) is not None:

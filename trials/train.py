@@ -60,6 +60,8 @@ class Train(Trial):
         label_smoothing: float = 0.0,
         clip: float | None = None,
         ema: float = 0.0,
+        auxiliary: float = 0.0,
+        drop_path: float = 0.0,
         mixed_precision: bool = False,
         seed: int | None = None,
     ) -> None:

@@ -44,8 +44,10 @@ def parser() -> argparse.ArgumentParser:
     watch.add_argument("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")
     watch.add_argument("--port", type=int, help="the port (8377, or a free one if that is taken)")
 
-    export = command("export", "write one network of a run to a file, and verify it")
-    export.add_argument("run", metavar="RUN", help="a run directory; its config is run")
+    export = command("export", "write one network to a file, and verify it")
+    export.add_argument(
+        "run", metavar="RUN|NAME", help="a run, whose config is run; a named network; or a space"
+    )
     export.add_argument(
         "-o", "--output", metavar="FILE", required=True, help="a .onnx, .pt2 or .pt file"
     )
@@ -55,8 +57,10 @@ def parser() -> argparse.ArgumentParser:
         "--at-most", metavar="METRIC=X", action="append", help="the best within this limit"
     )
     export.add_argument("--config", metavar="FILE", help="for a run made by search.run()")
+    export.add_argument("--shape", metavar="C,H,W", help="for a NAME: one input's shape")
+    export.add_argument("--classes", metavar="N", type=int, help="for a NAME: its outputs")
 
-    command("list", "list the built-in spaces, data sets, trials, strategies and schedulers")
+    command("list", "list the built-in spaces, networks, data sets, trials and strategies")
     return top
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import math
+import os
 import re
 from pathlib import Path
 
@@ -15,6 +16,38 @@ _SCALES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9}
 
 
 def main(arguments: argparse.Namespace) -> None:
+    if os.path.isdir(os.path.expanduser(arguments.run)):
+        _of_run(arguments)
+    else:
+        _of_name(arguments)
+
+
+def _of_name(arguments: argparse.Namespace) -> None:
+    import torch
+
+    from raynas import export
+    from raynas.cli import named
+
+    name, path = arguments.run, Path(arguments.output).expanduser()
+    if not named.is_known(name, arguments.arch):
+        raise InputError(named.hint(name))
+    export.check_path(path)
+    network, shape = named.built(name, arguments)
+    example = torch.randn(7, *shape)
+    try:
+        with torch.no_grad():
+            network(example[:1])
+    except (RuntimeError, AssertionError) as error:  # torchvision's transformers assert.
+        raise InputError(f"{name} cannot take an input of shape {shape}: {error}") from None
+    _, gap = export.export(network, example, path, {"arch": arguments.arch or name})
+    print(f"Wrote {path}: {arguments.arch or name}, with untrained weights")
+    print(f"Its outputs are within {gap:.1g} of the network's")
+    print(f"It takes floats of shape ({', '.join(map(str, ['N', *shape]))})")
+
+
+def _of_run(arguments: argparse.Namespace) -> None:
+    if arguments.shape or arguments.classes:
+        raise InputError("--shape and --classes are for a named network; a run has its data's")
     at_most = dict(map(limit, arguments.at_most or ()))
     results = Results.load(arguments.run)
     wanted = _default(results, at_most) if arguments.arch is None else arguments.arch

@@ -5,11 +5,11 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 import torch
-from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 from torch.utils.flop_counter import FlopCounterMode
 
 from raynas.errors import InputError
+from raynas.spaces.hollow import Hollow
 from raynas.spaces.stage import Stage
 
 MOST_CACHED = 100_000
@@ -84,11 +84,11 @@ class Counter:
             raise InputError(f"{stage} cannot take an input of shape {given}: {error}") from error
 
     def _run(self, stage: Stage, shapes: _Shapes, device: str) -> _Counted:
-        with torch.device(device):
+        with torch.device(device), Hollow():
             module = stage.build().eval()
         given = [_zeros_like(self._parts[index], device) for index in shapes[1:]]
         inputs = self._parts[shapes[0]].unflatten(given)
-        with _Reading() as reading:
+        with Hollow() as hollow:
             # Without gradients, attention takes a fused path that the counter does not see.
             with torch.enable_grad(), FlopCounterMode(display=False) as counter:
                 outputs = module(inputs)
@@ -96,7 +96,7 @@ class Counter:
         params = sum(parameter.numel() for parameter in module.parameters())
 
         leaves, nesting = pytree.tree_flatten(outputs)
-        unread = {id(x) for x in leaves if isinstance(x, torch.Tensor)} - reading.tensors
+        unread = {id(x) for x in leaves if isinstance(x, torch.Tensor)} - hollow.read
         handed_on = {id(x): place for place, x in enumerate(given, 1) if id(x) in unread}
         made = self._index(nesting), *map(self._index, leaves)
         picks = [handed_on.get(id(x), at) for at, x in enumerate([nesting, *leaves], len(shapes))]
@@ -107,19 +107,6 @@ class Counter:
         known[read(shapes)] = counted
         self._size += 1
         return counted
-
-
-class _Reading(TorchFunctionMode):
-    """Notes each tensor that is computed with, or asked for as little as its shape."""
-
-    def __init__(self) -> None:
-        super().__init__()
-        self.tensors: set[int] = set()
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if func != torch.Tensor.requires_grad.__get__:  # type: ignore[attr-defined]
-            self.tensors.update(map(id, pytree.arg_tree_leaves(*args, **kwargs or {})))
-        return func(*args, **kwargs or {})
 
 
 def _zeros_like(part: Any, device: str) -> Any:

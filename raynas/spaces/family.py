@@ -183,6 +183,12 @@ class Family:
             self.parent._check_masks(self.masks)
         survey, rng, read = Survey(Layout()), random.Random(0), set()
         fertile: deque[dict[str, int]] = deque()
+        named: set[str] = set()
+
+        def well_named(stage: Stage) -> Stage:
+            if not (isinstance(stage.name, str) and stage.name in named):
+                named.add(_well_named(stage).name)
+            return stage
 
         def walk(pick: Callable[[Options], int]) -> None:
             genes: dict[str, int] = {}
@@ -197,7 +203,7 @@ class Family:
                     genes[name] = pick(choice)
                 return choice.options[genes[name]]
 
-            grew = [survey.layout.add(_well_named(stage)) for stage in self._checked(choose)]
+            grew = [survey.layout.add(stage) for stage in map(well_named, self._checked(choose))]
             read.add(frozenset(genes))
             if any(grew) or len(survey.choices) > known:
                 fertile.append(genes)

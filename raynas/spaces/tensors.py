@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from raynas.errors import InputError
+from raynas.spaces.hollow import Hollow
 from raynas.spaces.stage import Stage
 
 
@@ -68,18 +69,21 @@ class Layout:
 
     def __init__(self) -> None:
         self.slots: dict[str, Slot] = {}
-        self.seen: set[tuple[str, Hashable]] = set()
+        # For each recipe: the names that it has had, and its tensors.
+        self._seen: dict[Hashable, tuple[set[str], list[tuple[str, Slot]]]] = {}
 
     def __getstate__(self) -> dict[str, object]:
-        return {"slots": self.slots, "seen": set()}
+        return {"slots": self.slots, "_seen": {}}
 
     def add(self, stage: Stage) -> bool:
         """Make room for a stage's tensors, and say whether any is new or has grown."""
-        if (stage.name, stage.recipe) in self.seen:
+        if (seen := self._seen.get(recipe := stage.recipe)) is None:
+            seen = self._seen[recipe] = set(), [found[:2] for found in slots(outline(stage))]
+        if stage.name in seen[0]:
             return False
-        self.seen.add((stage.name, stage.recipe))
+        seen[0].add(stage.name)
         grew = False
-        for path, slot, _ in slots(outline(stage)):
+        for path, slot in seen[1]:
             name = f"{stage.name}.{path}"
             old = self.slots.get(name, slot)
             if (old.layer, len(old.shape)) != (slot.layer, len(slot.shape)):
@@ -112,7 +116,7 @@ class Layout:
 def outline(stage: Stage) -> nn.Module:
     """The stage's module, without the cost of its weights where it can be built so."""
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), Hollow():
             return stage.build()
     except Exception:
         with torch.random.fork_rng(devices=[]):  # A true fault shows again here.

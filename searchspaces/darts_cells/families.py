@@ -2,7 +2,6 @@
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 from raynas import InputError, Stage, space
@@ -10,7 +9,7 @@ from raynas.errors import listing, require_number
 from searchspaces.darts_cells import layers
 from searchspaces.darts_cells.genotype import OPS, SEARCHED, Cell, Genotype, read
 from searchspaces.darts_cells.published import cell
-from searchspaces.tokens import format_tokens, parse_tokens
+from searchspaces.tokens import Fields, format_tokens, parse_tokens
 
 NODES = (2, 3, 4, 5)
 # Published pairs are in no order, and a text form keeps the one it has.
@@ -21,7 +20,6 @@ FIXED = Genotype(
     cell("mx:0 id:1  mx:1 id:2  id:2 d5:3  id:2 mx:1"),
 )
 WIDTHS = [4, 8, 12, 16, 20, 36, 54, 72, 90, 108, 144, 180, 216, 252]
-FIELDS = {f"width{index}": WIDTHS for index in range(20)}
 
 
 def evaluated(
@@ -96,10 +94,21 @@ def darts(
     yield from evaluated(_genotype(choose, ops), shape, classes, width, cells)
 
 
-@space(parse=partial(parse_tokens, fields=FIELDS), format=partial(format_tokens, fields=FIELDS))
+def _fields(cells: int) -> Fields:
+    require_number("cells", cells, 3, whole=True)
+    return {f"width{index}": WIDTHS for index in range(cells)}
+
+
+@space(
+    parse=lambda text, cells: parse_tokens(text, _fields(cells)),
+    format=lambda arch, cells: format_tokens(arch, _fields(cells)),
+)
 def darts_widths(
-    choose: Callable[..., Any], shape: tuple[int, ...] = (3, 32, 32), classes: int = 10
+    choose: Callable[..., Any],
+    shape: tuple[int, ...] = (3, 32, 32),
+    classes: int = 10,
+    cells: int = 20,
 ) -> Iterator[Stage]:
     """PaddleSlim's DartsSpace: a width for each of twenty fixed cells."""
-    widths = [choose(name, WIDTHS) for name in FIELDS]
+    widths = [choose(name, WIDTHS) for name in _fields(cells)]
     yield from layers.stages(FIXED, shape, classes, 108, widths, elastic=True)

@@ -40,6 +40,7 @@ class Host:
         self._init = None
 
     def power_on(self):
+        self.power_off()  # A test that failed may have left it on.
         folder = shlex.quote(str(self._folder))
         script = f"""
             hostname {self.name}

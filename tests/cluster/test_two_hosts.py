@@ -1,5 +1,6 @@
 """One cluster from the real `ray up`, with no shared disk. The tests run in order on it."""
 
+import itertools
 import json
 import os
 
@@ -78,6 +79,9 @@ class Sum:
     def step(self):
         from late import PAUSE
         time.sleep(PAUSE)
+        while Path.home().joinpath(f"hold {len(self.hosts)}").exists():
+            Path.home().joinpath(f"held {len(self.hosts)}").touch()
+            time.sleep(0.1)
         self.count += 1
         self.hosts = sorted({*self.hosts, socket.gethostname()})
         return {"score": self.x * self.count, "count": self.count, "hosts": self.hosts}
@@ -170,13 +174,26 @@ def test_a_super_net_search_gains_a_node_loses_the_worker_host_and_has_every_res
 
 def test_pbt_copies_across_hosts_and_outlives_one(hosts, wait_for):
     head, worker, run = hosts.head, hosts.worker, hosts.head.home / "work/runs/pbt"
-    put(head, pbt=POPULATION % "", late="PAUSE = 0.5")
+    put(head, pbt=POPULATION % "", late="PAUSE = 0.1")
     put(worker, late="raise RuntimeError('an older copy')")
     worker.power_on()
-    wait_for(lambda: worker.processes("raylet/raylet"))  # The autoscaler brings it back.
+    holds = [[host.home / f"hold {seen}" for host in (head, worker)] for seen in (0, 2)]
+    for path in itertools.chain(*holds):
+        path.touch()
     search = execute(hosts, "raynas search pbt.py")
-    wait_for(lambda: any(len(step["metrics"]["hosts"]) == 2 for step in recorded(run).steps))
+
+    def held(name):
+        assert search.poll() is None, search.stdout.read()
+        return [(host.home / name).exists() for host in (head, worker)]
+
+    # No first step ends until the autoscaler has brought the worker back, and it has a member.
+    wait_for(lambda: all(held("held 0")))
+    for path in holds[0]:
+        path.unlink()
+    wait_for(lambda: any(held("held 2")))  # A member has a checkpoint that knows both hosts.
     worker.power_off()
+    for path in holds[1]:
+        path.unlink()
     finished(search)
     rows = Results.load(run).rows
     assert [(row["status"], row["step"], row["count"]) for row in rows] == [("ok", 20, 20)] * 4
@@ -193,7 +210,7 @@ def test_a_super_nets_training_outlives_a_host(hosts, wait_for, workers):
     wait_for(lambda: worker.processes("raylet/raylet"))
     put(head, **{f"team{workers}": TRAINING.replace("WORKERS", str(workers))})
     (worker.home / "hold").touch()
-    (worker.home / "held").unlink()
+    (worker.home / "held").unlink(missing_ok=True)
     training = execute(hosts, f"raynas train team{workers}.py")
     wait_for(lambda: (worker.home / "held").exists() or training.poll() is not None)
     worker.power_off()

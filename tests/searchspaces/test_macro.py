@@ -23,7 +23,7 @@ def test_shape_classes_and_width_can_change():
 def test_text_form():
     space = macro()
     assert space.format(space.parse(" [0, 0, 1, 2, 0, 0, 0, 2]\n")) == "00120002"
-    with pytest.raises(InputError, match="not 8 digits"):
+    with pytest.raises(InputError, match=r"has 6, not 8 digits.*layer6 is the first"):
         space.parse("120002")
     with pytest.raises(InputError, match="layer3: 3 is not one of 0, 1, 2"):
         space.parse("00030000")

@@ -165,6 +165,39 @@ def test_tuples_pass_between_stages():
     assert forked(shape=(4,)).cost("out=5") == {"macs": 30, "params": 35}
 
 
+def test_a_stage_is_counted_anew_only_for_the_shapes_that_it_reads():
+    built = []
+
+    class Split(nn.Module):
+        def __init__(self, *widths):
+            super().__init__()
+            self.widths = widths
+
+        def forward(self, x):
+            return tuple(x[:, :width] for width in self.widths)
+
+    class Second(nn.Linear):
+        def __init__(self, name):
+            super().__init__(2, 3)
+            built.append(name)
+            self.name = name
+
+        def forward(self, x):
+            rows = x[0].shape[1] if self.name == "peeks" else 1
+            return x[0], super().forward(x[1][:, :2].expand(rows, -1))
+
+    @space
+    def pairs(choose):
+        yield Stage("split", Split, choose("first", [1, 5]), 2)
+        yield Stage("second", Second, choose("kind", ["blind", "peeks"]))
+
+    networks = pairs(shape=(8,))
+    everything = [candidate.values for candidate in networks.everything()]
+    built.clear()
+    assert [networks.cost(arch)["macs"] for arch in everything] == [6, 6, 6, 30]
+    assert built == ["blind", "peeks", "peeks"]
+
+
 def test_lambdas_and_lists_see_their_own_values_and_are_counted_once():
     built = itertools.count()
 
