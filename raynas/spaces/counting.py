@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 from torch.utils import _pytree as pytree
-from torch.utils.flop_counter import FlopCounterMode
 
 from raynas.errors import InputError
+from raynas.macs import count_macs
 from raynas.spaces.stage import Stage
 
 MOST_CACHED = 100_000
@@ -63,11 +63,9 @@ class Counter:
     def _run(self, stage: Stage, inputs: Any, device: str) -> tuple[int, int, _Shapes]:
         with torch.device(device):
             module = stage.build().eval()
-        # Without gradients, attention takes a fused path that the counter does not see.
-        with torch.enable_grad(), FlopCounterMode(display=False) as counter:
-            outputs = module(_zeros_like(inputs, device))
+        outputs, macs = count_macs(module, _zeros_like(inputs, device))
         params = sum(parameter.numel() for parameter in module.parameters())
-        return counter.get_total_flops() // 2, params, self._index(outputs)
+        return macs, params, self._index(outputs)
 
 
 def _zeros_like(value: Any, device: str) -> Any:

@@ -1,0 +1,1 @@
+"""Parameters, MACs and activations of one network, layer by layer."""
