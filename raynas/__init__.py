@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from raynas.cli.stats import stats
     from raynas.errors import InputError, SearchError
     from raynas.results import Results
     from raynas.runtime.searcher import TuneSearcher
@@ -44,6 +45,7 @@ __all__ = [
     "Strategy",
     "TuneSearcher",
     "space",
+    "stats",
 ]
 
 # Names load on first use: `raynas --help` stays quick, and scoring needs torch alone.
@@ -68,6 +70,7 @@ _MODULES = {
     "Space": "spaces.space",
     "Stage": "spaces.stage",
     "space": "spaces.decorator",
+    "stats": "cli.stats",
 }
 
 

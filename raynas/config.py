@@ -110,7 +110,7 @@ def _reworded(error: BaseException) -> tuple[str, str | None]:
     text = f"{type(error).__name__}: {error}"
     if match := _UNKNOWN_ARGUMENT.search(text):
         function, argument = match.groups()
-        if callable(called := vars(sys.modules[MODULE]).get(function)):
+        if callable(called := getattr(sys.modules.get(MODULE), function, None)):
             hint = suggestion(argument, inspect.signature(called).parameters)
             text = f"{function} has no argument {argument!r}.{hint}"
         return text, argument

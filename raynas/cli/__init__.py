@@ -56,8 +56,36 @@ def parser() -> argparse.ArgumentParser:
     )
     export.add_argument("--config", metavar="FILE", help="for a run made by search.run()")
 
+    _stats(command("stats", "parameters, MACs and activations of one network, layer by layer"))
     command("list", "list the built-in spaces, data sets, trials, strategies and schedulers")
     return top
+
+
+def _stats(stats: argparse.ArgumentParser) -> None:
+    add = stats.add_argument
+    add("model", metavar="MODEL", help="a network's name, FILE.py:NAME, an ONNX file or a run")
+    add("--shape", metavar="C,H,W", help="of one input (default: the network's own)")
+    add("--classes", metavar="N", type=int, help="the number of outputs")
+    add("--input", metavar="FILE", help="real inputs, as .npy or .npz, for means and deviations")
+    add("--params", action="store_true", help="print the table of parameters")
+    add("--macs", action="store_true", help="print the table of operations")
+    add("--activations", action="store_true", help="print that table (default: all three)")
+    add("--all", action="store_true", help="all three tables, and a graph in ./log")
+    add("--bar-length", metavar="N", type=int, default=20, help="of the longest bar (20)")
+    add("--tensorboard", metavar="DIR", help="also write the graph there")
+    add(
+        "--count",
+        metavar="NAME=MACS",
+        action="append",
+        help="for each call of a layer or operation",
+    )
+    add("--json", action="store_true", help="print every table and total as JSON")
+    which = stats.add_mutually_exclusive_group()
+    which.add_argument("--arch", metavar="TEXT", help="a run's network (default: the best)")
+    which.add_argument(
+        "--at-most", metavar="METRIC=X", action="append", help="a run's best within this limit"
+    )
+    add("--config", metavar="FILE", help="for a run made by search.run()")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -99,7 +99,11 @@ def mixed(field: Field | None, dims: Iterable[int], keep: bool = True) -> Field 
         if reach.ends is None:
             return reach
         ends = reach.ends.min(axes, keepdims=keep, initial=np.inf)
-        if reach.ends.size > ends.size == 2 and ends.flat[0] <= 0 and 1 - ends.flat[1] >= reach.size:
+        if (
+            reach.ends.size > ends.size == 2
+            and ends.flat[0] <= 0
+            and 1 - ends.flat[1] >= reach.size
+        ):
             return Reach(reach.size, None, whole=True)
         return replace(reach, ends=ends)
 
@@ -173,7 +177,9 @@ def _gathered(
             shift = np.stack([beyond, -beyond])
             shift = shift.reshape(2, *[1] * dim, -1, *[1] * (reach.ends.ndim - dim - 2))
             sides.append(reach.ends.take(inside, dim + 1) + shift)
-        return replace(reach, ends=np.minimum(*sides), stride=reach.stride * (stride if along else 1))
+        return replace(
+            reach, ends=np.minimum(*sides), stride=reach.stride * (stride if along else 1)
+        )
 
     return field and tuple(gather(axis, reach) for axis, reach in enumerate(field))
 
@@ -233,7 +239,11 @@ def resized(
         elif mode == "nearest":
             first = last = places * before // after
         else:
-            exact = places * (before - 1) / max(after - 1, 1) if corners else (places + 0.5) * scale - 0.5
+            exact = (
+                places * (before - 1) / max(after - 1, 1)
+                if corners
+                else (places + 0.5) * scale - 0.5
+            )
             extra = int(mode == "cubic")
             first, last = np.floor(exact).astype(int) - extra, np.ceil(exact).astype(int) + extra
         field = _gathered(field, dim, before, first, last, scale)

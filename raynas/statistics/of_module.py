@@ -48,16 +48,24 @@ def measure(network: nn.Module, inputs: Arrays, is_real: bool, counts: Counts) -
     return Statistics(first.inputs, parameters, layers)
 
 
+def _first_layer(network: nn.Module) -> nn.Module | None:
+    leaves = (layer for layer in network.modules() if not list(layer.children()))
+    return next((layer for layer in leaves if list(layer.parameters())), None)
+
+
+def usual_shape(network: nn.Module) -> tuple[int, ...] | None:
+    """The shape of one input that the first layer suggests."""
+    first = _first_layer(network)
+    if isinstance(first, nn.Conv2d) and first.in_channels:
+        return first.in_channels, 224, 224
+    return (first.in_features,) if isinstance(first, nn.Linear) and first.in_features else None
+
+
 def blank_input(network: nn.Module, shape: Sequence[int] | None) -> Arrays:
-    """An input of that shape or, without one, of the shape that the first layer suggests."""
-    first = next((m for m in network.modules() if list(m.parameters(recurse=False))), None)
-    if shape is None and isinstance(first, nn.Conv2d) and first.in_channels:
-        shape = first.in_channels, 224, 224
-    elif shape is None and isinstance(first, nn.Linear) and first.in_features:
-        shape = (first.in_features,)
-    elif shape is None:
+    shape = usual_shape(network) if shape is None else shape
+    if shape is None:
         raise InputError("give the shape of one input, as in --shape 3,224,224, or a real --input")
-    takes_tokens = isinstance(first, nn.Embedding | nn.EmbeddingBag)
+    takes_tokens = isinstance(_first_layer(network), nn.Embedding | nn.EmbeddingBag)
     return {"arr_0": np.zeros((1, *shape), np.int64 if takes_tokens else np.float32)}
 
 
@@ -175,7 +183,9 @@ class _Recorder(MacCounter):
         call, kind = self._calls.pop(), type(layer).__name__
         inside = [p for p in range(call.start, len(self._rows)) if p not in self._folded]
         # A whole network that is written with functions is better shown by its operations.
-        is_leaf = not call.has_calls and (call.name or type(layer).__module__.startswith("torch.nn"))
+        is_leaf = not call.has_calls and (
+            call.name or type(layer).__module__.startswith("torch.nn")
+        )
         if not (self.count_of(layer) or (is_leaf and inside)):
             return
         inputs = tensors_in((args, kwargs))
@@ -188,14 +198,20 @@ class _Recorder(MacCounter):
 
     def ran(self, operation: Any, args: Any, kwargs: Any, outputs: Any, macs: int | None) -> None:
         super().ran(operation, args, kwargs, outputs, macs)
-        name, inputs, results = short_name(operation), tensors_in((args, kwargs)), tensors_in(outputs)
+        name, inputs, results = (
+            short_name(operation),
+            tensors_in((args, kwargs)),
+            tensors_in(outputs),
+        )
         reads, shapes = self._feeding(inputs), self._shapes(inputs)
         found = torch_fields.follow(operation, args, kwargs, results, self._fields.get)
         written = [x for x in results if x._base is not None and any(x is y for y in inputs)]
         for tensor, field in zip(results, found, strict=True):
             if field is not None:
                 self._fields[tensor] = field
-        is_view = getattr(operation, "is_view", False) or name.startswith(("unsafe_view", "unsafe_split"))
+        is_view = getattr(operation, "is_view", False) or name.startswith(
+            ("unsafe_view", "unsafe_split")
+        )
         if macs == 0 and (is_view or not (reads and results)):
             for tensor in results:
                 self._sources[tensor] = reads

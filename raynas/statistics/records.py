@@ -119,7 +119,10 @@ class Statistics:
 
         def finite(rows: list[Row]) -> list[Row]:
             return [
-                {k: None if isinstance(x, float) and not math.isfinite(x) else x for k, x in r.items()}
+                {
+                    k: None if isinstance(x, float) and not math.isfinite(x) else x
+                    for k, x in r.items()
+                }
                 for r in rows
             ]
 
