@@ -60,7 +60,8 @@ _FREE = re.compile(
     "|.*_like|new_.*|embedding.*|index_.*|masked_.*|unique.*|cum.*|assert.*|nonzero.*|sym_.*|is_.*"
     "|glu|im2col|col2im|sort|topk|kthvalue|(nan)?median|mode|local_scalar_dense|repeat_interleave"
     "|bernoulli|uniform|normal|random|exponential|multinomial|bucketize|searchsorted|take|put|set"
-    "|resize|lift.*|diag_embed|complex|polar|isin|allclose|equal|bincount|pack_padded_sequence"
+    "|resize|as_strided|lift.*|diag_embed|complex|polar|isin|allclose|equal|bincount"
+    "|pack_padded_sequence"
 )
 
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from raynas.errors import InputError
 from raynas.onnx_graph import Graph, dims_of, dtype_of
+from raynas.progress import say
 from searchspaces.onnx_network import OnnxNetwork
 
 OPEN_SIZES = (64, 224)  # Tried in turn where the file leaves a size open.
@@ -37,6 +38,8 @@ def load(path: Path) -> nn.Module:
         for inputs, outputs in examples:
             if flaw := _flaw(network, inputs, outputs):
                 raise InputError(f"{path} cannot be loaded: as a torch module, {flaw}")
+    if network.only_batch:
+        say(f"{path} works only on batches of {batch}, so larger ones are run in parts, slowly")
     return network
 
 

@@ -44,7 +44,7 @@ class OnnxNetwork(nn.Module):
         self.only_batch: int | None = None  # Set if the graph must be run on that many at a time.
         self._inputs = [value.name for value in graph.inputs]
         self._small: dict[str, np.ndarray] = {}
-        builder = _Builder(graph, self, batch)
+        self._batch, builder = batch, _Builder(graph, self)
         unknown = sorted({operator(x) for x in every(graph.nodes) if "." in operator(x)})
         if unknown:
             raise InputError(f"{graph.path} has operators that torch lacks: {listing(unknown)}")
@@ -56,15 +56,16 @@ class OnnxNetwork(nn.Module):
         for name in last.keys() - {"", *self._outputs}:
             self._spent[last[name]].append(name)
 
-    def forward(self, *inputs: Tensor) -> Any:
+    def forward(self, x: Tensor, *others: Tensor) -> Any:
+        inputs = [x, *others]
         if len(inputs) != len(self._inputs):
             raise TypeError(f"this network takes {listing(self._inputs)}, not {len(inputs)} inputs")
-        if (size := self.only_batch) and (count := inputs[0].shape[0]) != size:
+        if (size := self.only_batch) and (count := x.shape[0]) != size:
             picks = (torch.arange(start, start + size) % count for start in range(0, count, size))
-            parts = [self._run([x[pick] if x.ndim else x for x in inputs]) for pick in picks]
+            parts = [self._run([y[pick] if y.ndim else y for y in inputs]) for pick in picks]
             outputs = [torch.cat(part)[:count] for part in zip(*parts, strict=True)]
         else:
-            outputs = self._run(list(inputs))
+            outputs = self._run(inputs)
         return outputs[0] if len(outputs) == 1 else tuple(outputs)
 
     def _run(self, inputs: list[Tensor]) -> list[Tensor]:
@@ -72,14 +73,15 @@ class OnnxNetwork(nn.Module):
         values |= {f"weights.{name}": tensor for name, tensor in self.weights.items()}
         values |= dict(self.constants.named_buffers("constants"))
         values |= dict(zip(self._inputs, inputs, strict=True))
-        device = inputs[0].device if inputs else None
+        device = inputs[0].device
+        context = {"device": device, "batch": None if self.only_batch else self._batch}
         for step, spent in zip(self._steps, self._spent, strict=True):
             given = [values[name] for name in step.inputs]
             try:
                 if step.name in self.layers:
                     made = self.layers[step.name](*(as_tensor(x, device) for x in given))
                 else:
-                    made = onnx_operators.apply(step.kind, given, step.settings, device)
+                    made = onnx_operators.apply(step.kind, given, step.settings | context)
             except Exception as error:
                 error.add_note(f"in its {step.kind} node {step.name}")
                 raise
@@ -92,8 +94,8 @@ class OnnxNetwork(nn.Module):
 
 
 class _Builder:
-    def __init__(self, graph: Graph, network: OnnxNetwork, batch: int | None) -> None:
-        self._graph, self._network, self._batch = graph, network, batch
+    def __init__(self, graph: Graph, network: OnnxNetwork) -> None:
+        self._graph, self._network = graph, network
         self._taken: Counter[str] = Counter()
         self._parameters: dict[tuple[str, str], nn.Parameter] = {}
         self._keys: dict[Any, str] = {}
@@ -149,7 +151,7 @@ class _Builder:
         if layer := self._layer(node, settings):
             self._network.layers[name] = layer
             return _Step(name, kind, [self._input(node, 0)], outputs[:1], {})
-        settings |= {"opset": self._graph.opsets[""], "outputs": len(outputs), "batch": self._batch}
+        settings |= {"opset": self._graph.opsets[""], "outputs": len(outputs)}
         if onnx_operators.covers(kind, settings):
             if kind == "ConstantOfShape" and "value" in settings:
                 settings["value"] = numpy_helper.to_array(settings["value"])

@@ -282,9 +282,11 @@ def covers(kind: str, s: Settings) -> bool:
     return any(kind in table for table in (_ANYWHERE, _WITH_NUMBERS, _PLAIN, _ON_TENSORS))
 
 
-def apply(kind: str, given: list[Any], settings: Settings, device: torch.device | None) -> Any:
+def apply(kind: str, given: list[Any], settings: Settings) -> Any:
+    """`settings` are the node's attributes, the `device`, and any `batch` that the file fixes."""
+    device = settings["device"]
     if kind in _ANYWHERE:
-        return _ANYWHERE[kind](settings | {"device": device}, *given)
+        return _ANYWHERE[kind](settings, *given)
     if kind in _ON_HOST and all(isinstance(x, np.ndarray) for x in given):
         # With a leading axis for the while, as numpy would unwrap a result of no dimensions.
         if all(x.ndim == 0 for x in given):

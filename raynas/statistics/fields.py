@@ -99,13 +99,12 @@ def mixed(field: Field | None, dims: Iterable[int], keep: bool = True) -> Field 
         if reach.ends is None:
             return reach
         ends = reach.ends.min(axes, keepdims=keep, initial=np.inf)
-        if (
-            reach.ends.size > ends.size == 2
-            and ends.flat[0] <= 0
-            and 1 - ends.flat[1] >= reach.size
-        ):
-            return Reach(reach.size, None, whole=True)
-        return replace(reach, ends=ends)
+        left = replace(reach, ends=ends)
+        covers = (ends[0] <= 0).all() and (1 - ends[1] >= reach.size).all()
+        if not (covers and ends.size < reach.ends.size):
+            return left
+        is_placed = any(map(left.runs_along, range(ends.ndim - 1)))
+        return replace(left, ends=ends if is_placed else None, whole=True)
 
     return field and tuple(map(mix, field))
 
@@ -141,6 +140,13 @@ def moved(
     return list(zip(*results, strict=True))
 
 
+def rearranged(field: Field | None, rank: int) -> Field | None:
+    """After elements have moved in an unknown way, which is harmless if all see the same."""
+    if any(reach.ends is not None and reach.ends.size > 2 for reach in field or ()):
+        return LOST
+    return _each(field, lambda ends: ends.reshape(2, *[1] * rank))
+
+
 def _compact(ends: np.ndarray) -> np.ndarray:
     """With length 1 in each dimension that makes no difference."""
     for axis in range(1, ends.ndim):
@@ -172,7 +178,8 @@ def _gathered(
             return reach
         sides = []
         for places in (first, last):
-            inside = places.clip(0, reach.ends.shape[dim + 1] - 1)
+            # Padding goes on as the tensor began, as fields repeat in a pattern after upsampling.
+            inside = places % reach.ends.shape[dim + 1]
             beyond = ((places - inside) * reach.stride * along).astype(np.float32)
             shift = np.stack([beyond, -beyond])
             shift = shift.reshape(2, *[1] * dim, -1, *[1] * (reach.ends.ndim - dim - 2))

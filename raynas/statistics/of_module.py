@@ -20,6 +20,9 @@ from raynas.statistics.records import Layer, Statistics, Values, unique
 
 BATCH = 16
 
+# These make no new values either, though torch does not call them views.
+_VIEWS = ("unsafe_view", "unsafe_split", "as_strided", "squeeze", "unsqueeze", "transpose", "t")
+
 
 def measure(network: nn.Module, inputs: Arrays, is_real: bool, counts: Counts) -> Statistics:
     """The network is left as it was, but that lazy layers get their shapes."""
@@ -209,9 +212,7 @@ class _Recorder(MacCounter):
         for tensor, field in zip(results, found, strict=True):
             if field is not None:
                 self._fields[tensor] = field
-        is_view = getattr(operation, "is_view", False) or name.startswith(
-            ("unsafe_view", "unsafe_split")
-        )
+        is_view = getattr(operation, "is_view", False) or name in _VIEWS
         if macs == 0 and (is_view or not (reads and results)):
             for tensor in results:
                 self._sources[tensor] = reads

@@ -28,6 +28,8 @@ def follow(
         return [None] * len(outputs)
     if any(field_of(x) == LOST for x in operands) or not hasattr(operation, "_schema"):
         return [LOST] * len(outputs)
+    if torch.Tag.inplace_view in operation.tags:  # Its argument's old shape is gone.
+        return [fields.rearranged(field_of(args[0]), outputs[0].ndim)]
     schema = operation._schema.arguments
     given = {a.name: a.default_value for a in schema} | kwargs
     given |= {a.name: value for a, value in zip(schema, args, strict=False)}
@@ -37,8 +39,6 @@ def follow(
     chosen_by_input = any(field_of(x) for x in operands[len(data) :])
     retyped = data[0].dtype != outputs[0].dtype and name == "view"
     if chosen_by_input or retyped or re.fullmatch(_LOOSE_VIEWS, name):
-        return [LOST] * len(outputs)
-    if operation._schema.is_mutable:  # Its argument no longer has the shape that it had.
         return [LOST] * len(outputs)
 
     def move(arrays: list[np.ndarray]) -> list[np.ndarray]:
