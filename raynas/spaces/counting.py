@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch.utils import _pytree as pytree
-from torch.utils.flop_counter import FlopCounterMode
 
 from raynas.errors import InputError
+from raynas.macs import count_macs
 from raynas.spaces.hollow import Hollow
 from raynas.spaces.stage import Stage
 
@@ -89,10 +89,7 @@ class Counter:
         given = [_zeros_like(self._parts[index], device) for index in shapes[1:]]
         inputs = self._parts[shapes[0]].unflatten(given)
         with Hollow() as hollow:
-            # Without gradients, attention takes a fused path that the counter does not see.
-            with torch.enable_grad(), FlopCounterMode(display=False) as counter:
-                outputs = module(inputs)
-            macs = counter.get_total_flops() // 2
+            outputs, macs = count_macs(module, inputs)
         params = sum(parameter.numel() for parameter in module.parameters())
 
         leaves, nesting = pytree.tree_flatten(outputs)
