@@ -28,7 +28,7 @@ def authors(width):
     net = OFAMobileNetV3(width_mult=width, dropout_rate=0, **lists).eval()
     for name, tensor in net.state_dict().items():
         if tensor.ndim == 4:
-            torch.nn.init.kaiming_normal_(tensor, nonlinearity="linear")
+            torch.nn.init.kaiming_normal_(tensor)
         elif tensor.is_floating_point():
             tensor += (
                 (0.3 * torch.rand_like(tensor)) if "var" in name else 0.1 * torch.randn_like(tensor)
