@@ -95,7 +95,10 @@ def supplied(name: str, count: Count, inputs: list[Shape], outputs: list[Shape])
 
 @functools.cache
 def _is_composite(operation: Any) -> bool:
-    return isinstance(operation, torch._ops.OpOverload) and operation._can_decompose()
+    """Only as torch itself runs it: a Python decomposition would turn upsampling into indexing."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    is_plain = isinstance(operation, torch._ops.OpOverload) and operation.namespace == "aten"
+    return is_plain and has_kernel(operation.name(), "CompositeImplicitAutograd")
 
 
 @functools.cache

@@ -71,7 +71,7 @@ def shape_of(name: str | Path) -> tuple[int, ...]:
 
 def is_named(name: str) -> bool:
     try:
-        return bool(_known(name))
+        return _is_file(name) or bool(_known(name))
     except InputError:
         return False
 

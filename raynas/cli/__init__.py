@@ -67,7 +67,7 @@ def parser() -> argparse.ArgumentParser:
 
 def _stats(stats: argparse.ArgumentParser) -> None:
     add = stats.add_argument
-    add("model", metavar="MODEL", help="a network's name, FILE.py:NAME, an ONNX file or a run")
+    add("model", metavar="MODEL", help="a network, a space, FILE.py:NAME, an ONNX file or a run")
     add("--shape", metavar="C,H,W", help="of one input (default: the network's own)")
     add("--classes", metavar="N", type=int, help="the number of outputs")
     add("--input", metavar="FILE", help="real inputs, as .npy or .npz, for means and deviations")
@@ -85,7 +85,7 @@ def _stats(stats: argparse.ArgumentParser) -> None:
     )
     add("--json", action="store_true", help="print every table and total as JSON")
     which = stats.add_mutually_exclusive_group()
-    which.add_argument("--arch", metavar="TEXT", help="a run's network (default: the best)")
+    which.add_argument("--arch", metavar="TEXT", help="of a space, or of a run (default: its best)")
     which.add_argument(
         "--at-most", metavar="METRIC=X", action="append", help="a run's best within this limit"
     )

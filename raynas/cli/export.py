@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 from raynas.config import Config
+from raynas.cli.shape import parsed
 from raynas.errors import InputError, figure
 from raynas.goal import Goal, Row
 from raynas.progress import say
@@ -29,10 +30,13 @@ def _of_name(arguments: argparse.Namespace) -> None:
     from raynas.cli import named
 
     name, path = arguments.run, Path(arguments.output).expanduser()
-    if not named.is_known(name, arguments.arch):
-        raise InputError(named.hint(name))
+    given = None if arguments.shape is None else parsed(arguments.shape)
+    is_file = name.lower().endswith(".onnx")  # It may leave its shape open.
+    shape = given if given and is_file else named.shape_of(name, arguments.arch)
+    if arguments.at_most or arguments.config:
+        raise InputError(f"--at-most and --config are for a run, and {name[:60]} is not one")
     export.check_path(path)
-    network, shape = named.built(name, arguments)
+    network, shape = named.network(name, arguments.arch, given, arguments.classes), given or shape
     example = torch.randn(7, *shape)
     try:
         with torch.no_grad():
@@ -40,7 +44,8 @@ def _of_name(arguments: argparse.Namespace) -> None:
     except (RuntimeError, AssertionError) as error:  # torchvision's transformers assert.
         raise InputError(f"{name} cannot take an input of shape {shape}: {error}") from None
     _, gap = export.export(network, example, path, {"arch": arguments.arch or name})
-    print(f"Wrote {path}: {arguments.arch or name}, with untrained weights")
+    weights = "its own" if is_file else "untrained"
+    print(f"Wrote {path}: {arguments.arch or name}, with {weights} weights")
     print(f"Its outputs are within {gap:.1g} of the network's")
     print(f"It takes floats of shape ({', '.join(map(str, ['N', *shape]))})")
 

@@ -1,13 +1,11 @@
 """A network that the command line names, with no run behind it."""
 
-import argparse
-
 import torch
 from torch import nn
 
 import searchspaces
-from raynas.cli import shape as shape_flag
 from raynas.errors import InputError
+from raynas.spaces.space import Arch
 from searchspaces import named
 
 SPACES = {
@@ -17,34 +15,33 @@ SPACES = {
 }
 
 
-def is_known(name: str, arch: str | None) -> bool:
-    """`spos` is a space where an `arch` follows, and else the network of that name."""
-    return (arch is not None and name.lower() in SPACES) or named.is_named(name)
+Shape = tuple[int, ...]
 
 
-def built(name: str, arguments: argparse.Namespace) -> tuple[nn.Module, tuple[int, ...]]:
-    """The network, in `eval` mode and the same every time, and the shape of one input."""
-    shape = None if arguments.shape is None else shape_flag.parsed(arguments.shape)
-    if arguments.at_most or arguments.config:
-        raise InputError(f"--at-most and --config are for a run, and {name[:60]} is not one")
-    if arguments.classes is not None and arguments.classes < 1:
-        raise InputError(f"--classes: {arguments.classes} is not 1 or more")
-    torch.manual_seed(0)
-    if arguments.arch is None:
-        network = named.network(name, shape=shape, classes=arguments.classes)
-        return network.eval(), shape or named.shape_of(name)
-    if name.lower() not in SPACES:
-        raise InputError(f"--arch is for a run or a space, and {name[:60]} is one network")
-    space = SPACES[name.lower()](shape=shape, classes=arguments.classes)
-    return space.build(arguments.arch).eval(), space.network.shape
-
-
-def hint(name: str) -> str:
-    """What to add where a name is neither a run nor a network."""
-    if name.lower() in SPACES:
-        return f"{name} is a space: name one of its networks with --arch"
+def shape_of(name: str, arch: Arch | None) -> Shape:
+    """The published shape of one input. `spos` is a space with an `arch`, and else a network."""
+    if name.lower() in SPACES and (arch is not None or not named.is_named(name)):
+        if arch is None:
+            raise InputError(f"{name} is a space: name one of its networks with --arch")
+        return tuple(SPACES[name.lower()]().network.shape)
     try:
-        named.shape_of(name)
+        shape = named.shape_of(name)
     except InputError as error:
-        return f"there is no run {name[:80]}, and {error}"
-    return ""
+        if named.is_named(name):
+            raise
+        raise InputError(f"there is no run {name[:80]}, and {error}") from None
+    if arch is not None:
+        raise InputError(f"--arch is for a run or a space, and {name[:60]} is one network")
+    return shape
+
+
+def network(name: str, arch: Arch | None, shape: Shape | None, classes: int | None) -> nn.Module:
+    """In `eval` mode, with the same weights every time."""
+    if classes is not None and classes < 1:
+        raise InputError(f"--classes: {classes} is not 1 or more")
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        if arch is None or name.lower() not in SPACES:
+            return named.network(name, shape=shape, classes=classes).eval()
+        built: nn.Module = SPACES[name.lower()](shape=shape, classes=classes).build(arch)
+        return built.eval()

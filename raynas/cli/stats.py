@@ -50,8 +50,8 @@ def stats(
         require_number("classes", classes, 1, whole=True)
     real = None if inputs is None else arrays.read(inputs)
     model = _recognised(model)
-    if not isinstance(model, Results) and (arch is not None or at_most):
-        raise InputError("--arch and --at-most choose among the networks of a run; this is none")
+    if not isinstance(model, Results) and (at_most or (arch is not None and not _is_space(model))):
+        raise InputError("--arch is for a run or a space, and --at-most for a run; this is neither")
     if classes is not None and not isinstance(model, str):
         raise InputError("classes: this network is made already, so it has its own")
     if isinstance(model, Path):
@@ -86,6 +86,12 @@ def _recognised(model: Any) -> Any:
     return text
 
 
+def _is_space(model: Any) -> bool:
+    from raynas.cli.named import SPACES
+
+    return isinstance(model, str) and model.lower() in SPACES
+
+
 def _in_file(text: str) -> re.Match[str] | None:
     return re.fullmatch(r"(.+\.py)(?::+(\w*))?", text.strip(), re.IGNORECASE)
 
@@ -110,9 +116,9 @@ def _network(
         if match := _in_file(model):
             shape = shape if first is None else first.shape[1:]
             return models.of_file(match[1], match[2] or "", shape, classes), None
-        from searchspaces import named
+        from raynas.cli import named
 
-        usual = named.shape_of(model)
+        usual = named.shape_of(model, arch)
         if first is not None:
             shape = first.shape[-len(usual) :]
             if shape[0] > 4 >= shape[-1]:
@@ -120,7 +126,7 @@ def _network(
                     f"an input of shape {list(first.shape)} has its channels last. Give NCHW, "
                     "as from array.transpose(0, 3, 1, 2)"
                 )
-        return named.network(model, shape=shape, classes=classes), usual
+        return named.network(model, arch, shape, classes), usual
 
 
 def _with_batch(real: arrays.Arrays, usual: Any) -> arrays.Arrays:

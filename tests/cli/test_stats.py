@@ -118,7 +118,7 @@ def test_a_run_gives_its_trained_weights(cli, write, totals):
         ("models.py:broken", "models.py, line 14"),
         ("models.py:Spectrum", "give the shape"),
         ("models.py:net --classes 3", "has its own"),
-        ("models.py:net --arch 0", "networks of a run"),
+        ("models.py:net --arch 0", "for a run or a space"),
         ("models.py:net --shape 1,8,8", "shape [1, 1, 8, 8]"),
         ("models.py:net --shape 3,9000,9000", "elements"),
         ("models.py:net --input objects.npy", "never loaded"),
