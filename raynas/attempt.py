@@ -29,6 +29,8 @@ class Report:
     state: bytes | None = None
     last: bool = False  # No step follows.
     stored: str | None = None  # In place of `state`, its name in the search's storage.
+    marks: bytes | None = None
+    pruned: bool = False
 
 
 @dataclass
@@ -55,7 +57,8 @@ def attempt(evaluator: Evaluator, candidate: Candidate, limit: float | None) -> 
     def evaluate() -> Report:
         returned = evaluator(candidate)
         step = returned if isinstance(returned, Step) else Step(returned)
-        return Report(_metrics(step.metrics, candidate), step=step.number, state=step.state)
+        metrics = _metrics(step.metrics, candidate)
+        return Report(metrics, None, step.number, step.state, marks=step.marks, pruned=step.pruned)
 
     return _timed(evaluate, limit)
 

@@ -4,6 +4,7 @@ It owns what every strategy would otherwise repeat: limits, duplicates, failed r
 rules and the journal. It is plain Python, and the same with or without Ray.
 """
 
+import base64
 import dataclasses
 import time
 from collections import deque
@@ -17,6 +18,8 @@ from raynas.goal import Row
 from raynas.journal import Event, Journal, row_of
 from raynas.plan import Plan
 from raynas.progress import say
+from raynas.rivals import Rivals
+from raynas.routing import MOST_WAITING, Routes
 from raynas.spaces.space import Candidate
 from raynas.strategies.strategy import propose, started
 
@@ -42,6 +45,7 @@ class Ledger:
         self._reached = self._spent = False
         self._clock: float | None = None
         self._queue: deque[Candidate] = deque()
+        self._routes, self._rivals = Routes(), Rivals(self.goal)
         self._checkpoints = Checkpoints(plan.job.folder, plan.finish, plan.trial.state_suffix)
         self._kept: dict[str, Row] = {}  # The rows whose checkpoints stay, by file.
         self._refuse_unmeasured(self._recorded)
@@ -134,7 +138,7 @@ class Ledger:
         """Why the search is over, once it is."""
         if self.pending:
             return None
-        if not self._rule_met and self._spent and not self._queue:
+        if not self._rule_met and self._spent and not (self._queue or self._routes):
             if self.problem.draw() is None:
                 return self.problem.why_exhausted()
             return "the strategy has no more to propose"
@@ -142,25 +146,39 @@ class Ledger:
 
     def has_work(self) -> bool:
         """Look ahead, so that a finished search starts no worker."""
-        if self.wanted > 0 and not self._queue and (candidate := self._propose()):
+        if self.wanted > 0 and not (self._queue or self._routes) and (candidate := self._propose()):
             self._queue.append(candidate)
-        return self.wanted > 0 and bool(self._queue)
+        return self.wanted > 0 and bool(self._queue or self._routes)
 
-    def ask(self, most: int = 1) -> list[Candidate]:
+    def ask(self, most: int = 1, worker: int = 0) -> list[Candidate]:
         """Up to `most` candidates for one worker. On one worker, `most` never changes the order."""
         self._start_clock()
-        if self.plan.search.until or self.count == self.failures:
-            most = 1  # Any result may be the last.
+        if self.plan.search.until or self.count == self.failures or self.plan.trial.races:
+            most = 1  # Any result may be the last, or the next one's rival.
         batch: list[Candidate] = []
         while len(batch) < most and self.wanted > 0:
             if batch and not self._strategy.can_run_ahead(self.pending):
                 break
-            candidate = self._queue.popleft() if self._queue else self._propose()
+            candidate = self._queue.popleft() if self._queue else self._next_for(worker)
             if candidate is None:
                 break
+            if self.plan.trial.races:
+                candidate.rival = self._rivals.against(self.problem.costs(candidate))
             batch.append(candidate)
             self.pending += 1
         return batch
+
+    def _next_for(self, worker: int) -> Candidate | None:
+        """Of all that the strategy can propose without further results, what suits the worker."""
+        if not self.plan.trial.reuses_prefixes:
+            return self._propose()
+        routes = self._routes
+        while len(routes) < min(self.wanted, MOST_WAITING):
+            is_free = not routes or self._strategy.can_run_ahead(self.pending + len(routes))
+            if not (is_free and (candidate := self._propose())):
+                break
+            routes.add(candidate)
+        return routes.take(worker) if routes else None
 
     def _propose(self) -> Candidate | None:
         candidate = None if self._spent else propose(self._strategy)
@@ -176,6 +194,12 @@ class Ledger:
         more: Event = {"worker": worker} | ({"step": report.step} if report.step else {})
         if report.state is not None:
             more["checkpoint"] = self._checkpoints.write(self.count + 1, report.step, report.state)
+        if report.pruned:
+            more["pruned"] = True
+        elif report.marks:  # Only those of the front are needed, and go into the journal.
+            result = {"choices": {}, "metrics": report.metrics | self.problem.costs(candidate)}
+            if self._rivals.would_lead(row_of(result, self.goal)):
+                more["marks"] = base64.b64encode(report.marks).decode()
         self._record(candidate, report.metrics, report.error, more)
 
     def _record(
@@ -210,6 +234,8 @@ class Ledger:
         if row["status"] == "ok":
             self.best = min(self.best or row, row, key=self.goal.losses)
             self._reached |= bool(self.plan.search.until) and self.plan.until.met_by(row)
+        if "marks" in result and self.plan.trial.races:
+            self._rivals.add(row, result["marks"])
         if "checkpoint" in result and self.plan.finish:
             self._kept[result["checkpoint"]] = row
         elif "checkpoint" in result and row["status"] == "ok":

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from raynas import rivals
 from raynas.errors import InputError, listing, suggestion
 from raynas.goal import RESERVED
 from raynas.own.trial import OwnTrial, as_trial
@@ -60,6 +61,8 @@ class Plan:
         self.known = self.problem().known
         self.counted = [name for name in COUNTS if self.space.family and name in self.known]
         self._check_names(self.known)
+        if self.trial.races:
+            rivals.check_goal(self.goal, self.known)
         self.first = self._first()
 
     def _schedule(self, scheduler: Any) -> None:

@@ -43,6 +43,8 @@ class Step:
     state: bytes | None = None  # What it takes to go on from here, or to get the weights.
     last: bool = False
     number: int = 0  # Given only where it sums up several steps.
+    marks: bytes | None = None  # In a race, a bit for each example: whether it was right.
+    pruned: bool = False  # It lost its race.
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,8 @@ class Trial(ABC):
     keeps_weights = False  # Whether `restore` works.
     stepwise = False  # Whether it reports as it goes.
     can_step = False  # Whether it may, so that a scheduler can be tried on it.
+    reuses_prefixes = False  # Whether a worker is faster on what begins like its last candidates.
+    races = False  # Whether it gives up on a candidate that will end behind its `rival`.
     state_suffix: str | None = None  # The kind of file that its states are, if it has any.
     steps: int | None = None  # The most it takes, where that is known.
     workers = 1  # The processes that one candidate takes.

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,7 +14,10 @@ from trials.data import Data
 from trials.shared_weights import device_for
 from trials.split import CPU, Split, seeded
 
-VALIDATION_BATCH = {"cpu": 100, "cuda": 1000}  # On a CPU, activations then stay in its cache.
+# The most examples and input values in a batch. On a CPU, activations then stay in its cache.
+VALIDATION_BATCH = {"cpu": (100, 300_000), "cuda": (1000, 40_000_000)}
+
+T = TypeVar("T")
 
 
 class Validator(NetworkEvaluator):
@@ -42,26 +45,38 @@ class Validator(NetworkEvaluator):
     def input_notes(self) -> dict[str, str]:
         return self._notes
 
+    @property
+    def batch(self) -> int:
+        examples, values = VALIDATION_BATCH[self.device.type]
+        return max(2, min(examples, values // self.probe[0].numel()))
+
     @torch.no_grad()
     def measure(
         self, forward: Callable[[Tensor], Tensor], split: Split | None = None
     ) -> dict[str, float]:
-        batch, split = VALIDATION_BATCH[self.device.type], split or self.valid
+        def pairs(batch: int) -> list[tuple[Tensor, Tensor]]:
+            return [(forward(x), y) for x, y in (split or self.valid).in_order(batch, self.device)]
+
+        outputs, targets = zip(*self.in_batches_that_fit(pairs), strict=True)
+        return self.measured(torch.cat(outputs).cpu(), torch.cat(targets).cpu())
+
+    def measured(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+        return {name: float(metric(outputs, targets)) for name, metric in self.metrics.items()}
+
+    def in_batches_that_fit(self, work: Callable[[int], T]) -> T:
+        batch = self.batch
         while True:
             try:
                 with seeded(0):
-                    pairs = [(forward(x), y) for x, y in split.in_order(batch, self.device)]
-                break
+                    return work(batch)
             except (RuntimeError, MemoryError) as error:
-                if batch == 1 or not _out_of_memory(error):
+                if batch == 1 or not is_out_of_memory(error):
                     raise
                 batch = max(1, batch // 4)
-        outputs, targets = (torch.cat(part).cpu() for part in zip(*pairs, strict=True))
-        return {name: float(metric(outputs, targets)) for name, metric in self.metrics.items()}
 
 
-def _out_of_memory(error: BaseException) -> bool:
-    on_cpu = "can't allocate memory" in str(error)
+def is_out_of_memory(error: BaseException) -> bool:
+    on_cpu = "can't allocate memory" in str(error) or "could not create a memory" in str(error)
     return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 

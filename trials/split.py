@@ -85,7 +85,7 @@ class Tensors(Split):
 
     def batches(self, indices: Sequence[Tensor], device: torch.device) -> Iterator[Batch]:
         for batch in indices:
-            batch = batch.to(self.inputs.device)
+            batch = batch.to(self.inputs.device, non_blocking=True)  # Or the host would wait.
             inputs = self.inputs[batch].to(device).float()  # A copy: a stage may work in place.
             if self.scale:
                 inputs = normalise(inputs, self.scale)
@@ -191,7 +191,9 @@ def _collate(rows: list[Any]) -> Any:
 def normalise(images: Tensor, scale: Scale) -> Tensor:
     """In place."""
     mean, deviation = (
-        images.new_tensor(level).view(-1, 1, 1) if isinstance(level, tuple) else level
+        torch.tensor(level).view(-1, 1, 1).to(images, non_blocking=True)
+        if isinstance(level, tuple)
+        else level
         for level in scale
     )
     return images.sub_(mean).div_(deviation)

@@ -130,12 +130,14 @@ class Feed(Experiment):
     def _deal(self) -> None:
         while self._idle:
             share = math.ceil(min(self.ledger.wanted, 1e9) / self.workers)
-            batch = self.ledger.ask(1 if self._suspects else min(self._batch_size, share))
+            most = 1 if self._suspects else min(self._batch_size, share)
+            batch = self.ledger.ask(most, self._idle[-1].config["worker"])
             if not batch:
                 break
             worker = self._idle.pop()
             self._held[worker] = batch, time.monotonic()
-            self.mail.put.remote(worker.trial_id, cloudpickle.dumps([c.genes for c in batch]))
+            letter = [(candidate.genes, candidate.rival) for candidate in batch]
+            self.mail.put.remote(worker.trial_id, cloudpickle.dumps(letter))
             self._show(worker, batch[0] if len(batch) == 1 else f"{len(batch)} candidates")
         if not self._held and not self.ledger.has_work():
             self._close()

@@ -75,9 +75,11 @@ class Worker(_Unpacking):
         if batch is None:
             return {"done": True}
         reports, started = [], time.monotonic()
-        for genes in batch:
+        for genes, rival in batch:
             with _deadline(self._limit):
-                reports.append(attempt(self._evaluator, self._space.from_genes(genes), self._limit))
+                candidate = self._space.from_genes(genes)
+                candidate.rival = rival
+                reports.append(attempt(self._evaluator, candidate, self._limit))
             if time.monotonic() - started > LONGEST_BATCH_SECONDS:
                 break  # Slower than foreseen; the rest is shared out anew.
         return {"reports": reports, "batch_seconds": time.monotonic() - started}

@@ -17,6 +17,7 @@ from raynas.fingerprint import digest
 from raynas.plain import flatten, plain
 from raynas.spaces.choices import Choice, Options, Pick, unknown_choice
 from raynas.spaces.family import Decide, Family
+from raynas.spaces.stage import Stage
 from raynas.spaces.text_form import format_text, parse_text
 from raynas.spaces.tune_dict import Branch, Constant, Reading, first_of, leaves, tree_of, within
 
@@ -35,6 +36,7 @@ class Candidate:
     config: dict[str, Any]  # Nested, as a trial receives it.
     arch: str | None
     costs: dict[str, float] | None = field(default=None, repr=False)
+    rival: bytes | None = field(default=None, repr=False)  # In a race, the marks that it must beat.
 
     @cached_property
     def key(self) -> str:
@@ -81,7 +83,7 @@ class Space:
 
     def cost(self, arch: Arch) -> dict[str, int]:
         """Multiply-adds for one input, and the number of parameters."""
-        return self.network.counter.count(self.network.stages(self._decide(arch)))
+        return self.network.counter.count(self.stages(arch))
 
     def parse(self, text: str) -> dict[str, Any]:
         """The choices that a text form names."""
@@ -179,6 +181,9 @@ class Space:
             return format_text(values, None)
         others = {k: v for k, v in values.items() if k not in self.family.survey.choices}
         return ",".join(filter(None, [self.format(values), format_text(others, None)]))
+
+    def stages(self, arch: Arch) -> Iterator[Stage]:
+        return self.network.stages(self._decide(arch))
 
     def counts(self, candidate: Candidate) -> dict[str, int]:
         """As `cost`, without the checks that a candidate has passed already."""

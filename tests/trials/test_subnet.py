@@ -29,7 +29,7 @@ def scorer_of(space, trial, gpu=False):
 
 
 def score(scorer, arch):
-    return scorer(scorer.space.candidate(arch))
+    return scorer(scorer.space.candidate(arch)).metrics
 
 
 def stacked(examples):
@@ -226,7 +226,7 @@ data = trials.Data((torch.rand(40, 1, 8, 8), torch.arange(40) % 2))
 space = searchspaces.macro(shape=(1, 8, 8), classes=2, width=2)
 trial = trials.Subnet(data, weights=trials.shared_weights.initial_weights(space.family))
 scorer = trial.prepare(raynas.trial.Job(space, 0, pathlib.Path(), False))
-print(sorted(scorer(space.candidate("11111111"))))
+print(sorted(scorer(space.candidate("11111111")).metrics))
 """
     assert (
         subprocess.check_output([sys.executable, "-c", code], text=True) == "['accuracy', 'loss']\n"

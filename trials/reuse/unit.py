@@ -1,0 +1,76 @@
+"""One stage on its shared weights, ready to calibrate or to validate."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from raynas.spaces.stage import Stage
+from raynas.spaces.tensors import part_of, slots
+from trials.layout import in_order
+from trials.reuse.anatomy import UNREAD, lay_out, norms_of
+from trials.reuse.fusion import Fused
+from trials.reuse.graph import Call, Key
+from trials.split import seeded
+
+Outputs = list[Tensor]  # `UNREAD` in place of an input that is handed on.
+
+
+def built(stage: Stage, weights: Mapping[str, Tensor], device: torch.device) -> nn.Module:
+    """The same whatever stages come before it, also in tensors that are random and not saved."""
+    with seeded(0), torch.no_grad():
+        module = stage.build().to(device)
+        for path, slot, tensor in slots(module):
+            tensor.copy_(part_of(weights, f"{stage.name}.{path}", slot))
+    return module
+
+
+class Unit:
+    def __init__(self, module: nn.Module, call: Call) -> None:
+        self._module = lay_out(module, call.anatomy.in_order)
+        self._fused = [Fused(module, chain) for chain in call.anatomy.chains]
+        self._norms = norms_of(module)
+        self._statistics = [
+            tensor
+            for norm in self._norms
+            if norm.track_running_stats
+            for tensor in (norm.running_mean, norm.running_var)
+        ]
+        # Folding makes a second copy of the weights.
+        self.size = 2 * sum(parameter.nbytes for parameter in module.parameters())
+
+    def calibrate(self, batch: int) -> None:
+        """Get ready for that batch. The statistics are an equal-weight mean over all so far."""
+        for norm in self._norms:
+            norm.momentum = 1 / (batch + 1)  # As `None` does, without reading a count off a GPU.
+        if batch == 0:
+            for norm in self._norms:
+                norm.reset_running_stats()
+                norm.train()
+            for fused in self._fused:
+                fused.calibrate()
+
+    def statistics(self) -> list[Tensor]:
+        return [tensor.clone() for tensor in self._statistics]
+
+    def validate(self, statistics: list[Tensor] | None) -> None:
+        for tensor, values in zip(self._statistics, statistics or (), strict=False):
+            tensor.copy_(values)
+        for norm in self._norms:
+            norm.eval()
+        for fused in self._fused:
+            fused.validate()
+
+    def __call__(self, call: Call, values: Mapping[Key, Outputs]) -> Outputs:
+        anatomy = call.anatomy
+        inputs = [values[value[0]][value[1]] if value else UNREAD for value in call.inputs]
+        if anatomy.in_order or anatomy.writes:
+            inputs = [in_order(x) if anatomy.in_order else x.clone() for x in inputs]
+        outputs = pytree.tree_leaves(self._module(call.nesting.unflatten(inputs)))
+        return [UNREAD if at in anatomy.handed_on else _compact(y) for at, y in enumerate(outputs)]
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """A slice would keep all that it was cut from in the cache."""
+    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor
