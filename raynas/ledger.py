@@ -58,6 +58,7 @@ class Ledger:
         start["in_arch"] = list(family.survey.choices) if family else []
         discard = self._afresh and (self.history.results or self.history.courses)
         self._write(start | ({"afresh": True} if discard else {}))
+        again: dict[str, Candidate] = {}
         for index, result in enumerate(self._recorded):
             if self.plan.finish and row_of(result, self.goal)["status"] == "failed":
                 continue  # There are few finalists, and each is worth another try.
@@ -66,11 +67,22 @@ class Ledger:
             if not costs.items() <= result["metrics"].items():
                 self._write({"event": "costs", "row": index, "metrics": costs})
             self.problem.take(candidate)
-            self._learn(candidate, result)
+            if self._lost_a_void_race(candidate, result):
+                again[candidate.key] = candidate
+            else:
+                again.pop(candidate.key, None)
+                self._learn(candidate, result)
+        self._queue.extend(again.values())
         # What was on the front of an earlier goal stays: a mistyped limit must not cost weights.
         self._spared = {r.get("checkpoint") for r in self._recorded} - self._kept.keys()
         self._take_up_unfinished()
         self._queue.extend(self._admitted(self.plan.first))
+
+    def _lost_a_void_race(self, candidate: Candidate, result: Event) -> bool:
+        """New limits or objectives may have taken its rival away, or races have been ended."""
+        if "pruned" not in result or self.plan.stepwise or self.problem.violation(candidate):
+            return False
+        return self._rivals.would_lead(result["metrics"] | {"status": "ok"})
 
     def _take_up_unfinished(self) -> None:
         """Only stepwise trials leave any."""

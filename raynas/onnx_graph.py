@@ -73,7 +73,7 @@ class Graph:
         for node in [*self.nodes, helper.make_node("the output", self.outputs, [])]:
             for name in set(node.input) - known:
                 raise InputError(
-                    f"{self.path} is damaged: {node.op_type} reads {name!r} before anything makes it"
+                    f"{self.path} is damaged: {node.op_type} reads {name!r} before it is made"
                 )
             known.update(node.output)
 

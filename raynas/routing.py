@@ -1,4 +1,4 @@
-"""Which waiting candidate a worker gets, where it keeps work on the first choices of earlier ones."""
+"""Which waiting candidate a worker gets, if it keeps what it computed for earlier ones."""
 
 import itertools
 from collections import OrderedDict

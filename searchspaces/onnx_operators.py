@@ -62,9 +62,9 @@ def _reshape(s: Settings, x: Any, shape: Any) -> Any:
     if not s.get("allowzero"):
         sizes = [x.shape[i] if type(n) is int and n == 0 else n for i, n in enumerate(sizes)]
     # A file for one batch size has that written into its shapes. `load` checks this guess.
-    if isinstance(x, Tensor) and len(sizes) > 1 and all(type(n) is int for n in sizes):
-        if s["batch"] and sizes[0] == s["batch"]:
-            sizes[0] = x.shape[0] if -1 in sizes[1:] else -1
+    is_fixed = isinstance(x, Tensor) and len(sizes) > 1 and all(type(n) is int for n in sizes)
+    if is_fixed and s["batch"] and sizes[0] == s["batch"]:
+        sizes[0] = x.shape[0] if -1 in sizes[1:] else -1
     return x.reshape(sizes)
 
 

@@ -20,9 +20,10 @@ from raynas.weight_files import from_bytes, to_bytes
 from trials.data import Data, shuffled
 from trials.descent import Descent, load_weights
 from trials.layout import is_layout_fault, lay_out, standalone
+from trials.norms import norms_of, start_averaging
 from trials.race import Race, marks_of
 from trials.recipe import Recipe
-from trials.reuse.anatomy import Unfit, norms_of
+from trials.reuse.anatomy import Unfit
 from trials.reuse.cache import Cache, default_bytes
 from trials.reuse.graph import Tracer, Value
 from trials.reuse.passes import Passes
@@ -178,12 +179,8 @@ class Scorer(Validator):
             return
         momenta = [norm.momentum for norm in norms]
         for norm in norms:
-            norm.reset_running_stats()
-            norm.train()
-        batches = self.calibration.batches(self._calibration_batches, self.device)
-        for seen, (inputs, _) in enumerate(batches, 1):
-            for norm in norms:
-                norm.momentum = 1 / seen  # As `None` does, without reading a counter off the GPU.
+            start_averaging(norm)
+        for inputs, _ in self.calibration.batches(self._calibration_batches, self.device):
             network(inputs)
         for norm, momentum in zip(norms, momenta, strict=True):
             norm.momentum = momentum

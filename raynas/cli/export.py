@@ -6,8 +6,8 @@ import os
 import re
 from pathlib import Path
 
-from raynas.config import Config
 from raynas.cli.shape import parsed
+from raynas.config import Config
 from raynas.errors import InputError, figure
 from raynas.goal import Goal, Row
 from raynas.progress import say

@@ -96,8 +96,9 @@ def _blank(graph: Graph, shape: Shape | None) -> Arrays:
             )
         if not _fits(dims, tuple(sizes)):
             raise InputError(
-                f"{graph.path}: its input {value.name} has the shape {_written(dims)}, which {sizes} "
-                "does not fit. --shape leaves out the batch; unlike inputs need a real --input"
+                f"{graph.path}: its input {value.name} has the shape {_written(dims)}, which "
+                f"{sizes} does not fit. --shape leaves out the batch; inputs of several shapes "
+                "need a real --input"
             )
         symbols |= {
             d: s for d, s in zip(dims or (), sizes, strict=False) if d and isinstance(d, str)
@@ -190,7 +191,7 @@ def _layers(
             sources |= dict.fromkeys(made, reads if node.op_type in _VIEWS else [])
             continue
         name = unique(node.name.strip("/") or made[0], taken)
-        sources |= dict.fromkeys(made, [name])
+        sources |= {key: [name] for key in made}
         yield Layer(
             name,
             operator(node),

@@ -97,8 +97,8 @@ class Shapes:
     def _unfit(self, node: NodeProto, cause: str) -> InputError:
         shapes = " and ".join(str(list(self._shapes[x])) for x in node.input if x in self._shapes)
         return InputError(
-            f"{self._graph.path}: its {node.op_type} node {node.name or node.output[0]} cannot take "
-            f"inputs of shape {shapes}: {cause}"
+            f"{self._graph.path}: its {node.op_type} node {node.name or node.output[0]} cannot "
+            f"take inputs of shape {shapes}: {cause}"
         )
 
     def _work_out(self, node: NodeProto) -> None:

@@ -103,6 +103,10 @@ def test_a_run_gives_its_trained_weights(cli, write, totals):
     assert totals("runs/config", "--arch", "width=1") == [85, 74]
 
 
+def test_a_network_of_a_space_has_its_published_counts(totals):
+    assert totals("macro", "--arch", "00000000") == [387_882, 7_713_280]
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -13,7 +13,8 @@ from torch.utils import _pytree as pytree
 
 from raynas.spaces.stage import Stage
 from trials.layout import in_order, is_layout_fault
-from trials.reuse.fusion import ACTIVATIONS, Chain, Fused
+from trials.norms import norms_of
+from trials.reuse.fusion import ACTIVATIONS, Chain, fuse
 from trials.split import laid_out, seeded
 
 EXAMPLES = 2
@@ -31,7 +32,8 @@ class Unfit(Exception):
 class Anatomy:
     nesting: Any  # Of its outputs.
     forms: list[Form]  # Of each output, for `EXAMPLES` examples.
-    handed_on: dict[int, int]  # By an output's place, that of the input which it is, unread.
+    handed_on: dict[int, int]  # By an output's place, that of the input which it is.
+    unread: set[int]  # The inputs that are only handed on.
     chains: list[Chain]
     in_order: bool  # It cannot run channels-last.
     writes: bool  # It changes its input.
@@ -44,10 +46,6 @@ class Anatomy:
         """The bytes that it makes for one example."""
         made = [form for place, form in enumerate(self.forms) if place not in self.handed_on]
         return sum(shape.numel() * dtype.itemsize for shape, dtype in made) / EXAMPLES
-
-
-def norms_of(module: nn.Module) -> list[Any]:
-    return [m for m in module.modules() if isinstance(m, nn.modules.batchnorm._BatchNorm)]
 
 
 def lay_out(module: nn.Module, ordered: bool) -> nn.Module:
@@ -78,7 +76,7 @@ def examine(stage: Stage, nesting: Any, forms: Sequence[Form]) -> Anatomy:
         with contextlib.suppress(Exception):
             if _holds(anatomy, module, nesting, inputs, expected):
                 return anatomy
-    return replace(anatomy, handed_on={}, chains=[])
+    return replace(anatomy, handed_on={}, unread=set(), chains=[])
 
 
 def _fresh(inputs: Sequence[Tensor], ordered: bool) -> list[Tensor]:
@@ -100,14 +98,16 @@ def _watch(
     writes = before[0] != [*map(_identity, given)] or not all(map(torch.equal, given, inputs))
     if writes and len(given) > 1:
         raise Unfit("it changes one of several inputs, which may share their memory")
-    unread = {id(x): at for at, x in enumerate(given) if not watcher.reads[_identity(x)]}
-    handed_on = {at: unread[id(y)] for at, y in enumerate(outputs) if id(y) in unread}
+    places = {} if writes or watcher.branches else {id(x): at for at, x in enumerate(given)}
+    handed_on = {at: places[id(y)] for at, y in enumerate(outputs) if id(y) in places}
+    unread = {at for at in handed_on.values() if not watcher.reads[_identity(given[at])]}
     watcher.reads.update(map(_identity, outputs))
     anatomy = Anatomy(
         nested,
         [(output.shape, output.dtype) for output in outputs],
-        {} if writes else handed_on,
-        [] if ordered else list(watcher.chains()),
+        handed_on,
+        unread,
+        [] if watcher.branches else list(watcher.chains()),
         ordered,
         writes,
         has_weights=bool(module.state_dict()),
@@ -120,10 +120,10 @@ def _watch(
 def _holds(
     anatomy: Anatomy, module: nn.Module, nesting: Any, inputs: list[Tensor], expected: list[Tensor]
 ) -> bool:
-    for chain in anatomy.chains:
-        Fused(module, chain).validate()
+    for fused in [] if anatomy.in_order else fuse(module, anatomy.chains):
+        fused.validate()
     given = _fresh(inputs, anatomy.in_order)
-    for place in anatomy.handed_on.values():
+    for place in anatomy.unread:
         given[place] = UNREAD
     outputs = pytree.tree_leaves(module(nesting.unflatten(given)))
     return all(
@@ -133,6 +133,8 @@ def _holds(
 
 
 _Identity = tuple[int, int]
+_LOOKS = {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"}
+_LOOKS |= {"item", "tolist", "numpy", "equal", "allclose", "nonzero", "is_nonzero"}
 
 
 def _identity(tensor: Tensor) -> _Identity:
@@ -146,6 +148,7 @@ class _Watcher(TorchFunctionMode):
         super().__init__()
         self.reads: Counter[_Identity] = Counter()
         self.work = 0
+        self.branches = False  # It looks at values, so other inputs may take another way.
         self._calls: dict[str, list[Any]] = {}  # Of layers that can be fused: kind, input, output.
         self._refused: set[str] = set()
         self._alive: list[Any] = []  # So that no id is given out twice.
@@ -155,6 +158,7 @@ class _Watcher(TorchFunctionMode):
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if not self._is_inside:
             self.reads.update(map(_identity, tensors))
+        self.branches |= getattr(func, "__name__", "") in _LOOKS
         result = func(*args, **kwargs or {})
         self._alive += tensors, result
         if isinstance(result, Tensor):
@@ -187,9 +191,9 @@ class _Watcher(TorchFunctionMode):
                 self._is_inside = True
 
         def leave(layer: nn.Module, args: Any, output: Tensor) -> None:
-            self._is_inside = False
             if args and output.ndim == 4:
                 self._calls[path][2] = _identity(output)
+            self._is_inside = False
 
         return enter, leave
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trials.reuse.graph import Call, Key
 
-HALF_LIFE = 60  # In networks. A search moves on, and what it once needed loses its worth.
+HALF_LIFE = 40  # In networks. A search moves on, and what it once needed loses its worth.
 LEAST_WORTH = 4  # In multiply-adds a byte: about what it costs to keep one.
 MOST_ENTRIES, MOST_REMEMBERED = 500, 50_000
 THREAD_BYTES = 2 << 30

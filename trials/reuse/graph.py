@@ -66,8 +66,7 @@ class Tracer:
         calls: dict[Key, Call] = {}
         for place, stage in enumerate(stages):
             number, anatomy = self._examined(stage, nesting, forms)
-            unread = set(anatomy.handed_on.values())
-            inputs = [None if at in unread else value for at, value in enumerate(values)]
+            inputs = [None if at in anatomy.unread else value for at, value in enumerate(values)]
             unit = number, stage.name if anatomy.has_weights else None
             key = hashlib.blake2b(repr((unit, inputs)).encode(), digest_size=16).digest()
             calls.setdefault(key, Call(key, place, stage.name, unit, anatomy, nesting, inputs))

@@ -74,9 +74,9 @@ class Passes:
 
     def _calibrate(self, calls: list[Call], units: Mapping[Hashable, Unit], read: set[Key]) -> None:
         plans = [calls] * len(self._splits[CALIBRATION][1])
+        for call in calls:
+            units[call.unit].calibrate()
         for batch, values in enumerate(self._begin(CALIBRATION, plans, read)):
-            for call in calls:
-                units[call.unit].calibrate(batch)
             self._run(CALIBRATION, batch, calls, units, values)
         for call in calls:
             if call.anatomy.has_norms:

@@ -9,8 +9,9 @@ from torch.utils import _pytree as pytree
 from raynas.spaces.stage import Stage
 from raynas.spaces.tensors import part_of, slots
 from trials.layout import in_order
-from trials.reuse.anatomy import UNREAD, lay_out, norms_of
-from trials.reuse.fusion import Fused
+from trials.norms import norms_of, start_averaging
+from trials.reuse.anatomy import UNREAD, lay_out
+from trials.reuse.fusion import fuse
 from trials.reuse.graph import Call, Key
 from trials.split import seeded
 
@@ -29,7 +30,7 @@ def built(stage: Stage, weights: Mapping[str, Tensor], device: torch.device) -> 
 class Unit:
     def __init__(self, module: nn.Module, call: Call) -> None:
         self._module = lay_out(module, call.anatomy.in_order)
-        self._fused = [Fused(module, chain) for chain in call.anatomy.chains]
+        self._fused = [] if call.anatomy.in_order else fuse(module, call.anatomy.chains)
         self._norms = norms_of(module)
         self._statistics = [
             tensor
@@ -40,16 +41,11 @@ class Unit:
         # Folding makes a second copy of the weights.
         self.size = 2 * sum(parameter.nbytes for parameter in module.parameters())
 
-    def calibrate(self, batch: int) -> None:
-        """Get ready for that batch. The statistics are an equal-weight mean over all so far."""
+    def calibrate(self) -> None:
         for norm in self._norms:
-            norm.momentum = 1 / (batch + 1)  # As `None` does, without reading a count off a GPU.
-        if batch == 0:
-            for norm in self._norms:
-                norm.reset_running_stats()
-                norm.train()
-            for fused in self._fused:
-                fused.calibrate()
+            start_averaging(norm)
+        for fused in self._fused:
+            fused.calibrate()
 
     def statistics(self) -> list[Tensor]:
         return [tensor.clone() for tensor in self._statistics]
