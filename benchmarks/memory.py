@@ -1,4 +1,4 @@
-"""The resident memory of one Tune worker over 200 candidates of `macro(width=8)`."""
+"""The memory and speed of one Tune worker on `macro(width=8)`, without a cache and with."""
 
 import argparse
 import statistics
@@ -7,40 +7,43 @@ import tempfile
 import psutil
 import torch
 
-from raynas import Random, Search
+from raynas import NSGA2, Search
 from searchspaces import macro
 from trials import Data, Subnet, Supernet, fashion_mnist
 
 
-def resident_mib(outputs, targets):
-    return psutil.Process().memory_info().rss / 2**20
+def resident_mb(outputs, targets):
+    return psutil.Process().memory_info().rss / 1e6
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--samples", type=int, default=200)
-    parser.add_argument("--images", type=int, default=500, help="to validate and to calibrate")
+    parser.add_argument("--images", type=int, default=500, help="to validate")
+    parser.add_argument("--cache", type=float, default=2e8, help="bytes")
     arguments = parser.parse_args()
-    full = fashion_mnist()
-    train, valid = (part.rows(torch.arange(arguments.images)) for part in (full.train, full.valid))
-    trial = Subnet(Data(train, valid, metrics={"mib": resident_mib}), weights=Supernet(epochs=1))
-    search = Search(
-        macro(width=8),
-        trial,
-        strategy=Random(),
-        maximize="accuracy",
-        samples=arguments.samples,
-        workers=1,
-    )
-    with tempfile.TemporaryDirectory() as folder:
-        mib = [row["mib"] for row in search.run(f"{folder}/run").rows]
-    step = len(mib) // 5
-    for start in range(0, len(mib), step):
-        part = mib[start : start + step]
-        print(
-            f"candidates {start + 1:3} on: median {statistics.median(part):.0f} MiB, "
-            f"most {max(part):.0f}"
+    images = fashion_mnist().train
+    valid = images.rows(torch.arange(arguments.images))
+    data = Data(images, valid, metrics={"mb": resident_mb})
+    for cache in (0, arguments.cache):
+        calibrate = min(2000, arguments.images)
+        trial = Subnet(data, weights=Supernet(epochs=0), calibrate=calibrate, cache_bytes=cache)
+        search = Search(
+            macro(width=8),
+            trial,
+            strategy=NSGA2(),
+            maximize="accuracy",
+            minimize="macs",
+            samples=arguments.samples,
+            workers=1,
+            cpus=1,
         )
+        with tempfile.TemporaryDirectory() as folder:
+            rows = search.run(f"{folder}/run").rows
+        seconds, fifth = statistics.mean(row["seconds"] for row in rows), len(rows) // 5
+        most = [max(r["mb"] for r in rows[at : at + fifth]) for at in range(0, 5 * fifth, fifth)]
+        print(f"A cache of {cache / 1e6:,.0f} MB: {seconds:.2f} s a candidate")
+        print("  The most MB in each fifth of the search:", *(f"{mb:,.0f}" for mb in most))
 
 
 if __name__ == "__main__":

@@ -211,11 +211,11 @@ class _Builder:
             inputs |= {
                 x: self.stored(x) for x in inner.input if x and (x in outer or x in graph.stored)
             }
-        ends = (
+        reads, makes = (
             [onnx.ValueInfoProto(name=x) for x in names if x] for names in (inputs, alone.output)
         )
         model = helper.make_model(
-            helper.make_graph([alone], "node", *ends, weights),
+            helper.make_graph([alone], "node", reads, makes, weights),
             opset_imports=[helper.make_opsetid("", graph.opsets[""])],
         )
         try:

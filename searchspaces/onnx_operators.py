@@ -152,7 +152,7 @@ def _pad(s: Settings, x: Tensor, pads: Any = None, value: Any = None, axes: Any 
     flat = [size for pair in reversed(ends) for size in pair]
     if mode == "constant":
         return F.pad(x, flat, value=float(np.ravel(value or s.get("value", 0))[0]))
-    return F.pad(x, flat[:-4] if not any(flat[-4:]) else flat, mode)
+    return F.pad(x, flat[:-4] if not any(flat[-4:]) else flat, str(mode))
 
 
 def _resize(s: Settings, x: Tensor, _: Any = None, scales: Any = None, sizes: Any = None) -> Tensor:
@@ -208,7 +208,7 @@ _ANYWHERE: dict[str, Callable[..., Any]] = {
     "Squeeze": _squeeze,
     "Unsqueeze": _unsqueeze,
 }
-_ON_HOST: dict[str, Callable[..., Any]] = {
+_ON_HOST: dict[str, Any] = {
     "Add": lambda s, a, b: a + b,
     "Concat": lambda s, *parts: np.concatenate(parts, s["axis"]),
     "Div": lambda s, a, b: a // b if a.dtype.kind != "f" else a / b,
@@ -241,7 +241,7 @@ _PLAIN: dict[str, Callable[..., Tensor]] = {
     "HardSwish": F.hardswish,
     "Where": torch.where,
 }
-_ON_TENSORS: dict[str, Callable[..., Any]] = {
+_ON_TENSORS: dict[str, Any] = {
     "Concat": lambda s, *parts: torch.cat(parts, s["axis"]),
     "Conv": _conv,
     "Equal": lambda s, a, b: a == b,

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from trials.split import laid_out
 
 
-def is_layout_fault(error: RuntimeError) -> bool:
+def is_layout_fault(error: Exception) -> bool:
     """As from `x.view(len(x), -1)`, which many networks have before their classifier."""
     return "view size is not compatible" in str(error)
 

@@ -110,7 +110,7 @@ class Scorer(Validator):
             self.weights,
             self.device,
             Cache(budget),
-            self.calibration and (self.calibration, self._calibration_batches),
+            (self.calibration, self._calibration_batches) if self.calibration else None,
             (self.valid, self._order.split(self.batch)),
             self._mixed_precision,
         )

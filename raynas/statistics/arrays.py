@@ -18,7 +18,8 @@ MOST_ELEMENTS = 2**26  # Of one input: a 4K video frame has 25 million.
 
 
 def checked_shape(shape: Any) -> tuple[int, ...]:
-    if not (isinstance(shape, Sequence) and all(isinstance(x, Integral) and x > 0 for x in shape)):
+    is_whole = isinstance(shape, Sequence) and all(isinstance(x, Integral) for x in shape)
+    if not (is_whole and min(shape, default=1) > 0):
         raise InputError(f"shape: {shape!r} is not a tuple of sizes, such as (3, 224, 224)")
     if math.prod(shape) > MOST_ELEMENTS:
         raise InputError(f"an input of shape {list(shape)} has over {MOST_ELEMENTS:,} elements")

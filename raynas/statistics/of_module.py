@@ -208,7 +208,9 @@ class _Recorder(MacCounter):
         )
         reads, shapes = self._feeding(inputs), self._shapes(inputs)
         found = torch_fields.follow(operation, args, kwargs, results, self._fields.get)
-        written = [x for x in results if x._base is not None and any(x is y for y in inputs)]
+        written: list[Any] = [
+            x for x in results if x._base is not None and any(x is y for y in inputs)
+        ]
         for tensor, field in zip(results, found, strict=True):
             if field is not None:
                 self._fields[tensor] = field

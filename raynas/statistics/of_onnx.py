@@ -76,7 +76,8 @@ def _written(dims: list[Any] | None) -> str:
 
 def _blank(graph: Graph, shape: Shape | None) -> Arrays:
     """Zeros. `shape` is that of the first input, and of any other that is open and like it."""
-    given, symbols = {}, {}
+    given = {}
+    symbols: dict[Any, int] = {}
     for place, value in enumerate(graph.inputs):
         dims: Any = dims_of(value)
         sizes = [symbols.get(dim, dim) for dim in dims or ()]

@@ -122,7 +122,9 @@ def _computed(
     return LOST
 
 
-def _window(settings: dict[str, Any], kernel: Sequence[int], shapes: Any) -> list[Sequence[int]]:
+def _window(
+    settings: dict[str, Any], kernel: Sequence[int], shapes: Any
+) -> tuple[Any, Any, Any, Any]:
     count = len(kernel)
     strides, gaps = settings.get("strides", [1] * count), settings.get("dilations", [1] * count)
     pads = settings.get("pads", [0] * count)[:count]
@@ -130,4 +132,4 @@ def _window(settings: dict[str, Any], kernel: Sequence[int], shapes: Any) -> lis
         sizes = zip(shapes[0][2:], shapes[1][2:], kernel, strides, gaps, strict=True)
         needed = [(min(a, b) - 1) * s + (k - 1) * d + 1 - max(a, b) for a, b, k, s, d in sizes]
         pads = [(max(total, 0) + (mode == "SAME_LOWER")) // 2 for total in needed]
-    return [kernel, strides, pads, gaps]
+    return kernel, strides, pads, gaps

@@ -111,8 +111,12 @@ class Shapes:
         is_small = all(x in self._shapes and math.prod(self._shapes[x]) <= SMALL for x in made)
         is_plain = len(every([node])) == 1 and not node.op_type.startswith("Random")
         if is_small and is_plain and all(x in self.constants for x in read):
-            ends = ([onnx.ValueInfoProto(name=x) for x in dict.fromkeys(xs)] for xs in (read, made))
+            inputs, outputs = (
+                [onnx.ValueInfoProto(name=x) for x in dict.fromkeys(xs)] for xs in (read, made)
+            )
             with contextlib.suppress(Exception):  # Then what depends on it is listed as unknown.
-                alone = ReferenceEvaluator(helper.make_graph([node], "", *ends), self._opsets)
+                alone = ReferenceEvaluator(
+                    helper.make_graph([node], "", inputs, outputs), self._opsets
+                )
                 values = alone.run(None, {x: self.constants[x] for x in read})
                 self.constants |= dict(zip(made, map(np.asarray, values), strict=True))

@@ -82,7 +82,9 @@ class Statistics:
         batch: int = 1,
     ) -> None:
         self.inputs = {name: list(shape) for name, shape in inputs.items()}
-        self.parameters = [{"name": name} | values.row() for name, values in parameters.items()]
+        self.parameters: list[Row] = [
+            {"name": name} | values.row() for name, values in parameters.items()
+        ]
         self.operations: list[Row] = [
             {
                 "name": layer.name,
@@ -104,7 +106,7 @@ class Statistics:
             for place, values in enumerate(layer.outputs)
         ]
         self.params: int = sum(row["count"] for row in self.parameters)
-        self.macs: int = sum(row["macs"] for row in self.operations)
+        self.macs: int = sum(layer.macs // batch for layer in layers)
         self.uncounted = dict(Counter(name for layer in layers for name in layer.uncounted))
 
     def __repr__(self) -> str:

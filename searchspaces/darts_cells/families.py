@@ -58,7 +58,8 @@ def _genotype(choose: Callable[..., Any], ops: Sequence[str]) -> Genotype:
 
 
 def _parse(text: str, ops: Sequence[str]) -> dict[str, str]:
-    arch, beyond = {}, "network(text) builds a genotype from outside the space"
+    arch: dict[str, str] = {}
+    beyond = "network(text) builds a genotype from outside the space"
     for kind, (edges, concat) in read(text)._asdict().items():
         if len(edges) != 2 * len(NODES):
             raise InputError(f"{kind} has {len(edges)} edges, not 8. {beyond}")

@@ -154,7 +154,7 @@ class Quarters(nn.Module):
 
 
 class Head(nn.Sequential):
-    def forward(self, x: Tensors) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensors) -> Tensor:
         return super().forward(x[1])
 
 
