@@ -1,6 +1,7 @@
 """Writing one network to a file, which is kept only if it computes what the network does."""
 
 import contextlib
+import copy
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -31,10 +32,13 @@ def export(
     check_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     example = _in_order(example)
+    written = copy.deepcopy(network)
+    for tensor in (*written.parameters(), *written.buffers()):
+        tensor.data = _flushed(tensor.data)
     with replacing(path) as draft, _quietly():
         try:
             # An example batch of one would be taken for a constant.
-            forward = _WRITERS[draft.suffix](network, example[:2].clone(), draft, notes)
+            forward = _WRITERS[draft.suffix](written, example[:2].clone(), draft, notes)
         except OSError:
             raise
         except Exception as error:
@@ -54,6 +58,13 @@ def export(
                 )
             gap = max(gap, difference)
     return lambda inputs: forward(_in_order(inputs)), gap
+
+
+def _flushed(values: Tensor) -> Tensor:
+    """Without denormal numbers, on which a CPU is many times slower."""
+    if values.dtype != torch.float32:
+        return values
+    return values.masked_fill(values.abs() < torch.finfo(values.dtype).tiny, 0)
 
 
 def _in_order(inputs: Tensor) -> Tensor:
@@ -77,6 +88,10 @@ def _onnx(network: nn.Module, example: Tensor, path: Path, notes: Mapping[str, s
     graph = model.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
         del part.metadata_props[:]  # They hold paths of this machine.
+    for tensor in graph.initializer:  # Folding batch norm can make new denormals.
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            values = _flushed(torch.tensor(onnx.numpy_helper.to_array(tensor)))
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values.numpy(), tensor.name))
     onnx.helper.set_model_props(model, dict(notes))
     path.write_bytes(model.SerializeToString())
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])

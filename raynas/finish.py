@@ -43,7 +43,11 @@ class Finish(Plan):
 
     def __init__(self, plan: Plan, results: Sequence[Event] = ()) -> None:
         search, goal = plan.search, plan.goal
-        given = plan.trial.alone() if search.finish is None else as_trial(search.finish, "finish")
+        given = (
+            plan.trial.alone(plan.space)
+            if search.finish is None
+            else as_trial(search.finish, "finish")
+        )
         trial = given.after(plan.trial)
         measured, known = trial.metrics, set(plan.known) - set(trial.metrics or ())
         maximize, minimize = list(goal.maximize), list(goal.minimize)

@@ -44,6 +44,7 @@ class History:
 
     goal: Goal | None = None
     in_arch: list[str] = field(default_factory=list)  # The choices that the text form covers.
+    original: str | None = None  # The text form of the model that `shrink` was given.
     results: list[Event] = field(default_factory=list)
     elapsed: float = 0.0
     reason: str | None = None
@@ -60,7 +61,7 @@ class History:
         match event["event"]:
             case "start":
                 self.goal, self.reason = Goal(**event["goal"]), None
-                self.in_arch = event["in_arch"]
+                self.in_arch, self.original = event["in_arch"], event.get("original")
                 if event.get("afresh"):
                     self.results, self.courses, self.steps, self.elapsed = [], {}, [], 0.0
             case "begin":

@@ -52,6 +52,7 @@ class Ledger:
         start = {"event": "start", "time": time.time(), "goal": dataclasses.asdict(self.goal)}
         family = self.plan.space.family
         start["in_arch"] = list(family.survey.choices) if family else []
+        start |= {"original": self.plan.original.arch} if self.plan.original else {}
         discard = self._afresh and (self.history.results or self.history.courses)
         self._write(start | ({"afresh": True} if discard else {}))
         for index, result in enumerate(self._recorded):
@@ -67,6 +68,9 @@ class Ledger:
         self._spared = {r.get("checkpoint") for r in self._recorded} - self._kept.keys()
         self._take_up_unfinished()
         self._queue.extend(self._admitted(self.plan.first))
+        if (original := self.plan.original) and self.problem.is_open(original):
+            self.problem.take(original)  # Past a limit too: the others are judged beside it.
+            self._queue.append(original)
 
     def _take_up_unfinished(self) -> None:
         """Only stepwise trials leave any."""
@@ -90,9 +94,12 @@ class Ledger:
                 yield candidate
             elif not self.problem.can_score(candidate):
                 say(f"warning: {candidate} is in `first`, but is left out: the table lacks it")
-            elif self.problem.violation(candidate):
+            elif self.problem.violation(candidate) and not self._is_original(candidate):
                 broken = self.goal.broken(self.problem.costs(candidate))
                 say(f"warning: {candidate} is in `first`, but is left out: it has {broken}")
+
+    def _is_original(self, candidate: Candidate) -> bool:
+        return self.plan.original is not None and candidate.key == self.plan.original.key
 
     @property
     def elapsed(self) -> float:

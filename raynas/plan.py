@@ -1,5 +1,6 @@
 """A search with its parts fitted together and checked against each other."""
 
+import contextlib
 import random
 from collections.abc import Mapping
 from pathlib import Path
@@ -61,6 +62,7 @@ class Plan:
         self.counted = [name for name in COUNTS if self.space.family and name in self.known]
         self._check_names(self.known)
         self.first = self._first()
+        self.original = None if final or self.mutated else self._original()
 
     def _schedule(self, scheduler: Any) -> None:
         trial, scheduled = self.trial, not kinds.is_idle(scheduler)
@@ -146,6 +148,13 @@ class Plan:
                     + suggestion(name, given),
                     argument=argument,
                 )
+
+    def _original(self) -> Candidate | None:
+        """The model that the space was cut from, which is scored for comparison."""
+        if self.space.family and self.space.family.pretrained:
+            with contextlib.suppress(InputError):  # `only` has left it out.
+                return self.space.candidate(self.space.largest, random.Random(self.job.seed))
+        return None
 
     def _first(self) -> list[Candidate]:
         first = self.search.first or ()

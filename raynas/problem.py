@@ -94,8 +94,10 @@ class Problem:
 
     def admits(self, candidate: Candidate) -> bool:
         """Whether it is worth proposing: new, and not ruled out by a known cost or a table."""
-        is_open = candidate.key not in self._taken and self.can_score(candidate)
-        return is_open and not self.violation(candidate)
+        return self.is_open(candidate) and not self.violation(candidate)
+
+    def is_open(self, candidate: Candidate) -> bool:
+        return candidate.key not in self._taken and self.can_score(candidate)
 
     def take(self, candidate: Candidate) -> None:
         self._taken.add(candidate.key)

@@ -54,6 +54,12 @@ class Results:
         """The `ok` rows that no other dominates, best on the first objective first."""
         return self._goal.front([row for row in self.rows if row["status"] == "ok"])
 
+    @property
+    def _original(self) -> Row | None:
+        """The row of the model that `shrink` was given."""
+        arch = self._history.original
+        return next((row for row in self.rows if arch and row.get("arch") == arch), None)
+
     @cached_property
     def final(self) -> list[Row]:
         """The finalists' rows, as `finish` scored them, the best first."""

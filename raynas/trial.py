@@ -134,7 +134,7 @@ class Trial(ABC):
         """This trial as the `finish` of a search by that one."""
         return self
 
-    def alone(self) -> Trial:
+    def alone(self, space: Space) -> Trial:
         """What trains one network of this trial's search, where that has no `finish`."""
         if not self.state_suffix:
             raise InputError(

@@ -1,7 +1,7 @@
 """Running any network of a family on views of one dict of tensors."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any
 
 import torch
@@ -20,24 +20,29 @@ def device_for(gpu: bool) -> torch.device:
     return torch.device("cuda" if gpu and torch.cuda.is_available() else "cpu")
 
 
-def initial_weights(family: Family) -> dict[str, Tensor]:
-    """Each tensor as its own layer starts it, in the network where that layer is largest."""
+def initial_weights(family: Family, names: Collection[str] = ()) -> dict[str, Tensor]:
+    """Each tensor as its own layer starts it, in the network where that layer is largest.
+
+    Given `names`, only those.
+    """
     survey = family.survey
+    wanted = {name: survey.layout.slots[name] for name in names or survey.layout.slots}
+    stages = {name.partition(".")[0] for name in wanted}
     found: dict[str, Tensor] = {}
     built = set()
     for genes in survey.widening:
         for stage in family.stages(lambda c, genes=genes: c.options[genes[c.name]]):  # type: ignore[misc]
-            if (stage.name, stage.recipe) not in built:
+            if (stage.name in stages or not names) and (stage.name, stage.recipe) not in built:
                 built.add((stage.name, stage.recipe))
                 for path, _, tensor in slots(stage.build()):
                     name = f"{stage.name}.{path}"
                     if name not in found or tensor.numel() > found[name].numel():
                         found[name] = tensor.detach().clone()
-    for name, slot in survey.layout.slots.items():
+    for name, slot in wanted.items():
         if found[name].shape != slot.shape:  # No network has it at its largest on every axis.
             values = found[name].flatten()
             found[name] = values[torch.randint(len(values), slot.shape)]
-    return found
+    return {name: found[name] for name in wanted}
 
 
 class SharedWeights:

@@ -65,12 +65,15 @@ class Subnet(Trial):
         self.source.check(family)
         return Space(family, space.hyper)
 
-    def alone(self) -> Trial:
+    def alone(self, space: Space) -> Trial:
         from trials.train import Train
 
         if self.finetune or not (recipe := self.source.recipe) or not recipe.epochs:
-            return super().alone()
-        settings = {name: getattr(recipe, name) for name in ("lr", "batch", "weight_decay")}
+            return super().alone(space)
+        recipe = recipe.settled(space.network)
+        names = ("optimizer", "lr", "batch", "weight_decay")
+        settings = {name: getattr(recipe, name) for name in names}
+        settings["inherit"] = recipe.fine_tunes(space.network)
         return Train(self.data, recipe.epochs, workers=recipe.workers, **settings)
 
     def fingerprint(self, job: Job) -> Fingerprint:

@@ -5,48 +5,69 @@ import math
 import random
 import shutil
 import time
-from collections.abc import Iterator
-from dataclasses import KW_ONLY, dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from raynas.errors import InputError, require_number
+from raynas.errors import InputError, listing, require_number
 from raynas.files import replacing
 from raynas.fingerprint import digest
 from raynas.progress import Bar, duration, say
-from raynas.spaces.choices import Options
 from raynas.spaces.family import Family
 from raynas.spaces.space import Candidate, Space
 from raynas.trial import Job, Origin, Step, StepEvaluator, Steps
 from trials import parallel
 from trials.data import Data, shuffled
 from trials.descent import decayed_and_not, finite, randomness
+from trials.given_weights import fitted
+from trials.methods import METHODS, Method
+from trials.recipe import OPTIMIZERS
 from trials.shared_weights import SharedWeights, device_for, initial_weights
 from trials.split import seeded
-from trials.weight_files import from_bytes, read_notes, read_weights, to_bytes, write_weights
+from trials.weight_files import (
+    as_weights,
+    from_bytes,
+    read_notes,
+    read_weights,
+    to_bytes,
+    write_weights,
+)
 
 FILE = "supernet.safetensors"
 WARM_UP = 0.03  # The share of all steps over which the learning rate rises.
 MOMENTUM = 0.9
 CLIP = 5.0
-_VELOCITY = "momentum/"
+# What the optimisers remember of each tensor, by its prefix in a checkpoint.
+_MEMORY = {
+    "momentum_buffer": "momentum/",
+    "exp_avg": "mean/",
+    "exp_avg_sq": "square/",
+    "step": "step/",
+}
+LR_WITHOUT_BATCH_NORM = 1e-4  # At AdamW's usual rate, a trained transformer forgets what it knew.
 
 
 @dataclass(frozen=True)
 class Supernet:
-    """Shared weights, trained on one uniformly drawn network a step (Guo et al., 2020).
+    """How to train the weights that all networks of a space share.
 
-    It uses SGD with Nesterov momentum and a cosine schedule. `seed` defaults to the search's.
+    From scratch, the defaults are `method="uniform"` and SGD. From trained weights, which are
+    `start` or else those of a space from `shrink`, they are `"sandwich"` and AdamW. `seed`
+    defaults to the search's.
     """
 
     epochs: int
     _: KW_ONLY
     method: str | None = None
+    start: Path | str | Mapping[str, Tensor] | None = field(default=None, repr=False, compare=False)
     workers: int = 1
     batch: int = 64
-    lr: float = 0.1
+    optimizer: str | None = None
+    lr: float | None = None
     weight_decay: float = 5e-5
     seed: int | None = None
 
@@ -54,29 +75,76 @@ class Supernet:
         require_number("epochs", self.epochs, 0, whole=True)
         require_number("workers", self.workers, 1, whole=True)
         require_number("batch", self.batch, 2 * self.workers, whole=True)
-        require_number("lr", self.lr, 0)
+        if self.lr is not None:
+            require_number("lr", self.lr, 0)
         require_number("weight_decay", self.weight_decay, 0)
         if self.seed is not None:
             require_number("seed", self.seed, 0, whole=True)
-        if self.method not in (None, "uniform"):
-            raise InputError(f"method: {self.method!r} is not one of uniform", argument="method")
+        for name, options in (("method", METHODS), ("optimizer", OPTIMIZERS)):
+            value = getattr(self, name)
+            if isinstance(value, str) and value.lower() in options:
+                object.__setattr__(self, name, value.lower())
+            elif value is not None:
+                raise InputError(
+                    f"{name}: {value!r} is not one of {listing(options)}", argument=name
+                )
+        if isinstance(self.start, Path | str):
+            path = Path(self.start).expanduser()
+            object.__setattr__(self, "start", read_weights(path / FILE if path.is_dir() else path))
+        elif self.start is not None:
+            object.__setattr__(self, "start", as_weights(self.start, "start, which is not a path,"))
+
+    def fine_tunes(self, family: Family) -> bool:
+        return self.start is not None or family.pretrained is not None
+
+    def settled(self, family: Family) -> "Supernet":
+        """With the defaults that suit that family."""
+        method, optimizer = ("sandwich", "adamw") if self.fine_tunes(family) else ("uniform", "sgd")
+        optimizer = self.optimizer or optimizer
+        lr = OPTIMIZERS[optimizer][0]
+        if self.fine_tunes(family) and optimizer == "sgd":
+            lr /= 10
+        elif self.fine_tunes(family) and not _has_batch_norm(family):
+            lr = LR_WITHOUT_BATCH_NORM
+        lr = lr if self.lr is None else self.lr
+        return replace(self, method=self.method or method, optimizer=optimizer, lr=lr)
+
+    def trained(self, family: Family, announce: bool = False) -> dict[str, Tensor] | None:
+        """The trained weights to begin from, if there are any, with a head for the family."""
+        if isinstance(self.start, Mapping):
+            return fitted(self.start, family, "start", True, announce)
+        if family.pretrained:
+            return fitted(family.pretrained.weights, family, "the model", True, announce)
+        return None
+
+
+def _has_batch_norm(family: Family) -> bool:
+    return any(name.endswith(".running_var") for name in family.survey.layout.slots)
 
 
 class Training:
     """A recipe applied to one space and data set."""
 
     def __init__(self, recipe: Supernet, data: Data, job: Job) -> None:
-        self.recipe, self.data, self.job = recipe, data, job
         self.family: Family = job.space.network
+        self.recipe, self.data, self.job = recipe.settled(self.family), data, job
         self.seed = int(job.seed if recipe.seed is None else recipe.seed)
         self.path = job.folder / FILE
         self.steps = max(1, len(data.train) // recipe.batch)  # In one epoch.
 
-    @property
+    @cached_property
+    def _method(self) -> Method:
+        return METHODS[str(self.recipe.method)](self.family, self.data)
+
+    @cached_property
     def settings(self) -> dict[str, str]:
         numbers = ("epochs", "batch", "lr", "weight_decay")
         settings = {name: f"{getattr(self.recipe, name):g}" for name in numbers}
-        return settings | {"method": self.recipe.method or "uniform", "seed": str(self.seed)}
+        if self.recipe.optimizer != "sgd":
+            settings["optimizer"] = str(self.recipe.optimizer)
+        if self.recipe.start is not None:
+            settings["start"] = digest(self.recipe.start)
+        return settings | {"method": str(self.recipe.method), "seed": str(self.seed)}
 
     @property
     def identity(self) -> str:
@@ -125,19 +193,24 @@ class Training:
 
     def _start(
         self, saved: dict[str, Tensor] | None = None
-    ) -> tuple[SharedWeights, torch.optim.SGD]:
+    ) -> tuple[SharedWeights, torch.optim.Optimizer]:
         with seeded(self.seed):
-            weights = saved or initial_weights(self.family)
-        own = {name: weights[name] for name in self.family.survey.layout.slots}
+            weights = saved or self.recipe.trained(self.family) or initial_weights(self.family)
+        own = {name: weights[name].clone() for name in self.family.survey.layout.slots}
         shared = SharedWeights(self.family, own, device_for(self.job.gpu))
         if not shared.parameters:
             raise InputError("the space's networks have no weights to train", argument="space")
         groups, decay = decayed_and_not(shared.parameters), self.recipe.weight_decay
-        optimizer = torch.optim.SGD(groups, 0, MOMENTUM, weight_decay=decay, nesterov=True)
+        optimizer = (
+            torch.optim.SGD(groups, 0, MOMENTUM, weight_decay=decay, nesterov=True)
+            if self.recipe.optimizer == "sgd"
+            else torch.optim.AdamW(groups, 0, weight_decay=decay, fused=True)
+        )
         for name, parameter in shared.parameters.items():
-            if (velocity := weights.get(_VELOCITY + name)) is not None:
-                state = torch.empty_like(parameter).copy_(velocity)
-                optimizer.state[parameter]["momentum_buffer"] = state
+            for key, prefix in _MEMORY.items():
+                if (value := weights.get(prefix + name)) is not None:
+                    like = value.to(shared.device) if key == "step" else parameter
+                    optimizer.state[parameter][key] = torch.empty_like(like).copy_(value)
         return shared, optimizer
 
     def _train(self) -> None:
@@ -147,6 +220,8 @@ class Training:
         state = to_bytes(read_weights(checkpoint)) if done else None
         going_on = f", going on after epoch {done}" if done else ""
         say(f"Training the super-net for {epochs} epoch{'s' * (epochs != 1)}{going_on}")
+        if not done:
+            self.recipe.trained(self.family, announce=True)
         started, loss = time.monotonic(), math.nan
         with Bar("Training") as bar:
             for step in self._steps(Origin(step=done, state=state)) if done < epochs else ():
@@ -184,16 +259,16 @@ class Training:
             statistics = (x for name, x in shared.tensors.items() if name not in shared.parameters)
             parallel.average([total, *statistics])
             loss = finite(float(total) / self.steps, "the super-net", epoch)
-            velocities = {
-                _VELOCITY + name: optimizer.state[parameter]["momentum_buffer"]
+            memory = {
+                _MEMORY[key] + name: value
                 for name, parameter in shared.parameters.items()
-                if parameter in optimizer.state
+                for key, value in optimizer.state.get(parameter, {}).items()
             }
-            state = None if parallel.rank() else to_bytes(shared.tensors | velocities)
+            state = None if parallel.rank() else to_bytes(shared.tensors | memory)
             yield Step({"epoch": epoch, "share": 1, "loss": loss}, state)
 
     def _epoch(
-        self, shared: SharedWeights, optimizer: torch.optim.SGD, epoch: int
+        self, shared: SharedWeights, optimizer: torch.optim.Optimizer, epoch: int
     ) -> Iterator[Tensor]:
         """Yield each step's loss."""
         seed = int(digest([self.seed, epoch])[:8], 16)
@@ -203,17 +278,10 @@ class Training:
             for step, (inputs, targets) in enumerate(train.batches(batches, shared.device)):
                 for group in optimizer.param_groups:
                     group["lr"] = self._rate(epoch * self.steps + step)
-                drawn: dict[str, object] = {}
-
-                def draw(choice: Options, drawn: dict[str, object] = drawn) -> object:
-                    return drawn.setdefault(choice.name, rng.choice(choice.options))
-
-                outputs = shared.forward(draw, inputs)
-                loss = self.data.loss(self.data.checked(outputs), targets)
-                # Tensors that this network does not use get no gradient, and so no decay.
+                # Tensors that no network of this step uses get no gradient, and so no decay.
                 optimizer.zero_grad()
-                if loss.requires_grad:
-                    loss.backward()
+                loss = self._method.backward(shared, inputs, targets, rng)
+                if any(parameter.grad is not None for parameter in shared.parameters.values()):
                     parallel.average((p.grad for p in shared.parameters.values()), weights[step])
                     torch.nn.utils.clip_grad_norm_(shared.parameters.values(), CLIP)
                     optimizer.step()
@@ -221,6 +289,7 @@ class Training:
 
     def _rate(self, step: int) -> float:
         share = (step + 0.5) / (self.steps * max(self.recipe.epochs, 1))
+        assert self.recipe.lr is not None
         return self.recipe.lr * min(share / WARM_UP, 1) * (1 + math.cos(math.pi * share)) / 2
 
 

@@ -10,6 +10,9 @@ from torch import Tensor
 from raynas.errors import InputError
 from raynas.files import replacing
 
+HOLDERS = ("model", "net", "state_dict", "model_state_dict")
+WRAPPERS = ("module.", "_orig_mod.")  # From DataParallel and torch.compile.
+
 
 def read_weights(path: Path) -> dict[str, Tensor]:
     """A `.safetensors` file, or a dict of tensors that `torch.save` wrote."""
@@ -35,9 +38,17 @@ def read_weights(path: Path) -> dict[str, Tensor]:
 
 
 def as_weights(given: object, source: str) -> dict[str, Tensor]:
+    """The tensors, out of a training's checkpoint and without the prefixes of wrappers."""
+    for key in HOLDERS:
+        if isinstance(given, Mapping) and isinstance(given.get(key), Mapping):
+            given = given[key]
     if not isinstance(given, Mapping) or not all(isinstance(x, Tensor) for x in given.values()):
         raise InputError(f"{source} is not a dict of tensors", argument="weights")
-    return {name: tensor.detach().cpu() for name, tensor in given.items()}
+    weights = {str(name): tensor.detach().cpu() for name, tensor in given.items()}
+    for prefix in WRAPPERS * 2:  # Either may wrap the other.
+        if all(name.startswith(prefix) for name in weights):
+            weights = {name.removeprefix(prefix): tensor for name, tensor in weights.items()}
+    return weights
 
 
 def read_notes(path: Path) -> dict[str, str]:

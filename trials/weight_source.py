@@ -10,6 +10,7 @@ from raynas.fingerprint import digest
 from raynas.spaces.family import Family
 from raynas.trial import Job
 from trials.data import Data
+from trials.given_weights import fitted
 from trials.supernet import FILE, Supernet, Training
 from trials.weight_files import as_weights, read_weights
 
@@ -19,6 +20,7 @@ Given = Supernet | Path | str | Mapping[str, Tensor]
 class WeightSource:
     def __init__(self, given: Given, data: Data, argument: str) -> None:
         self.data, self._name = data, argument
+        self._is_trained_on = argument == "inherit"  # Then the head may be made anew.
         self.recipe = given if isinstance(given, Supernet) else None
         self._tensors: dict[str, Tensor] = {}
         if isinstance(given, Path | str):
@@ -31,7 +33,12 @@ class WeightSource:
 
     def check(self, family: Family) -> None:
         if self.recipe is None:
-            family.survey.layout.check(self._tensors, family.widest.survey.layout, self._name)
+            self._fitted(family)
+        elif self.recipe.start is not None:
+            self.recipe.trained(family)
+
+    def _fitted(self, family: Family, announce: bool = False) -> dict[str, Tensor]:
+        return fitted(self._tensors, family, self._name, self._is_trained_on, announce)
 
     def training(self, job: Job) -> Training | None:
         return Training(self.recipe, self.data, job) if self.recipe else None
@@ -42,7 +49,7 @@ class WeightSource:
 
     def read(self, job: Job, train: bool) -> dict[str, Tensor]:
         if (training := self.training(job)) is None:
-            return self._tensors
+            return self._fitted(job.space.network, announce=train)
         if train:
             training.ensure()
         if not training.path.exists():
@@ -52,6 +59,6 @@ class WeightSource:
     def rehearse(self, job: Job) -> tuple[dict[str, Tensor], float]:
         """Weights without a long training, and the seconds that it would take."""
         if (training := self.training(job)) is None:
-            return self._tensors, 0.0
+            return self._fitted(job.space.network), 0.0
         found = training.find()
         return (read_weights(found), 0.0) if found else training.rehearse()

@@ -114,7 +114,10 @@ def _describe(plan: Plan) -> list[str]:
     size = "endless" if space.size == math.inf else figure(space.size)
     rough = "about " if space.conditional and 20_000 < space.size < math.inf else ""
     lines = [f"Space: {space!r}, {rough}{size} candidates"]
-    lines += [f"  {choice.name}: {choice}" for choice in space.choices]
+    pretrained = space.family and space.family.pretrained
+    told = space.largest if pretrained and not space.network.masks else {}
+    lines += [f"  {choice.name}: {choice}" for choice in space.choices if choice.name not in told]
+    lines += pretrained.notes if pretrained else []
     if plan.catalogue:
         lines.append(f"The table has {len(plan.catalogue.genes):,} of them")
     if problem.known:
@@ -125,7 +128,7 @@ def _describe(plan: Plan) -> list[str]:
             lines.append(f"  {name} {figure(min(values))} to {figure(max(values))}")
         if set(problem.known) & set(plan.goal.limited):
             lines.append(f"  {sum(map(problem.admits, drawn))} are within the limits")
-    if space.family:
+    if space.family and not pretrained:
         from raynas.spaces.effects import idle_choices
 
         for name in idle_choices(space.family):

@@ -57,6 +57,9 @@ def print_front(results: Results, file: TextIO) -> None:
     summary = f"{len(front):,} on the front, of {len(results.rows):,} evaluated"
     summary += f" ({others})" if others else ""
     print(summary + ("; --json lists all" if len(shown) < len(front) else ""), file=file)
+    if original := results._original:
+        print("\nThe original:", file=file)
+        print_rows(results, [original], file)
     if any("schedule" in result for result in results._history.results[:1]):
         schedule = results.schedule(best)
         print("\nThe best was trained with, from each step on:", file=file)

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from torch import nn
 
     from raynas.spaces.counting import Counter
+    from raynas.spaces.pretrained import Pretrained
     from raynas.spaces.tensors import Layout
 
 MOST_STAGES = 10_000
@@ -49,6 +50,7 @@ class Family:
     examples: Sequence[Mapping[str, Any] | str] = ()
     masks: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     parent: Family | None = None  # The family that `masks` narrow.
+    pretrained: Pretrained | None = None
 
     @property
     def name(self) -> str:
@@ -91,9 +93,10 @@ class Family:
         found = {"shape": shape, "classes": classes}
         for name, value in found.items():
             if self.arguments.get(name, value) != value:
+                leave_out = f"Leave `{name}` out to take it from the data"
                 raise InputError(
                     f"the space has {name}={self.arguments[name]}, but the data has {value}. "
-                    f"Leave `{name}` out to take it from the data",
+                    + ("Make them equal" if self.pretrained else leave_out),
                     argument="space",
                 )
         if found.keys() <= self.arguments.keys():

@@ -21,7 +21,9 @@ from raynas.spaces.text_form import format_text, parse_text
 from raynas.spaces.tune_dict import Branch, Constant, Reading, first_of, leaves, tree_of, within
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import Tensor, nn
+
+    from raynas.spaces.pretrained import Pretrained
 
 Arch = Mapping[str, Any] | str
 
@@ -76,7 +78,7 @@ class Space:
         return {name: tune.choice(choice.options) for name, choice in network.items()} | self.hyper
 
     def build(self, arch: Arch) -> nn.Module:
-        """The network, with fresh weights."""
+        """The network, with fresh weights or, from `shrink`, its part of the model's."""
         return self.network.build(self._decide(arch))
 
     def cost(self, arch: Arch) -> dict[str, int]:
@@ -108,6 +110,21 @@ class Space:
         if masks and self.family is None:
             self._refuse_unknown(masks)
         return Space(self.network.narrowed(masks) if masks else self.family, hyper)
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """Of a space from `shrink`: the model's own weights, as a super-net."""
+        return self._pretrained("weights").weights
+
+    @property
+    def largest(self) -> dict[str, Any]:
+        """Of a space from `shrink`: the choices that give the model itself."""
+        return self._pretrained("largest").largest
+
+    def _pretrained(self, wanted: str) -> Pretrained:
+        if self.family is None or self.family.pretrained is None:
+            raise AttributeError(f"only a space made by shrink(...) has `{wanted}`")
+        return self.family.pretrained
 
     # The rest serves strategies and trials.
 

@@ -1,0 +1,21 @@
+"""Faster versions of a pretrained ResNet-18 for the class folders in `images/`. It needs timm."""
+
+import timm
+
+from raynas import Latency, Search
+from searchspaces import shrink
+from trials import Subnet, Supernet, Train, image_folder
+
+data = image_folder("images", size=32, crop=2)
+space = shrink(timm.create_model("resnet18.a1_in1k", pretrained=True), shape=data.shape)
+
+search = Search(
+    space=space,
+    trial=Subnet(data, weights=Supernet(epochs=4, start=space.weights), calibrate=500),
+    costs={"latency_ms": Latency()},
+    maximize="accuracy",
+    minimize="latency_ms",
+    samples=60,
+    finish=Train(data, epochs=2, inherit=True, optimizer="adamw", warmup=0.2),
+    finalists=3,
+)

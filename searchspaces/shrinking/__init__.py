@@ -1,0 +1,1 @@
+"""`shrink`: from a trained model to a space of its narrower and shallower versions."""

@@ -1,0 +1,123 @@
+"""A piece of a traced model, which can be built again at other widths."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from raynas.spaces.tensors import slots
+
+CLASSES = "classes"  # The name of the width that the model's output has.
+
+
+@dataclass(frozen=True)
+class Result:
+    """Stands for the value of an earlier call."""
+
+    place: int
+
+
+# fx's kind of node, its target, arguments and keywords. Unlike a graph, this pickles as it is.
+Call = tuple[str, Any, Any, Any]
+
+
+@dataclass(eq=False, repr=False)
+class Block:
+    name: str
+    calls: Sequence[Call]
+    parts: dict[str, nn.Module | Tensor]  # What the calls name.
+    sources: dict[str, str]  # The path of each part in the user's model.
+    is_residual: bool = False
+    # For a tensor's path, the width that each axis follows, and that width's original size.
+    axes: dict[str, dict[int, tuple[str, int]]] = field(default_factory=dict)
+
+    def __repr__(self) -> str:
+        return f"<block {self.name}>"
+
+    def module(self, parts: Mapping[str, Any] | None = None) -> nn.Module:
+        """A module that runs on the parts themselves, not on copies."""
+        graph = fx.Graph()
+        nodes: list[fx.Node] = []
+        for kind, target, *given in self.calls:
+            args, kwargs = fx.node.map_aggregate(  # type: ignore[misc]
+                tuple(given), lambda x: nodes[x.place] if isinstance(x, Result) else x
+            )
+            nodes.append(graph.create_node(kind, target, tuple(args), dict(kwargs)))
+        return fx.GraphModule(dict(self.parts if parts is None else parts), graph, "Block")
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {path: tensor for path, _, tensor in slots(self.module())}
+
+    def source(self, path: str) -> str:
+        """What the user's model calls the tensor at that path."""
+        part = max((p for p in self.parts if f"{path}.".startswith(f"{p}.")), key=len)
+        return self.sources[part] + path.removeprefix(part)
+
+    @property
+    def widths(self) -> list[str]:
+        """The names of the widths that it depends on."""
+        return list(dict.fromkeys(n for axes in self.axes.values() for n, _ in axes.values()))
+
+    def resized(self, **widths: int) -> nn.Module:
+        """A copy with the leading channels of each tensor. Other classes get a new head."""
+        copies: dict[int, Any] = {}
+        renewed = set()
+        for path, tensor in self._all_tensors():
+            shape, is_new = list(tensor.shape), False
+            for axis, (name, whole) in self.axes.get(path, {}).items():
+                shape[axis] = shape[axis] * widths.get(name, whole) // whole
+                is_new = is_new or (name == CLASSES and shape[axis] != tensor.shape[axis])
+            part = torch.zeros(shape, dtype=tensor.dtype)  # On the meta device, when outlined.
+            if is_new:
+                renewed.add(path.rpartition(".")[0])
+            elif not part.is_meta:
+                part.copy_(tensor.detach()[tuple(map(slice, shape))])
+            is_parameter = isinstance(tensor, nn.Parameter)
+            copy_ = nn.Parameter(part, tensor.requires_grad) if is_parameter else part
+            copies.setdefault(id(tensor), copy_)
+        parts = copy.deepcopy(self.parts, copies)
+        for name, part in parts.items():
+            for path, layer in (
+                part.named_modules(prefix=name) if isinstance(part, nn.Module) else ()
+            ):
+                _tell_sizes(layer)
+                if path in renewed and hasattr(layer, "reset_parameters"):
+                    layer.reset_parameters()
+        return self.module(parts).train()
+
+    def _all_tensors(self) -> list[tuple[str, Tensor]]:
+        found: list[tuple[str, Tensor]] = []
+        for name, part in self.parts.items():
+            if isinstance(part, Tensor):
+                found.append((name, part))
+            else:
+                found += [*part.named_parameters(name), *part.named_buffers(name)]
+        return found
+
+
+def _tell_sizes(layer: Any) -> None:
+    """Bring a layer's settings in line with its tensors."""
+    if isinstance(layer, nn.modules.batchnorm._NormBase) and layer.running_mean is not None:
+        layer.num_features = len(layer.running_mean)
+    if (weight := layer._parameters.get("weight")) is None:
+        return
+    if isinstance(layer, nn.modules.conv._ConvNd):
+        first = layer.in_channels if layer.transposed else layer.out_channels
+        if layer.groups > 1:  # Whole groups go, and the others keep their width.
+            layer.groups = layer.groups * len(weight) // first
+        sizes = len(weight), weight.shape[1] * layer.groups
+        layer.out_channels, layer.in_channels = sizes[::-1] if layer.transposed else sizes
+    elif isinstance(layer, nn.Linear):
+        layer.out_features, layer.in_features = weight.shape
+    elif isinstance(layer, nn.GroupNorm):
+        layer.num_groups = max(1, layer.num_groups * len(weight) // layer.num_channels)
+        layer.num_channels = len(weight)
+    elif isinstance(layer, nn.modules.batchnorm._NormBase):
+        layer.num_features = len(weight)
+    elif isinstance(layer, nn.PReLU):
+        layer.num_parameters = len(weight)
+    elif isinstance(getattr(layer, "normalized_shape", None), tuple):
+        layer.normalized_shape = tuple(weight.shape)

@@ -1,0 +1,249 @@
+"""A model as blocks of changeable width, each change tried out before it is offered."""
+
+import random
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raynas.errors import InputError, listing
+from raynas.fingerprint import digest
+from raynas.spaces.stage import Stage
+from searchspaces.shrinking.block import CLASSES, Block
+from searchspaces.shrinking.cutting import blocks_of, unused
+from searchspaces.shrinking.groups import Group, groups_of, reordered
+from searchspaces.shrinking.tracing import gist, untraceable
+
+TOLERANCE = 1e-4  # Of the largest output. Sums in another order round differently.
+SKIP = 0  # The option that leaves a block out.
+
+
+class Elastic:
+    """It is the `Pretrained` of a shrunk model's family."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        example: Tensor,
+        shares: Sequence[float],
+        multiple: int,
+        depth: bool,
+        keep: Sequence[str],
+    ) -> None:
+        self._name, self._example = type(model).__name__, example
+        with torch.no_grad():
+            self._expected = model(example.clone())
+        # Traced on another size of batch than it is checked on.
+        self._blocks = blocks_of(model, example[1:])
+        self._orders: dict[str, Tensor] = {}
+        if fault := self._fault(self._keeps_outputs):
+            raise untraceable("", model, f"its trace does not act like it: {fault}")
+        groups = groups_of(self._blocks, example[1:])
+        self._sizes = {g.name: {s: g.sized(s, multiple) for s in shares} for g in groups}
+
+        def is_kept(path: str) -> bool:
+            return any(f"{path}.".startswith(f"{name}.") for name in keep)
+
+        head = next((group for group in groups if group.name == CLASSES), None)
+        groups = [group for group in groups if group is not head]
+        for group in groups:
+            if any(is_kept(member.layer) for member in group.members if member.writes):
+                group.fixed = "`keep` names them"
+            elif not group.fixed and len(set(self._sizes[group.name].values())) == 1:
+                group.fixed = f"`widths` and multiple={multiple} leave no smaller size"
+        free = self._sound([], [group for group in groups if not group.fixed])
+        self._fit_head(head, free)
+        self._sort(free)
+        skippable = [
+            block
+            for block in self._blocks
+            if depth and block.is_residual and not any(map(is_kept, block.sources.values()))
+        ]
+        self._make_choices(free, skippable, shares)
+        fixed: dict[str, list[str]] = {}
+        for group in groups:
+            if group.fixed:
+                reason, _, place = group.fixed.partition(" in ")
+                is_near = place == group.writer.block.name  # Alike for each block, so said once.
+                fixed.setdefault(reason if is_near else group.fixed, []).append(group.writer.layer)
+        stay = [f"the channels of {listing(layers, 6)}: {why}" for why, layers in fixed.items()]
+        if not self._options:
+            why = "; ".join(stay) or "it has no hidden channels, and no residual block to skip"
+            raise InputError(f"{self._name} has nothing to shrink: {why}", argument="space")
+        self.notes = self._describe(free, stay, depth)
+
+    def __repr__(self) -> str:
+        return self._name
+
+    @cached_property
+    def identity(self) -> str:
+        blocks = [(b.name, repr(b.axes), b.calls, b.parts) for b in self._blocks]
+        return digest([blocks, self._sizes, self._options, self._choices])
+
+    @property
+    def largest(self) -> dict[str, Any]:
+        return {name: options[-1] for name, options in self._options.items()}
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        return {
+            f"{block.name}.{path}": tensor.detach().clone()
+            for block in self._blocks
+            for path, tensor in block.tensors().items()
+        }
+
+    def translated(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A `state_dict` of the user's model as the space names and orders it. Others stay."""
+        own, found = self.weights, {}
+        if own.keys() <= weights.keys():
+            return dict(weights)
+        for block in self._blocks:
+            for path in block.tensors():
+                name, tensor = f"{block.name}.{path}", weights.get(block.source(path))
+                if tensor is None:
+                    continue
+                for axis, (width, _) in block.axes.get(path, {}).items():
+                    fits = tensor.shape[axis : axis + 1] == own[name].shape[axis : axis + 1]
+                    if fits and width in self._orders:
+                        tensor = reordered(tensor, axis, self._orders[width])
+                found[name] = tensor
+        return found if len(found) > len(own.keys() & weights.keys()) else dict(weights)
+
+    def stages(self, choose: Callable[[str, Any], Any], classes: int | None) -> Iterator[Stage]:
+        if self._expected.ndim != 2 or classes is None:
+            classes = self._expected.shape[-1]
+        elif classes != self._expected.shape[1] and self._head_fault:
+            raise InputError(
+                f"{self._name} has {self._expected.shape[1]:,} outputs and the data needs "
+                f"{classes:,}, but they cannot change: {self._head_fault}. Give the model a new "
+                "head before shrink",
+                argument="space",
+            )
+        chosen = {name: choose(name, options) for name, options in self._options.items()}
+        for block in self._blocks:
+            if chosen.get(block.name) != SKIP:
+                widths = {
+                    name: classes
+                    if name == CLASSES
+                    else self._sizes[name][chosen[self._choices[name]]]
+                    for name in block.widths
+                }
+                yield Stage(block.name, block.resized, **widths)
+
+    def _sound(self, accepted: list[Group], groups: list[Group]) -> list[Group]:
+        """The accepted groups, and those of the others that can change beside them."""
+        fault = self._fault(lambda: self._try([*accepted, *groups])) if groups else None
+        if fault is None:
+            return [*accepted, *groups]
+        if len(groups) == 1:
+            groups[0].fixed = f"the model fails when they change ({fault})"
+            return accepted
+        half = len(groups) // 2
+        return self._sound(self._sound(accepted, groups[:half]), groups[half:])
+
+    def _try(self, groups: Sequence[Group]) -> None:
+        """Their order must not matter, and each must be able to shrink without the others."""
+        self._mark(groups)
+        rng = random.Random(0)
+        orders = {g.name: torch.tensor(rng.sample(range(g.units), g.units)) for g in groups}
+        self._keeps_outputs(orders)
+        least = {group.name: min(self._sizes[group.name].values()) for group in groups}
+        names = list(least)
+        for part in (names, names[::2], rng.sample(names, len(names) // 2)):
+            self._runs({name: least[name] for name in part})
+
+    def _fit_head(self, head: Group | None, free: list[Group]) -> None:
+        self._head_fault = head.fixed if head else "no layer's weights give them"
+        if head and not self._head_fault:
+            self._mark([*free, head])
+            self._head_fault = self._fault(lambda: self._runs({CLASSES: head.size + 1}))
+        self._mark([*free, head] if head and not self._head_fault else free)
+
+    def _mark(self, groups: Sequence[Group]) -> None:
+        for block in self._blocks:
+            block.axes = {}
+        for group in groups:
+            for member in group.members:
+                member.block.axes.setdefault(member.path, {})[member.axis] = group.name, group.size
+
+    def _sort(self, groups: Sequence[Group]) -> None:
+        self._orders = {group.name: group.order() for group in groups}
+        for block in self._blocks:
+            _reorder(block, block.module(), self._orders)
+
+    def _make_choices(
+        self, groups: Sequence[Group], skippable: Sequence[Block], shares: Sequence[float]
+    ) -> None:
+        """All widths inside a block share one choice, which keeps a table of its latency short."""
+        self._choices: dict[str, str] = {}  # By group.
+        self._options: dict[str, list[float]] = {}
+        taken = {block.name for block in self._blocks}
+        for block in self._blocks:
+            own = [group for group in groups if group.writer.block is block]
+            inner = [g for g in own if all(member.block is block for member in g.members)]
+            sets = {block.name: inner}
+            for group in own:
+                if group not in inner:
+                    sets[unused(f"{block.name}_out", {*taken, *sets})] = [group]
+            for name, members in sets.items():
+                self._choices |= {group.name: name for group in members}
+                by_sizes = {tuple(self._sizes[g.name][s] for g in members): s for s in shares}
+                can_go = name == block.name and block in skippable
+                if members or can_go:
+                    self._options[name] = [SKIP] * can_go + list(by_sizes.values())
+
+    def _describe(self, groups: Sequence[Group], stay: list[str], depth: bool) -> list[str]:
+        lines = ["Will shrink, to these shares of the channels (0 skips the block):"]
+        for name, options in self._options.items():
+            own = [group for group in groups if self._choices[group.name] == name]
+            parts = [
+                f"{g.writer.layer} {self._sizes[g.name][min(filter(None, options))]} to {g.size}"
+                for g in own
+            ]
+            parts += ["can be skipped"] * (SKIP in options)
+            lines.append(f"  {name}: {listing(options)} ({', '.join(parts)})")
+        needed = [b for b in self._blocks if SKIP not in self._options.get(b.name, ())]
+        unasked = "`keep` names them" if depth else "depth=False"
+        for is_residual, why in ((True, unasked), (False, "they have no identity shortcut")):
+            if names := [block.name for block in needed if block.is_residual == is_residual]:
+                stay.append(f"the blocks {listing(names, 6)} stay: {why}")
+        return [*lines, "Will not shrink:", *(f"  {line}" for line in stay)] if stay else lines
+
+    # The checks call `forward`, as a GraphModule that is called prints its errors.
+
+    @staticmethod
+    def _fault(check: Callable[[], Any]) -> str | None:
+        try:
+            with torch.no_grad():
+                check()
+        except Exception as error:  # The model's code may raise anything.
+            return gist(error)
+        return None
+
+    def _keeps_outputs(self, orders: Mapping[str, Tensor] | None = None) -> None:
+        x = self._example.clone()
+        for block in self._blocks:
+            x = _reorder(block, block.resized().eval(), orders or {}).forward(x)
+        gap = float((x - self._expected).abs().max())
+        if not gap <= TOLERANCE * float(self._expected.abs().max()):
+            raise ValueError(f"its outputs move by {gap:.2g}")
+
+    def _runs(self, widths: Mapping[str, int]) -> None:
+        x, wanted = self._example.clone(), list(self._expected.shape)
+        for block in self._blocks:
+            x = block.resized(**widths).eval().forward(x)
+        wanted[-1] = widths.get(CLASSES, wanted[-1])
+        if list(x.shape) != wanted:
+            raise ValueError(f"its output gets the shape {list(x.shape)}")
+
+
+@torch.no_grad()
+def _reorder(block: Block, module: nn.Module, orders: Mapping[str, Tensor]) -> nn.Module:
+    tensors = module.state_dict()
+    for path, axes in block.axes.items():
+        for axis, (name, _) in axes.items():
+            if name in orders:
+                tensors[path].copy_(reordered(tensors[path], axis, orders[name]))
+    return module

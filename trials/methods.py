@@ -1,0 +1,106 @@
+"""Which networks a step of super-net training runs, and what each learns from."""
+
+import random
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from raynas.spaces.choices import Options
+from raynas.spaces.family import Decide, Family
+from trials.data import Data
+from trials.shared_weights import SharedWeights
+
+RANDOM_NETWORKS = 2  # Between the two ends of the sandwich.
+DISTILLED = 0.5  # The share of a smaller network's loss that comes from the largest one's outputs.
+
+
+class Method(Protocol):
+    def backward(
+        self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
+    ) -> Tensor:
+        """Add one batch's gradients to the shared tensors, and return the loss to show."""
+
+
+class Uniform:
+    """One uniformly drawn network a step (Guo et al., 2020)."""
+
+    def __init__(self, family: Family, data: Data) -> None:
+        self.data = data
+
+    def backward(
+        self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
+    ) -> Tensor:
+        outputs = self.data.checked(shared.forward(drawn(rng), inputs))
+        return _descend(self.data.loss(outputs, targets))
+
+
+class Sandwich:
+    """The largest network, then the smallest and random ones, which it teaches (Yu and Huang, 2019).
+
+    Only class scores are distilled: under another loss, all learn from the targets.
+    """
+
+    def __init__(self, family: Family, data: Data) -> None:
+        self.data = data
+        self.largest, self.smallest = extreme(family, max), extreme(family, min)
+
+    def backward(
+        self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
+    ) -> Tensor:
+        outputs = self.data.checked(shared.forward(self.largest, inputs.clone()))
+        shown = _descend(self.data.loss(outputs, targets))
+        taught = outputs.detach()
+        statistics = {k: x.clone() for k, x in shared.tensors.items() if k not in shared.parameters}
+        for decide in (self.smallest, *(drawn(rng) for _ in range(RANDOM_NETWORKS))):
+            outputs = shared.forward(decide, inputs.clone())
+            loss = self.data.loss(outputs, targets)
+            if self.data.has_default_loss:
+                soft = functional.cross_entropy(outputs, taught.softmax(1))
+                loss = torch.lerp(loss, soft, DISTILLED)
+            _descend(loss)
+        for name, tensor in statistics.items():  # The stored ones stay the largest network's.
+            shared.tensors[name].copy_(tensor)
+        return shown
+
+
+METHODS: dict[str, Callable[[Family, Data], Method]] = {"uniform": Uniform, "sandwich": Sandwich}
+
+
+def _descend(loss: Tensor) -> Tensor:
+    if loss.requires_grad:
+        loss.backward()
+    return loss.detach()
+
+
+def drawn(rng: random.Random) -> Decide:
+    options: dict[str, Any] = {}
+    return lambda choice: options.setdefault(choice.name, rng.choice(choice.options))
+
+
+def extreme(family: Family, best: Callable[..., Any]) -> Decide:
+    """The network of most (`max`) or fewest (`min`) MACs that changing one choice at a time finds."""
+    choices = family.survey.choices
+    if family.pretrained:  # Each of its options is a share of the model.
+        return _Fixed({name: c.options.index(best(c.options)) for name, c in choices.items()})
+
+    def macs(genes: dict[str, int]) -> int:
+        return family.counter.count(family.stages(_Fixed(genes)))["macs"]
+
+    ends = [{name: pick(0, c.size - 1) for name, c in choices.items()} for pick in (min, max)]
+    here, before = best([*ends, *(ends[0] | g for g in family.survey.widening)], key=macs), None
+    while here != before:
+        before = here
+        for name, choice in choices.items():  # In a tie, the first wins: the network as it is.
+            here = best([here, *(here | {name: gene} for gene in range(choice.size))], key=macs)
+    return _Fixed(here)
+
+
+class _Fixed:
+    def __init__(self, genes: dict[str, int]) -> None:
+        self.genes = genes
+
+    def __call__(self, choice: Options) -> Any:
+        return choice.options[self.genes[choice.name]]
