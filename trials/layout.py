@@ -1,12 +1,15 @@
 """Networks in the channels-last layout, which is the fast one, wherever they can run in it."""
 
 import copy
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trials.split import laid_out
+
+WIDE = 64  # Input channels from which `spare_padding` pays.
 
 
 def is_layout_fault(error: RuntimeError) -> bool:
@@ -59,7 +62,7 @@ def standalone(network: nn.Module) -> nn.Module:
 
 def for_training(network: nn.Module) -> nn.Module:
     """A copy that computes the same, and is safe to take gradients of."""
-    return copy.deepcopy(network).apply(subsample_first).train()
+    return copy.deepcopy(network).apply(subsample_first).apply(spare_padding).train()
 
 
 def subsample_first(layer: nn.Module) -> None:
@@ -73,3 +76,24 @@ def subsample_first(layer: nn.Module) -> None:
         conv: Any = layer
         (down, across), conv.stride = conv.stride, (1, 1)
         conv.register_forward_pre_hook(lambda _, x: laid_out(x[0][..., ::down, ::across]))
+
+
+def spare_padding(layer: nn.Module) -> None:
+    """Where a convolution's output is one pixel, leave out the taps that see only padding.
+
+    An ImageNet model comes to that on small images, and on a CPU those layers' backward pass would
+    take longer than all the rest.
+    """
+    if type(layer) is nn.Conv2d and layer.groups == 1 and layer.in_channels >= WIDE:
+        is_plain = layer.padding_mode == "zeros" and layer.dilation == (1, 1)
+        if is_plain and not isinstance(layer.padding, str) and any(layer.padding):
+            layer._conv_forward = functools.partial(_convolve, layer)  # type: ignore[method-assign]
+
+
+def _convolve(conv: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    sides = list(zip(x.shape[-2:], conv.kernel_size, conv.padding, conv.stride, strict=True))
+    if not all(n + pad <= k <= n + 2 * pad < k + stride for n, k, pad, stride in sides):
+        return nn.Conv2d._conv_forward(conv, x, weight, bias)
+    rows, columns = (slice(pad, pad + n) for n, _, pad, _ in sides)
+    taps = weight[..., rows, columns].flatten(1)
+    return nn.functional.linear(x.flatten(-3), taps, bias)[..., None, None]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from raynas.spaces.family import Decide, Family
 from raynas.spaces.stage import Stage
 from raynas.spaces.tensors import Slot, part_of, slots
-from trials.layout import in_order, is_layout_fault, subsample_first
+from trials.layout import in_order, is_layout_fault, spare_padding, subsample_first
 from trials.split import laid_out
 
 MOST_MODULES = 512
@@ -85,7 +85,7 @@ class SharedWeights:
             # Whether it was cached must not show in the random numbers of a resumed training.
             with torch.random.fork_rng(devices=[]):
                 module = stage.build().to(self.device).train()
-            module.apply(subsample_first)
+            module.apply(subsample_first).apply(spare_padding)
             self._modules[recipe] = module, {path: slot for path, slot, _ in slots(module)}
             if len(self._modules) > MOST_MODULES:
                 self._modules.popitem(last=False)

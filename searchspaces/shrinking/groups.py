@@ -54,21 +54,14 @@ class Group:
         return units * self.size // self.units
 
     def order(self) -> Tensor:
-        """Its units, by how strongly they are written times how strongly they are read."""
-        weights = [m for m in self.members if m.path.endswith("weight")]
-        # After a norm, the size of the filter before it no longer counts.
-        written = [m for m in weights if m.tensor.ndim == 1 and m.tensor.std() > 0]
-        written = written or [m for m in weights if m.writes]
-        read = [m for m in weights if m.axis == 1]
-        return (self._energy(written) * self._energy(read)).argsort(descending=True, stable=True)
-
-    def _energy(self, members: Sequence[Member]) -> Tensor:
-        total = torch.full((self.units,), 1e-12, dtype=torch.double)
-        for member in members:
-            runs = member.tensor.detach().movedim(member.axis, 0).reshape(self.units, -1)
-            energy = torch.linalg.vector_norm(runs, dim=1, dtype=torch.double).square()
-            total += energy / energy.mean().clamp(min=1e-30)  # Each layer has one vote.
-        return total
+        """Its units, by the magnitude of all weights that write, scale or read them."""
+        total = torch.zeros(self.units, dtype=torch.double)
+        for member in self.members:
+            if member.path.endswith("weight"):
+                runs = member.tensor.detach().movedim(member.axis, 0).reshape(self.units, -1)
+                energy = torch.linalg.vector_norm(runs, dim=1, dtype=torch.double).square()
+                total += energy / energy.mean().clamp(min=1e-30)  # Each layer has one vote.
+        return total.argsort(descending=True, stable=True)
 
 
 def reordered(tensor: Tensor, axis: int, order: Tensor) -> Tensor:
