@@ -20,6 +20,14 @@ from raynas.progress import Bar, duration, say
 from raynas.spaces.family import Family
 from raynas.spaces.space import Candidate, Space
 from raynas.trial import Job, Origin, Step, StepEvaluator, Steps
+from raynas.weight_files import (
+    as_weights,
+    from_bytes,
+    read_notes,
+    read_weights,
+    to_bytes,
+    write_weights,
+)
 from trials import parallel
 from trials.data import Data, shuffled
 from trials.descent import decayed_and_not, finite, randomness
@@ -28,14 +36,6 @@ from trials.methods import METHODS, Method
 from trials.recipe import OPTIMIZERS
 from trials.shared_weights import SharedWeights, device_for, initial_weights
 from trials.split import seeded
-from trials.weight_files import (
-    as_weights,
-    from_bytes,
-    read_notes,
-    read_weights,
-    to_bytes,
-    write_weights,
-)
 
 FILE = "supernet.safetensors"
 WARM_UP = 0.03  # The share of all steps over which the learning rate rises.

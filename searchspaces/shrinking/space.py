@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
-
 from torch.utils.weak import WeakIdKeyDictionary
 
 from raynas.errors import InputError, require_number, suggestion
