@@ -31,14 +31,15 @@ def fitted(
             raise InputError(
                 f"{source}: {head[0]} has shape {list(weights[head[0]].shape)}, for {old:,} "
                 f"classes, and the data has {new:,}. To train a new head, give "
-                "weights=Supernet(epochs, start=...)",
+                "weights=Supernet(epochs, start=...) with an epoch or more",
                 argument="weights",
             )
         with seeded(0):
             weights |= initial_weights(family.widest, head)
         if announce:
             say(
-                f"The weights have {old:,} classes and the data {new:,}, so the head is made anew: {listing(head)}"
+                f"The weights have {old:,} classes and the data {new:,}, so the head is made "
+                f"anew: {listing(head)}"
             )
     layout.check(weights, widest, source)
     return weights

@@ -38,7 +38,7 @@ class Uniform:
 
 
 class Sandwich:
-    """The largest network, then the smallest and random ones, which it teaches (Yu and Huang, 2019).
+    """The largest network teaches the smallest and random ones (Yu and Huang, 2019).
 
     Only class scores are distilled: under another loss, all learn from the targets.
     """
@@ -81,7 +81,7 @@ def drawn(rng: random.Random) -> Decide:
 
 
 def extreme(family: Family, best: Callable[..., Any]) -> Decide:
-    """The network of most (`max`) or fewest (`min`) MACs that changing one choice at a time finds."""
+    """The network of most (`max`) or fewest (`min`) MACs, found one choice at a time."""
     choices = family.survey.choices
     if family.pretrained:  # Each of its options is a share of the model.
         return _Fixed({name: c.options.index(best(c.options)) for name, c in choices.items()})

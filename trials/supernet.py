@@ -112,9 +112,9 @@ class Supernet:
     def trained(self, family: Family, announce: bool = False) -> dict[str, Tensor] | None:
         """The trained weights to begin from, if there are any, with a head for the family."""
         if isinstance(self.start, Mapping):
-            return fitted(self.start, family, "start", True, announce)
+            return fitted(self.start, family, "start", self.epochs > 0, announce)
         if family.pretrained:
-            return fitted(family.pretrained.weights, family, "the model", True, announce)
+            return fitted(family.pretrained.weights, family, "the model", self.epochs > 0, announce)
         return None
 
 

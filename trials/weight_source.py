@@ -45,7 +45,9 @@ class WeightSource:
 
     def fingerprint(self, job: Job) -> dict[str, str]:
         training = self.training(job)
-        return training.settings if training else {"their values": digest(self._tensors)}
+        if training:
+            return training.settings
+        return {"their values": digest(self._fitted(job.space.network))}
 
     def read(self, job: Job, train: bool) -> dict[str, Tensor]:
         if (training := self.training(job)) is None:

@@ -2,9 +2,9 @@
 
 import copy
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -12,9 +12,8 @@ from torch import Tensor, fx, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from searchspaces.shrinking.block import Block, Call, Result
+from searchspaces.shrinking.sizes import MOST_LAYERS
 from searchspaces.shrinking.tracing import owners, path_of, trace
-
-MOST_LAYERS = 5  # A module with more is not one block. An MBConv with squeeze-excite has five.
 
 
 @dataclass
@@ -26,7 +25,7 @@ class _Piece:
 
     @property
     def owners(self) -> list[str]:
-        return list(commonprefix([owners(node) for node in self.nodes])) or [""]
+        return _common(map(owners, self.nodes)) or [""]
 
 
 def blocks_of(model: nn.Module, example: Tensor) -> list[Block]:
@@ -46,7 +45,7 @@ def blocks_of(model: nn.Module, example: Tensor) -> list[Block]:
     paths, taken = [block.name.split(".") for block in blocks], set(dir(nn.Sequential))
     for block, path in zip(blocks, paths, strict=True):
         # It is named after the outermost module that it has to itself.
-        shared = max((len(commonprefix([path, p])) for p in paths if p is not path), default=0)
+        shared = max((len(_common([path, p])) for p in paths if p is not path), default=0)
         block.name = unused(".".join(path[: shared + 1]), taken)
         taken.add(block.name)
         block.parts = copy.deepcopy(block.parts)  # A layer that two blocks use becomes two.
@@ -140,7 +139,7 @@ class _Cutter:
             for node, part in named.items()
             if isinstance(part, nn.Module) and any(p.ndim > 1 for p in part.parameters())
         ]
-        prefix = commonprefix([path.split(".")[:-1] for path in paths.values()])
+        prefix = _common(path.split(".")[:-1] for path in paths.values())
         inner = {node: ".".join(path.split(".")[len(prefix) :]) for node, path in paths.items()}
         for node, path in inner.items():  # A GraphModule has a `graph` and a `code` of its own.
             if path.split(".")[0] in ("meta", *dir(fx.GraphModule)):
@@ -155,7 +154,7 @@ class _Cutter:
             calls.append((node.op, inner.get(node, node.target), args, kwargs))
         result = self.graph.output_node().all_input_nodes[0]
         calls.append(("output", "output", (results.get(result, results[piece.nodes[-1]]),), {}))
-        common = ".".join(commonprefix([path.split(".") for path in layers]))
+        common = ".".join(_common(path.split(".") for path in layers))
         return Block(
             common or next(iter([*layers, *paths.values()]), piece.nodes[0].name),
             calls,
@@ -177,6 +176,12 @@ class _Shortcuts(TorchDispatchMode):
             terms = [x for x in args if isinstance(x, Tensor) and x.numel() == self.tensor.numel()]
             self.found |= len(terms) == 2 and any(_share(x, self.tensor) for x in terms)
         return func(*args, **(kwargs or {}))
+
+
+def _common(paths: Iterable[list[str]]) -> list[str]:
+    """The names that all begin with."""
+    places = zip(*paths, strict=False)
+    return [names[0] for names in takewhile(lambda names: len(set(names)) == 1, places)]
 
 
 def _share(one: Tensor, other: Tensor) -> bool:

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils import _pytree as pytree
 
 from raynas.errors import InputError
+from searchspaces.shrinking.sizes import has_tensors, localise_sizes
 
 # Their subclasses are not looked into either, or a trace would fix them in `eval` mode.
 LAYERS = (nn.modules.conv._ConvNd, nn.Linear, nn.modules.batchnorm._NormBase, nn.LayerNorm)
@@ -29,13 +29,12 @@ def trace(model: nn.Module, example: Tensor) -> tuple[fx.Graph, dict[fx.Node, An
             if culprit is None or culprit is model or type(culprit) in closed:
                 raise untraceable("", model, gist(error)) from error
             closed.add(type(culprit))
+    localise_sizes(tracer.root, graph, tracer.values)
     for node in reversed(graph.nodes):
         if node.target == "view" and node.op == "call_method" and not _casts(node):
             node.target = "reshape"  # It does the same, and also in the channels-last layout.
         # Assertions about sizes would hold the sizes fast.
-        is_plain = not any(
-            isinstance(x, Tensor) for x in pytree.tree_leaves(tracer.values.get(node))
-        )
+        is_plain = not has_tensors(tracer.values.get(node))
         is_pure = node.op == "call_function" and node.target is not operator.setitem
         if is_plain and not node.users and (is_pure or node.op == "call_method"):
             graph.erase_node(node)

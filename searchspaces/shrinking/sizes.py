@@ -1,0 +1,64 @@
+"""Sizes that a model notes early and uses late, which would tie all between into one block."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.utils import _pytree as pytree
+
+MOST_LAYERS = 5  # A module with more is not one block. An MBConv with squeeze-excite has five.
+
+
+def localise_sizes(root: nn.Module, graph: fx.Graph, values: dict[fx.Node, Any]) -> None:
+    """Read the batch size from the nearest tensor, and make other far sizes constants.
+
+    Should such a constant be a number of channels, the trial of that width finds it out.
+    """
+    nodes = list(graph.nodes)
+    batch, latest = len(values[nodes[0]]), nodes[0]
+    doubled = fx.Interpreter(root, garbage_collect_values=False, graph=graph)
+    with torch.no_grad():
+        doubled.run(torch.cat([values[nodes[0]]] * 2))
+    layers, born = 0, {}  # How many layers ran before each value, or before the tensor it measures.
+
+    def add(value: int, kind: str, target: Any, *args: Any) -> fx.Node:
+        values[added := graph.create_node(kind, target, args)] = value
+        added.meta = added.next.meta  # It belongs to the module that uses it.
+        return added
+
+    def size(value: int, of_double: int) -> Any:
+        if value == of_double:
+            return value
+        count = add(batch, "call_method", "size", latest, 0)
+        return add(value, "call_function", operator.mul, count, value // batch)
+
+    def local(given: fx.Node) -> Any:
+        value, other = values[given], doubled.env[given]
+        if not _is_size(value) or layers - born[given] <= MOST_LAYERS * (value == other):
+            return given
+        if isinstance(value, int):
+            return size(value, other) if other in (value, 2 * value) else given
+        is_shape = value[1:] == other[1:] and other[0] in (value[0], 2 * value[0])
+        return tuple(map(size, value, other)) if is_shape else given
+
+    for node in nodes:
+        value = values[node]
+        if not has_tensors(value):
+            born[node] = min((born[given] for given in node.all_input_nodes), default=layers)
+            continue
+        with graph.inserting_before(node):
+            node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), local)  # type: ignore[misc]
+        if node.op == "call_module":
+            layers += sum(p.ndim > 1 for p in root.get_submodule(str(node.target)).parameters())
+        born[node] = layers
+        if isinstance(value, Tensor) and value.shape[:1] == (batch,):
+            latest = node if len(doubled.env[node]) == 2 * batch else latest
+
+
+def has_tensors(value: Any) -> bool:
+    return any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(value))
+
+
+def _is_size(value: Any) -> bool:
+    return all(type(x) is int for x in (value if isinstance(value, tuple) and value else [value]))
