@@ -1,6 +1,7 @@
 """Writing one network to a file, which is kept only if it computes what the network does."""
 
 import contextlib
+import copy
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -30,11 +31,11 @@ def export(
     """Return the file as a function, and its largest difference from the network."""
     check_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    example = _in_order(example)
-    with replacing(path) as draft, _quietly():
+    example, written = _in_order(example), without_denormals(copy.deepcopy(network))
+    with replacing(path) as draft, quietly():
         try:
             # An example batch of one would be taken for a constant.
-            forward = _WRITERS[draft.suffix](network, example[:2].clone(), draft, notes)
+            forward = _WRITERS[draft.suffix](written, example[:2].clone(), draft, notes)
         except OSError:
             raise
         except Exception as error:
@@ -54,6 +55,14 @@ def export(
                 )
             gap = max(gap, difference)
     return lambda inputs: forward(_in_order(inputs)), gap
+
+
+def without_denormals(network: nn.Module) -> nn.Module:
+    """Weight decay leaves numbers so small that many processors take a slow path for them."""
+    for tensor in network.state_dict().values():
+        if isinstance(tensor, Tensor) and tensor.dtype == torch.float32:
+            tensor.masked_fill_(tensor.abs() < torch.finfo(torch.float32).tiny, 0)
+    return network
 
 
 def _in_order(inputs: Tensor) -> Tensor:
@@ -77,6 +86,11 @@ def _onnx(network: nn.Module, example: Tensor, path: Path, notes: Mapping[str, s
     graph = model.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
         del part.metadata_props[:]  # They hold paths of this machine.
+    for tensor in graph.initializer:  # Folding batch norm into a kernel makes new denormals.
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            values = onnx.numpy_helper.to_array(tensor)
+            values = values * (abs(values) >= torch.finfo(torch.float32).tiny)
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
     onnx.helper.set_model_props(model, dict(notes))
     path.write_bytes(model.SerializeToString())
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
@@ -100,7 +114,7 @@ _WRITERS = {".onnx": _onnx, ".pt2": _program, ".pt": _script}
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

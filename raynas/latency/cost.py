@@ -1,0 +1,60 @@
+"""`Latency`: where and how a network is to run."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from raynas.errors import InputError, listing, require_number, suggestion
+
+RUNTIMES = ("onnxruntime", "torch")
+
+
+@dataclass(frozen=True)
+class Latency:
+    """The milliseconds of one call of a network, as a value of `Search(costs=...)`.
+
+    `table` is a CSV file from `raynas profile`. Without it, this machine is profiled.
+    """
+
+    runtime: str = "onnxruntime"
+    threads: int = 1
+    batch: int = 1
+    device: str = "cpu"
+    table: Path | str | None = None
+
+    def __post_init__(self) -> None:
+        if self.runtime not in RUNTIMES:
+            raise InputError(
+                f"runtime: {self.runtime!r} is not one of {listing(RUNTIMES)}."
+                + suggestion(self.runtime, RUNTIMES),
+                argument="runtime",
+            )
+        require_number("threads", self.threads, 1, most=1024, whole=True)
+        require_number("batch", self.batch, 1, most=65536, whole=True)
+        object.__setattr__(self, "device", str(self.device).lower())
+        if not re.fullmatch(r"cpu|cuda(:\d+)?", self.device):
+            raise InputError(
+                f"device: {self.device!r} is not cpu, cuda or the like of cuda:1. For another "
+                "machine, run `raynas profile` there and give its file as `table`",
+                argument="device",
+            )
+        if not isinstance(self.table, Path | str | None):
+            raise InputError("table: give the path of a CSV file", argument="table")
+        if self.table is not None:  # It is read later, perhaps from another working directory.
+            object.__setattr__(self, "table", Path(self.table).expanduser().absolute())
+
+    @property
+    def setting(self) -> str:
+        threads = f"{self.threads} thread{'s' * (self.threads > 1)}"
+        return f"{self.runtime}, {threads}, batch {self.batch}"
+
+    @property
+    def suffix(self) -> str:
+        """The kind of exported file that this runtime runs."""
+        return ".onnx" if self.runtime == "onnxruntime" else ".pt2"
+
+    @property
+    def options(self) -> list[str]:
+        """What makes `raynas profile FILE` time a file in this way."""
+        changed = (k for k in ("threads", "batch", "device") if vars(self)[k] != getattr(Latency, k))
+        return [word for name in changed for word in (f"--{name}", str(vars(self)[name]))]
