@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from raynas.errors import InputError, SearchError
+    from raynas.latency.cost import Latency
     from raynas.results import Results
     from raynas.runtime.searcher import TuneSearcher
     from raynas.schedulers.asha import ASHA
@@ -32,6 +33,7 @@ __all__ = [
     "Bayes",
     "Grid",
     "InputError",
+    "Latency",
     "Optuna",
     "Pymoo",
     "Random",
@@ -60,6 +62,7 @@ _MODULES = {
     "TuneSearcher": "runtime.searcher",
     "Grid": "strategies.blind",
     "InputError": "errors",
+    "Latency": "latency.cost",
     "NSGA2": "strategies.nsga2",
     "Random": "strategies.blind",
     "Results": "results",

@@ -71,6 +71,7 @@ class Finish(Plan):
             at_most=at_most,
             at_least=at_least,
             require=search.require if search.finish else None,
+            costs=plan.costs,
             first=(),
             finish=None,
             scheduler=None,

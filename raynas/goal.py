@@ -14,6 +14,11 @@ _HIGHER_IS_BETTER = ("accuracy", "top5")
 _LOWER_IS_BETTER = ("loss", "macs", "params", "latency_ms", "seconds")
 
 
+def measured(metric: str) -> str:
+    """The name for the real value of a predicted metric. An `at_most` holds for both."""
+    return f"measured_{metric}"
+
+
 @dataclass(frozen=True)
 class Goal:
     maximize: Sequence[str] = ()
@@ -39,7 +44,9 @@ class Goal:
 
     def _misses(self, metrics: Mapping[str, Any]) -> Iterator[tuple[str, str, float]]:
         for name, bound in self.at_most.items():
-            if metrics.get(name, bound) > bound:
+            if isinstance(real := metrics.get(measured(name)), int | float) and real > bound:
+                yield measured(name), "at most", bound
+            elif metrics.get(name, bound) > bound:
                 yield name, "at most", bound
         for name, bound in self.at_least.items():
             if metrics.get(name, bound) < bound:
@@ -51,8 +58,14 @@ class Goal:
         return sum(abs(metrics[name] - bound) / (abs(bound) or 1) for name, _, bound in misses)
 
     def broken(self, metrics: Mapping[str, Any]) -> str:
+        predicted = {
+            measured(name): f" (predicted: {figure(metrics[name])})"
+            for name in self.at_most
+            if name in metrics and measured(name) in metrics
+        }
         return " and ".join(
-            f"{name} {figure(metrics[name])} where {side} {figure(bound)} is asked"
+            f"{name} {figure(metrics[name])}{predicted.get(name, '')} "
+            f"where {side} {figure(bound)} is asked"
             for name, side, bound in self._misses(metrics)
         )
 

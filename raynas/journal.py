@@ -3,12 +3,13 @@
 import json
 import os
 import time
+from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from raynas.errors import InputError, SearchError
-from raynas.goal import Goal, Row
+from raynas.goal import Goal, Row, measured
 
 Event = dict[str, Any]
 
@@ -52,6 +53,8 @@ class History:
     steps: list[Event] = field(default_factory=list)
     finishes: dict[str, "History"] = field(default_factory=dict)  # By the digest of `finish`.
     finalists: Event | None = None
+    latencies: dict[str, Event] = field(default_factory=dict)  # By metric: how it is predicted.
+    measured: dict[str, dict[str, float]] = field(default_factory=dict)  # Timings, by text form.
 
     def apply(self, event: Event) -> None:
         if "finish" in event:
@@ -63,6 +66,7 @@ class History:
                 self.in_arch = event["in_arch"]
                 if event.get("afresh"):
                     self.results, self.courses, self.steps, self.elapsed = [], {}, [], 0.0
+                    self.measured.clear()
             case "begin":
                 self.begun, choices = event["trial"], event["choices"]
                 schedule = [{"step": 0, "trial": self.begun, "choices": choices}]
@@ -76,19 +80,36 @@ class History:
                 if not type(event["choices"]) is type(event["metrics"]) is dict:
                     raise TypeError
                 self.results.append(event)
+                if event.get("arch") in self.measured:
+                    event["metrics"].update(self.measured[event["arch"]])
                 self.courses.pop(event.get("trial", 0), None)
             case "costs":
                 self.results[event["row"]]["metrics"].update(event["metrics"])
+            case "latencies":
+                for metric, known in self.latencies.items():
+                    if event["of"].get(metric, {}).get("digest") != known["digest"]:
+                        for metrics in (*self.measured.values(), *self._metrics(self.measured)):
+                            metrics.pop(measured(metric), None)
+                self.latencies = event["of"]
+            case "measured":
+                timings = self.measured.setdefault(event["arch"], {})
+                for metrics in (timings, *self._metrics([event["arch"]])):
+                    metrics.update(event["metrics"])
             case "finalists":
                 self.finalists = event
             case "stop":
                 self.reason = event["reason"]
         self.elapsed = max(self.elapsed, event.get("elapsed", 0.0))
 
+    def _metrics(self, archs: Collection[str]) -> list[dict[str, Any]]:
+        """Those of every result with one of these networks, finalists included."""
+        parts = (self, *self.finishes.values())
+        return [r["metrics"] for part in parts for r in part.results if r.get("arch") in archs]
+
     def part(self, finish: str | None) -> "History":
         """The history of one `finish`, or of the search itself."""
         if finish and finish not in self.finishes:
-            self.finishes[finish] = History()
+            self.finishes[finish] = History(measured=self.measured)
         return self.finishes[finish] if finish else self
 
     def rows(self, goal: Goal | None = None) -> list[Row]:

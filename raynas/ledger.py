@@ -214,7 +214,7 @@ class Ledger:
             self._kept[result["checkpoint"]] = row
         elif "checkpoint" in result and row["status"] == "ok":
             self._kept[result["checkpoint"]] = row
-            front = set(map(id, self.goal.front(list(self._kept.values()))))
+            front = set(map(id, self.plan.keeping.front(list(self._kept.values()))))
             self._kept = {name: row for name, row in self._kept.items() if id(row) in front}
         self._spent = False  # What it has learned may give the strategy more to propose.
         self._strategy.tell(candidate, self.problem.outcome(result["metrics"], result.get("error")))

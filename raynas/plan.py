@@ -2,20 +2,26 @@
 
 import random
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raynas.errors import InputError, listing, suggestion
 from raynas.goal import RESERVED
+from raynas.latency.cost import Latency
 from raynas.own.trial import OwnTrial, as_trial
-from raynas.problem import COUNTS, Problem
+from raynas.problem import COUNTS, Cost, Problem
 from raynas.schedulers import kinds
 from raynas.search import Search, argument_naming, bounds, goal_of
 from raynas.spaces.space import Candidate, as_space
 from raynas.strategies.blind import Grid, Random
 from raynas.trial import Fingerprint, Job, Team
 
+if TYPE_CHECKING:
+    from raynas.latency.predictor import Predictor
+
 DEFAULT_SAMPLES = 100
+_LATENCY_HINT = ' To have it predicted, give costs={"latency_ms": Latency()}'
 
 
 class Plan:
@@ -57,10 +63,26 @@ class Plan:
         self.job = Job(
             self.space, seed, folder, gpu, self.catalogue, self.mutated, final or alone, team
         )
+        self._bind_costs(folder)
         self.known = self.problem().known
         self.counted = [name for name in COUNTS if self.space.family and name in self.known]
         self._check_names(self.known)
         self.first = self._first()
+
+    def _bind_costs(self, folder: Path) -> None:
+        self.costs: dict[str, Cost] = {}
+        self.latencies: dict[str, Predictor] = {}
+        for metric, cost in (self.search.costs or {}).items():
+            if isinstance(cost, Latency):
+                from raynas.latency import predictor
+
+                cost = self.latencies[metric] = predictor.Predictor(metric, cost, self.space, folder)
+            self.costs[metric] = cost
+        # Weights are kept for this goal's front: a faster network joins the true front once those
+        # above it are measured over a limit.
+        goal = self.goal
+        limited = [k for k in self.latencies if k in goal.at_most and k not in goal.objectives]
+        self.keeping = replace(goal, minimize=[*goal.minimize, *limited])
 
     def _schedule(self, scheduler: Any) -> None:
         trial, scheduled = self.trial, not kinds.is_idle(scheduler)
@@ -100,7 +122,7 @@ class Plan:
     def problem(self, told: int = 0) -> Problem:
         """A resumed search gets new random numbers, or it would propose its past again."""
         seed = self.job.seed + (told << 64)
-        return Problem(self.space, self.goal, self.search.costs or {}, seed, self.catalogue)
+        return Problem(self.space, self.goal, self.costs, seed, self.catalogue)
 
     def example(self) -> Candidate:
         """A candidate within the limits on known costs. It is an error if there is none."""
@@ -143,7 +165,7 @@ class Plan:
             if measured is not None and name not in given:
                 raise InputError(
                     f"{argument}: there is no metric {name!r}, only {listing(given)}."
-                    + suggestion(name, given),
+                    + (_LATENCY_HINT if name == "latency_ms" else suggestion(name, given)),
                     argument=argument,
                 )
 

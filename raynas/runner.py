@@ -44,13 +44,17 @@ def run(
         fingerprint = plan.fingerprint()
         if keep := journal.history.has_scores:
             folder.verify(fingerprint)
+        for predictor in plan.latencies.values():
+            predictor.prepare()
         ledger = evaluation.ledger(plan, journal, reusable=keep or folder.matches(fingerprint))
         folder.begin(fingerprint, plan.job.seed, config, keep)
         with _optional(folder.facts):
             facts.record(folder, plan, judge)
         try:
             with evaluation:
+                _record_latencies(plan, journal)
                 _search(ledger, evaluation, folder)
+                _measure(plan, journal, folder)
                 _finish(plan, journal, evaluation)
         except BaseException:
             with contextlib.suppress(OSError):  # The first fault is the one to report.
@@ -89,6 +93,23 @@ def _search(ledger: Ledger, evaluation: Evaluation, folder: RunDirectory) -> Non
     reason = evaluation.run(ledger, "Searching")
     say(f"Stopped after {ledger.count:,} evaluations in {duration(ledger.elapsed)}: {reason}")
     _warn(ledger.plan, ledger.history.rows())
+
+
+def _record_latencies(plan: Plan, journal: Journal) -> None:
+    if plan.latencies or journal.history.latencies:
+        from raynas.latency import measuring
+
+        known = {metric: measuring.facts(predictor) for metric, predictor in plan.latencies.items()}
+        if known != journal.history.latencies:
+            journal.write({"event": "latencies", "of": known})
+
+
+def _measure(plan: Plan, journal: Journal, folder: RunDirectory) -> None:
+    """Before the finalists, so that none is trained which is over a limit."""
+    if plan.latencies:
+        from raynas.latency import measuring
+
+        measuring.measure_front(plan, journal, folder)
 
 
 def _finish(plan: Plan, journal: Journal, evaluation: Evaluation) -> None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any
 from raynas import config
 from raynas.errors import InputError, require_number
 from raynas.goal import RESERVED, Goal
+from raynas.latency.cost import Latency
 from raynas.own.trial import as_trial
 from raynas.plain import plain
 from raynas.schedulers import kinds
@@ -43,7 +44,7 @@ class Search:
     minimize: str | Sequence[str] = ()
     at_most: Mapping[str, float] | None = None
     at_least: Mapping[str, float] | None = None
-    costs: Mapping[str, Callable[[dict[str, Any]], float]] | None = None
+    costs: Mapping[str, Callable[[dict[str, Any]], float] | Latency] | None = None
     first: Sequence[Arch] = ()
     samples: int | None = None
     seconds: float | None = None
@@ -78,9 +79,13 @@ class Search:
         if self.gpus and self.gpus > 1 and self.gpus % 1:
             raise InputError("gpus: above 1, it must be a whole number", argument="gpus")
         if not isinstance(self.costs or {}, Mapping) or not all(
-            map(callable, (self.costs or {}).values())
+            isinstance(cost, Latency) or (callable(cost) and cost is not Latency)
+            for cost in (self.costs or {}).values()
         ):
-            raise InputError("costs: write {metric: function of a config}", argument="costs")
+            raise InputError(
+                'costs: write {metric: function of a config}, or {"latency_ms": Latency()}',
+                argument="costs",
+            )
         if not isinstance(self.storage, Path | str | None):
             raise InputError("storage: give a path, or a URI like s3://bucket", argument="storage")
         if self.callbacks and not (

@@ -49,6 +49,10 @@ class Trained:
         run.verify(self._plan.fingerprint())
         self._evaluators: dict[str | None, NetworkEvaluator] = {}
 
+    @property
+    def plan(self) -> Plan:
+        return self._plan
+
     def find(self, given: Arch) -> Network:
         """A row gives its own weights. Choices alone give a finalist's, where there is one."""
         plan, history = self._plan, self._history

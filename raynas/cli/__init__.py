@@ -34,6 +34,15 @@ def parser() -> argparse.ArgumentParser:
     train = command("train", "train a config's super-net, or one network alone", config=True)
     train.add_argument("--arch", metavar="TEXT", help="the network, then any ,name=value")
 
+    profile = command("profile", "write this machine's latency table, or time an exported file")
+    profile.add_argument("config", metavar="CONFIG|FILE", help="a config, or a .onnx or .pt2 file")
+    profile.add_argument("-o", "--output", metavar="CSV", help="the table (DIR/latency.csv)")
+    profile.add_argument("--out", metavar="DIR", help="the run directory (runs/<config name>)")
+    profile.add_argument("--metric", metavar="NAME", help="which of a config's several latencies")
+    profile.add_argument("--threads", type=int, metavar="N", help="for a file (1)")
+    profile.add_argument("--batch", type=int, metavar="N", help="for a file (1)")
+    profile.add_argument("--device", help="for a file: cpu or cuda (cpu)")
+
     show = command("show", "print a run's front and finalists")
     show.add_argument("run", metavar="RUN", help="a run directory")
     show.add_argument("--json", action="store_true", help="print the front as a list of rows")

@@ -33,8 +33,9 @@ def main(arguments: argparse.Namespace) -> None:
         folder = RunDirectory(out)
         plan = Plan(search, folder.path)
         finish = Finish(plan) if search.finish else None
+        latencies = [predictor.rehearse() for predictor in plan.latencies.values()]
         strategy, candidate = started(plan.strategy, plan.problem()), plan.example()
-        for line in _describe(plan):
+        for line in _describe(plan) + latencies:
             report(line)
         history = read(folder.journal)[0]
         done = len(history.results) if history.has_scores else 0

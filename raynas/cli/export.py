@@ -3,6 +3,7 @@
 import argparse
 import math
 import re
+import shlex
 from pathlib import Path
 
 from raynas.config import Config
@@ -19,6 +20,7 @@ def main(arguments: argparse.Namespace) -> None:
     results = Results.load(arguments.run)
     wanted = _default(results, at_most) if arguments.arch is None else arguments.arch
     from raynas import export
+    from raynas.latency.measuring import before_export
 
     path = Path(arguments.output).expanduser()
     export.check_path(path)
@@ -27,6 +29,7 @@ def main(arguments: argparse.Namespace) -> None:
     network = results._trained.find(wanted)
     evaluator, space, row = network.evaluator, network.plan.space, network.row
     notes = {"arch": network.name, **evaluator.input_notes()}
+    latencies = before_export(results._trained.plan, results._history, network.module, network.name)
     example = evaluator.example(7)
     forward, gap = export.export(network.module, example, path, notes)
     costs = space.cost(network.name) if space.family else {}
@@ -41,6 +44,8 @@ def main(arguments: argparse.Namespace) -> None:
     for name, value in evaluator.measure(forward).items():
         recorded = f" ({where}: {row[name]:.4f})" if isinstance(row.get(name), float) else ""
         print(f"  {name} {value:.4f}{recorded}")
+    for line in latencies:
+        print(line.replace("FILE" + path.suffix.lower(), shlex.quote(path.name)))
     shape = ", ".join(map(str, ["N", *example.shape[1:]]))
     print(
         f"It takes floats of shape ({shape})" + (f": {notes['input']}" if "input" in notes else "")

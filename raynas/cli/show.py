@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from raynas.errors import InputError, figure, listing
-from raynas.goal import Row
+from raynas.goal import Row, measured
+from raynas.latency.notes import notes
 from raynas.plain import to_text
 from raynas.progress import say
 from raynas.results import Results
@@ -24,6 +25,8 @@ def main(arguments: argparse.Namespace) -> None:
     if arguments.json:
         print(json.dumps(results.front, indent=2))
         results.pick()  # An empty front is explained.
+        for note in notes(results._history):
+            say(note)
     else:
         print_front(results, sys.stdout)
     if plot:
@@ -57,6 +60,8 @@ def print_front(results: Results, file: TextIO) -> None:
     summary = f"{len(front):,} on the front, of {len(results.rows):,} evaluated"
     summary += f" ({others})" if others else ""
     print(summary + ("; --json lists all" if len(shown) < len(front) else ""), file=file)
+    for note in notes(results._history):
+        print(_printable(note), file=file)
     if any("schedule" in result for result in results._history.results[:1]):
         schedule = results.schedule(best)
         print("\nThe best was trained with, from each step on:", file=file)
@@ -74,8 +79,8 @@ def print_rows(results: Results, rows: list[Row], file: TextIO) -> None:
     lead = next(
         (key for key in ("accuracy", "loss") if key in present and f"test_{key}" in present), None
     )
-    wanted = [lead, *results._goal.metrics, "macs", "params"]
-    pairs = (name for key in wanted for name in (key, f"test_{key}"))
+    wanted = [lead, *results._goal.metrics, *results._history.latencies, "macs", "params"]
+    pairs = (name for key in wanted for name in (key, f"test_{key}", measured(str(key))))
     metrics = [name for name in dict.fromkeys(pairs) if name in present]
     in_arch = results._in_arch if "arch" in present else []
     names = [key for key in ("arch", *results._choices) if key in present and key not in in_arch]

@@ -2,9 +2,10 @@
 
 import dataclasses
 import itertools
-import time
+
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from time import monotonic
 
 import numpy as np
 import torch
@@ -77,14 +78,14 @@ def _networks(
     """Some whole networks, their times, and how much longer an exported file takes."""
     drawn = itertools.islice(pieces.configs(), effort.networks)
     configs = list({tuple(pieces.of(config)): config for config in drawn}.values())
-    end = time.monotonic() + effort.network_seconds
+    end = monotonic() + effort.network_seconds
 
     def network(config: Config) -> nn.Module:
         return timing.stand_in(lambda: pieces.build(config))
 
     def calls() -> Iterator[timing.Call]:
         for count, config in enumerate(configs):
-            if count < 2 or time.monotonic() < end:
+            if count < 2 or monotonic() < end:
                 bar.show(None, f"{count} of {len(configs)} whole networks")
                 yield timing.quick_network(network(config), pieces.shape, latency)
 
@@ -105,7 +106,7 @@ def _pieces(
     pieces: Pieces, latency: Latency, effort: Effort, bar: Bar
 ) -> tuple[dict[Piece, float], bool]:
     """The time of each piece alone, and whether some were left out."""
-    end, survey = time.monotonic() + effort.piece_seconds, pieces.survey()
+    end, survey = monotonic() + effort.piece_seconds, pieces.survey()
     alone: dict[Piece, float] = {}
     busy: list[Piece] = []
 
@@ -119,7 +120,7 @@ def _pieces(
                 except SearchError as error:
                     raise InputError(f"{piece} cannot be timed: {error}", argument="costs") from error
             bar.show(None, f"{len(alone):,} stages")
-            if busy and time.monotonic() > end:
+            if busy and monotonic() > end:
                 return
 
     times = list(timing.milliseconds(calls(), latency, PIECE_SECONDS))

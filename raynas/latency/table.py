@@ -55,6 +55,10 @@ class Table:
         rows = [(e.stage, e.sizes, e.latency_ms) for e in self.entries if e.sizes and e.latency_ms]
         return Estimate(rows) if rows else None
 
+    @property
+    def can_estimate(self) -> bool:
+        return self._estimate is not None
+
     def has(self, piece: Piece) -> bool:
         return key(piece.text, piece.input) in self._by_key
 

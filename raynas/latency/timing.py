@@ -9,15 +9,18 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from raynas import export
 from raynas.errors import InputError, SearchError
 from raynas.latency.cost import Latency
+from raynas.progress import say
 
 Call = Callable[[], object]
 
@@ -27,6 +30,17 @@ MOST_HELD = 24
 NETWORK_SECONDS = 0.2
 NOISE = 0.05  # Two timings that differ by less may be of the same thing.
 _ONNX_TYPES = {"tensor(float)": torch.float32, "tensor(float16)": torch.float16}
+
+
+@dataclass(frozen=True)
+class Cold:
+    """A call that is timed after `others` has been read, as the rest of a network's weights is."""
+
+    call: Call
+    others: np.ndarray
+
+    def __call__(self) -> object:
+        return self.call()
 
 
 def device_name(latency: Latency) -> str | None:
@@ -86,6 +100,8 @@ class _Visited:
             self._call()  # Others have pushed it out of the caches.
             end = clock() + self._seconds
             while clock() < end or len(taken) < 2:
+                if isinstance(self._call, Cold):
+                    self._call.others.max()
                 started = clock()
                 self._call()
                 taken.append(1e3 * (clock() - started))
@@ -95,7 +111,11 @@ class _Visited:
 
 def file_ratio(network: nn.Module, shape: Sequence[int], latency: Latency) -> float:
     """How much longer the exported file takes than `quick` makes the network take."""
-    calls = [exported(network, shape, latency), quick_network(network, shape, latency)]
+    try:
+        calls = [exported(network, shape, latency), quick_network(network, shape, latency)]
+    except SearchError as error:
+        say(f"warning: `raynas export` may fail for this space: {error}")
+        return 1.0
     real, quickly = milliseconds(calls, latency, NETWORK_SECONDS * 2)
     return real / quickly if abs(real / quickly - 1) > NOISE else 1.0
 

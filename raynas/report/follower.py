@@ -41,7 +41,7 @@ class Tally(History):
         if "finish" in event:
             return
         match event["event"]:
-            case "start" | "costs":  # Either may change any status.
+            case "start" | "costs" | "latencies" | "measured":  # Each may change any status.
                 self._clear_columns()
                 if event.get("afresh"):
                     self.copies, self.curves = [], {}

@@ -104,7 +104,8 @@ function showRows(id, points) {
   const has = (name) => points.some((point) => isNumber(point.metrics[name]));
   const tested = ["accuracy", "loss"].find((name) => has(`test_${name}`));
   const wanted = [tested, ...objectivesOf(view), ...limitsOf(view.goal).map((limit) => limit.name)];
-  const names = unique(wanted.flatMap((name) => [name, `test_${name}`])).filter(has);
+  const kinds = (name) => [name, `test_${name}`, `measured_${name}`];
+  const names = unique([...wanted, ...view.latencies].flatMap(kinds)).filter(has);
   const cells = (point) => [
     ...names.map((name) => figure(point.metrics[name])),
     (point.status ?? "ok") === "ok" ? point.label : `${point.label} (${point.status})`,
@@ -158,6 +159,8 @@ function draw() {
   showPicked(point);
   showRows("finalists", view.finalists);
   showMembers();
+  const notes = section("latency", view.latency_notes.length)?.querySelector(".rows");
+  if (notes) replace(notes, view.latency_notes, () => view.latency_notes.map((text) => element("p", {}, text)));
   showFailures();
   // These share a row, so each must have its place before any is drawn to its size.
   section("front", view.points.length);
