@@ -53,8 +53,10 @@ def parser() -> argparse.ArgumentParser:
     watch.add_argument("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")
     watch.add_argument("--port", type=int, help="the port (8377, or a free one if that is taken)")
 
-    export = command("export", "write one network of a run to a file, and verify it")
-    export.add_argument("run", metavar="RUN", help="a run directory; its config is run")
+    export = command("export", "write one network to a file, and verify it")
+    export.add_argument(
+        "run", metavar="RUN|NAME", help="a run, whose config is run; a named network; or a space"
+    )
     export.add_argument(
         "-o", "--output", metavar="FILE", required=True, help="a .onnx, .pt2 or .pt file"
     )
@@ -64,9 +66,39 @@ def parser() -> argparse.ArgumentParser:
         "--at-most", metavar="METRIC=X", action="append", help="the best within this limit"
     )
     export.add_argument("--config", metavar="FILE", help="for a run made by search.run()")
+    export.add_argument("--shape", metavar="C,H,W", help="for a NAME: one input's shape")
+    export.add_argument("--classes", metavar="N", type=int, help="for a NAME: its outputs")
 
-    command("list", "list the built-in spaces, data sets, trials, strategies and schedulers")
+    _stats(command("stats", "parameters, MACs and activations of one network, layer by layer"))
+    command("list", "list the built-in spaces, networks, data sets, trials and strategies")
     return top
+
+
+def _stats(stats: argparse.ArgumentParser) -> None:
+    add = stats.add_argument
+    add("model", metavar="MODEL", help="a network's name, FILE.py:NAME, an ONNX file or a run")
+    add("--shape", metavar="C,H,W", help="of one input (default: the network's own)")
+    add("--classes", metavar="N", type=int, help="the number of outputs")
+    add("--input", metavar="FILE", help="real inputs, as .npy or .npz, for means and deviations")
+    add("--params", action="store_true", help="print the table of parameters")
+    add("--macs", action="store_true", help="print the table of operations")
+    add("--activations", action="store_true", help="print that table (default: all three)")
+    add("--all", action="store_true", help="all three tables, and a graph in ./log")
+    add("--bar-length", metavar="N", type=int, default=20, help="of the longest bar (20)")
+    add("--tensorboard", metavar="DIR", help="also write the graph there")
+    add(
+        "--count",
+        metavar="NAME=MACS",
+        action="append",
+        help="for each call of a layer or operation",
+    )
+    add("--json", action="store_true", help="print every table and total as JSON")
+    which = stats.add_mutually_exclusive_group()
+    which.add_argument("--arch", metavar="TEXT", help="a run's network (default: the best)")
+    which.add_argument(
+        "--at-most", metavar="METRIC=X", action="append", help="a run's best within this limit"
+    )
+    add("--config", metavar="FILE", help="for a run made by search.run()")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
