@@ -76,7 +76,9 @@ class Plan:
             if isinstance(cost, Latency):
                 from raynas.latency import predictor
 
-                cost = self.latencies[metric] = predictor.Predictor(metric, cost, self.space, folder)
+                cost = self.latencies[metric] = predictor.Predictor(
+                    metric, cost, self.space, folder
+                )
             self.costs[metric] = cost
         # Weights are kept for this goal's front: a faster network joins the true front once those
         # above it are measured over a limit.

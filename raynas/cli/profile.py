@@ -65,7 +65,9 @@ def _write_table(arguments: argparse.Namespace) -> None:
         if output and len(latencies) > 1:
             raise InputError(f"-o takes one table. Give --metric, one of {listing(latencies)}")
         for metric, latency in latencies.items():
-            predictor = Predictor(metric, dataclasses.replace(latency, table=None), space, folder.path)
+            predictor = Predictor(
+                metric, dataclasses.replace(latency, table=None), space, folder.path
+            )
             if output:
                 output.parent.mkdir(parents=True, exist_ok=True)
                 predictor.profile(output)

@@ -56,5 +56,7 @@ class Latency:
     @property
     def options(self) -> list[str]:
         """What makes `raynas profile FILE` time a file in this way."""
-        changed = (k for k in ("threads", "batch", "device") if vars(self)[k] != getattr(Latency, k))
+        changed = (
+            k for k in ("threads", "batch", "device") if vars(self)[k] != getattr(Latency, k)
+        )
         return [word for name in changed for word in (f"--{name}", str(vars(self)[name]))]

@@ -134,7 +134,9 @@ def real(network: nn.Module, predictor: Predictor) -> timing.Call:
 
 
 def _doubt(metric: str, rows: Sequence[Row]) -> None:
-    ratios = [r[measured(metric)] / r[metric] for r in rows if r.get(measured(metric)) and r[metric]]
+    ratios = [
+        r[measured(metric)] / r[metric] for r in rows if r.get(measured(metric)) and r[metric]
+    ]
     if ratios and not 1 / FAR_OFF < (ratio := statistics.median(ratios)) < FAR_OFF:
         say(
             f"warning: the files take {figure(round(ratio, 2))} times the predicted {metric}. The "

@@ -95,9 +95,13 @@ class Predictor:
         latency, wanted = self.latency, self.pieces.input
         fix = "Give Latency the same, or make the table again with `raynas profile`"
         if table.runtime in RUNTIMES and table.runtime != latency.runtime:
-            raise InputError(f"{table.name} is for runtime={table.runtime!r}. {fix}", argument="table")
+            raise InputError(
+                f"{table.name} is for runtime={table.runtime!r}. {fix}", argument="table"
+            )
         if table.threads not in (None, latency.threads):
-            raise InputError(f"{table.name} is for threads={table.threads}. {fix}", argument="table")
+            raise InputError(
+                f"{table.name} is for threads={table.threads}. {fix}", argument="table"
+            )
         if table.network and key("", table.network.input) != key("", wanted):
             raise InputError(
                 f"{table.name} is for inputs of {table.network.input}, and has no times for this "
@@ -109,5 +113,7 @@ class Predictor:
         pieces = self.pieces.survey() if whole and not table.is_sample else dict.fromkeys(first)
         if table.is_sample and table.can_estimate and any(map(table.has, pieces)):
             return
-        if missing := list(itertools.islice(itertools.filterfalse(table.has, pieces), MOST_NAMED + 1)):
+        if missing := list(
+            itertools.islice(itertools.filterfalse(table.has, pieces), MOST_NAMED + 1)
+        ):
             raise table.lacks(missing[:MOST_NAMED], more=len(missing) > MOST_NAMED)

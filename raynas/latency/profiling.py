@@ -2,7 +2,6 @@
 
 import dataclasses
 import itertools
-
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from time import monotonic
@@ -53,7 +52,9 @@ def profile(pieces: Pieces, latency: Latency, effort: Effort = FULL) -> Table:
     weights = fit(np.array(sums), np.array(times)) * ratio
     # However the fit comes out, a piece that computes something is not free.
     corrected = [max(features(p) @ weights, ms * ratio / 4) for p, ms in alone.items()]
-    entries = [dataclasses.replace(e, latency_ms=x) for e, x in zip(entries, corrected, strict=True)]
+    entries = [
+        dataclasses.replace(e, latency_ms=x) for e, x in zip(entries, corrected, strict=True)
+    ]
     network = Entry(NETWORK, pieces.input, weights[-1])
     return Table(table.name, entries, network, is_sample, device, table.runtime, table.threads)
 
@@ -118,7 +119,9 @@ def _pieces(
                 try:
                     yield timing.quick(module, module.inputs, latency)
                 except SearchError as error:
-                    raise InputError(f"{piece} cannot be timed: {error}", argument="costs") from error
+                    raise InputError(
+                        f"{piece} cannot be timed: {error}", argument="costs"
+                    ) from error
             bar.show(None, f"{len(alone):,} stages")
             if busy and monotonic() > end:
                 return

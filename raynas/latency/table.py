@@ -96,7 +96,9 @@ class Table:
             writer.writerow(COLUMNS)
             for entry in rows + sorted(self.entries, key=lambda e: _naturally(e.stage + e.input)):
                 sizes = entry.sizes or [""] * len(SIZES)
-                writer.writerow([entry.stage, entry.input, f"{entry.latency_ms:.5f}", *sizes, *about])
+                writer.writerow(
+                    [entry.stage, entry.input, f"{entry.latency_ms:.5f}", *sizes, *about]
+                )
             if self.is_sample:
                 writer.writerow([OTHERS, "", ESTIMATE, *[""] * len(SIZES), *about])
 
@@ -147,7 +149,9 @@ def read(path: Path) -> Table:
         """A fact about the whole table, which one row is enough to state."""
         found = {str(x).lower(): str(x) for x in values(names[name]) if x} if name in names else {}
         if len(found) > 1:
-            raise InputError(f"{path} mixes timings: its {name} column has {listing(found.values())}")
+            raise InputError(
+                f"{path} mixes timings: its {name} column has {listing(found.values())}"
+            )
         return next(iter(found.values()), None)
 
     device, runtime, threads = the("device"), the("runtime"), the("threads", cells.numbers)

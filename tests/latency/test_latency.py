@@ -82,7 +82,9 @@ def brief(monkeypatch):
 
 
 def config(latency='runtime="torch"', more=""):
-    return CONFIG.replace('runtime="torch"', latency).replace("    maximize", f"{more}\n    maximize")
+    return CONFIG.replace('runtime="torch"', latency).replace(
+        "    maximize", f"{more}\n    maximize"
+    )
 
 
 def rewrite(source, target, change):
@@ -147,7 +149,8 @@ def test_a_limit_met_on_paper_is_checked_on_the_device(cli, write, table):
     predicted = results.rows[-1]["latency_ms"]
     assert (refused.status, Path("net.pt").exists()) == (1, False)
     assert f"{true_ms(64):.4g} measured and {predicted:.4g} predicted" in refused.err
-    assert f"{true_ms(16):.4g} measured" in cli("export", "runs/config", "-o", "net.pt").out
+    written = cli("export", "runs/config", "--arch", "width=16", "-o", "net.pt")
+    assert f"{true_ms(16):.4g} measured" in written.out
 
 
 def test_export_times_a_network_that_the_search_did_not(cli, write, table):
@@ -242,7 +245,7 @@ def test_bad_arguments():
     with pytest.raises(InputError, match="Did you mean 'onnxruntime'"):
         Latency(runtime="onnx-runtime")
     with pytest.raises(InputError, match="Latency\\(\\)"):
-        Search(macro(), dict, minimize="latency_ms", costs={"latency_ms": Latency})
+        Search(macro(), lambda c: c, minimize="latency_ms", costs={"latency_ms": Latency})
     search = Search({"x": 1}, lambda c: c, minimize="ms", costs={"ms": Latency()}, strategy=Grid())
     with pytest.raises(InputError, match="empty|space of networks"):  # noqa: RUF043
         search.run(inline=True)
@@ -277,7 +280,9 @@ def predictions(text, space=None, **settings):
     "text",
     [
         BY_HAND,
-        "\ufeffMy timings\r\n\r\n" + BY_HAND.replace("\n", "\r\n") + ",,,\r\nMeasured in May,,,\r\n",
+        "\ufeffMy timings\r\n\r\n"
+        + BY_HAND.replace("\n", "\r\n")
+        + ",,,\r\nMeasured in May,,,\r\n",
         BY_HAND.replace(", ", "#").replace(",", ";").replace(".", ",").replace("#", ","),
         BY_HAND.upper().replace("LATENCY_MS", "Latency (ms)").replace("1X", "1 \u00d7 "),
         BY_HAND.replace(",Pi 5", ",", 4),
