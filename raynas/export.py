@@ -31,7 +31,10 @@ def export(
     """Return the file as a function, and its largest difference from the network."""
     check_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    example, written = _in_order(example), without_denormals(copy.deepcopy(network))
+    example = _in_order(example)
+    written = copy.deepcopy(network)
+    for tensor in (*written.parameters(), *written.buffers()):
+        tensor.data = _flushed(tensor.data)
     with replacing(path) as draft, quietly():
         try:
             # An example batch of one would be taken for a constant.
@@ -57,12 +60,11 @@ def export(
     return lambda inputs: forward(_in_order(inputs)), gap
 
 
-def without_denormals(network: nn.Module) -> nn.Module:
-    """Weight decay leaves numbers so small that many processors take a slow path for them."""
-    for tensor in network.state_dict().values():
-        if isinstance(tensor, Tensor) and tensor.dtype == torch.float32:
-            tensor.masked_fill_(tensor.abs() < torch.finfo(torch.float32).tiny, 0)
-    return network
+def _flushed(values: Tensor) -> Tensor:
+    """Without denormal numbers, on which a CPU is many times slower."""
+    if values.dtype != torch.float32:
+        return values
+    return values.masked_fill(values.abs() < torch.finfo(values.dtype).tiny, 0)
 
 
 def _in_order(inputs: Tensor) -> Tensor:
@@ -86,11 +88,10 @@ def _onnx(network: nn.Module, example: Tensor, path: Path, notes: Mapping[str, s
     graph = model.graph
     for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info):
         del part.metadata_props[:]  # They hold paths of this machine.
-    for tensor in graph.initializer:  # Folding batch norm into a kernel makes new denormals.
+    for tensor in graph.initializer:  # Folding batch norm can make new denormals.
         if tensor.data_type == onnx.TensorProto.FLOAT:
-            values = onnx.numpy_helper.to_array(tensor)
-            values = values * (abs(values) >= torch.finfo(torch.float32).tiny)
-            tensor.CopyFrom(onnx.numpy_helper.from_array(values, tensor.name))
+            values = _flushed(torch.tensor(onnx.numpy_helper.to_array(tensor)))
+            tensor.CopyFrom(onnx.numpy_helper.from_array(values.numpy(), tensor.name))
     onnx.helper.set_model_props(model, dict(notes))
     path.write_bytes(model.SerializeToString())
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])

@@ -1,5 +1,6 @@
 """A search with its parts fitted together and checked against each other."""
 
+import contextlib
 import random
 from collections.abc import Mapping
 from dataclasses import replace
@@ -68,6 +69,7 @@ class Plan:
         self.counted = [name for name in COUNTS if self.space.family and name in self.known]
         self._check_names(self.known)
         self.first = self._first()
+        self.original = None if final or self.mutated else self._original()
 
     def _bind_costs(self, folder: Path) -> None:
         self.costs: dict[str, Cost] = {}
@@ -170,6 +172,13 @@ class Plan:
                     + (_LATENCY_HINT if name == "latency_ms" else suggestion(name, given)),
                     argument=argument,
                 )
+
+    def _original(self) -> Candidate | None:
+        """The model that the space was cut from, which is scored for comparison."""
+        if self.space.family and self.space.family.pretrained:
+            with contextlib.suppress(InputError):  # `only` has left it out.
+                return self.space.candidate(self.space.largest, random.Random(self.job.seed))
+        return None
 
     def _first(self) -> list[Candidate]:
         first = self.search.first or ()

@@ -188,7 +188,7 @@ def stand_in(build: Callable[[], nn.Module]) -> nn.Module:
             # Exporters drop a bias of zeros, and without one, signals fade into slow denormals.
             if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.bias is not None:
                 layer.bias.uniform_(0.05, 0.2)
-    return export.without_denormals(module)
+    return module
 
 
 def _in_torch(module: nn.Module, inputs: Sequence[Tensor], latency: Latency) -> Call:
