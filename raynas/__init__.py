@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from raynas.cli.stats import stats
     from raynas.errors import InputError, SearchError
+    from raynas.latency.cost import Latency
     from raynas.results import Results
     from raynas.runtime.searcher import TuneSearcher
     from raynas.schedulers.asha import ASHA
@@ -33,6 +34,7 @@ __all__ = [
     "Bayes",
     "Grid",
     "InputError",
+    "Latency",
     "Optuna",
     "Pymoo",
     "Random",
@@ -62,6 +64,7 @@ _MODULES = {
     "TuneSearcher": "runtime.searcher",
     "Grid": "strategies.blind",
     "InputError": "errors",
+    "Latency": "latency.cost",
     "NSGA2": "strategies.nsga2",
     "Random": "strategies.blind",
     "Results": "results",

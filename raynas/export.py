@@ -35,7 +35,7 @@ def export(
     written = copy.deepcopy(network)
     for tensor in (*written.parameters(), *written.buffers()):
         tensor.data = _flushed(tensor.data)
-    with replacing(path) as draft, _quietly():
+    with replacing(path) as draft, quietly():
         try:
             # An example batch of one would be taken for a constant.
             forward = _WRITERS[draft.suffix](written, example[:2].clone(), draft, notes)
@@ -115,7 +115,7 @@ _WRITERS = {".onnx": _onnx, ".pt2": _program, ".pt": _script}
 
 
 @contextlib.contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     before = logging.root.manager.disable
     logging.disable(logging.ERROR)
     try:

@@ -4,6 +4,7 @@ import argparse
 import math
 import os
 import re
+import shlex
 from pathlib import Path
 
 from raynas.config import Config
@@ -52,6 +53,7 @@ def _of_run(arguments: argparse.Namespace) -> None:
     results = Results.load(arguments.run)
     wanted = _default(results, at_most) if arguments.arch is None else arguments.arch
     from raynas import export
+    from raynas.latency.measuring import before_export
 
     path = Path(arguments.output).expanduser()
     export.check_path(path)
@@ -60,6 +62,7 @@ def _of_run(arguments: argparse.Namespace) -> None:
     network = results._trained.find(wanted)
     evaluator, space, row = network.evaluator, network.plan.space, network.row
     notes = {"arch": network.name, **evaluator.input_notes()}
+    latencies = before_export(results._trained.plan, results._history, network.module, network.name)
     example = evaluator.example(7)
     forward, gap = export.export(network.module, example, path, notes)
     costs = space.cost(network.name) if space.family else {}
@@ -74,6 +77,8 @@ def _of_run(arguments: argparse.Namespace) -> None:
     for name, value in evaluator.measure(forward).items():
         recorded = f" ({where}: {row[name]:.4f})" if isinstance(row.get(name), float) else ""
         print(f"  {name} {value:.4f}{recorded}")
+    for line in latencies:
+        print(line.replace("FILE" + path.suffix.lower(), shlex.quote(path.name)))
     shape = ", ".join(map(str, ["N", *example.shape[1:]]))
     print(
         f"It takes floats of shape ({shape})" + (f": {notes['input']}" if "input" in notes else "")
