@@ -11,11 +11,10 @@ space = shrink(timm.create_model("resnet18.a1_in1k", pretrained=True), shape=dat
 
 search = Search(
     space=space,
-    trial=Subnet(data, weights=Supernet(epochs=4, start=space.weights), calibrate=500),
+    trial=Subnet(data, weights=Supernet(epochs=4, start=space.weights, lr=3e-3), calibrate=500),
     costs={"latency_ms": Latency()},
     maximize="accuracy",
     minimize="latency_ms",
-    samples=60,
-    finish=Train(data, epochs=2, inherit=True, optimizer="adamw", warmup=0.2),
-    finalists=3,
+    samples=80,
+    finish=Train(data, epochs=2, inherit=True, optimizer="adamw", lr=3e-3, warmup=0.2),
 )

@@ -56,6 +56,8 @@ class Config:
         if str(self.path.parent) not in sys.path:
             sys.path.append(str(self.path.parent))  # Last, or a trials.py there would hide ours.
         importlib.invalidate_caches()
+        if b"shrink" in self.source:  # A model's random head must come out the same for `export`.
+            importlib.import_module("torch").manual_seed(0)
         argv, sys.argv = sys.argv, [str(self.path)]
         token = loading.set(True)
         try:

@@ -20,7 +20,8 @@ _ELEMENTWISE = (
 )
 _REDUCTIONS = ("mean", "sum", "amax", "amin", "var", "std", "var_mean", "linalg_vector_norm")
 _ALONG_AXES = ("cat", "slice", "roll", "flip", "split", "split_with_sizes")
-_WORDS = {"cat": "concatenated", "slice": "sliced", "split": "split", "unbind": "split"}
+_WORDS = {"cat": "concatenated", "slice": "sliced"}
+_WORDS |= dict.fromkeys(("split", "unbind", "select"), "split")
 
 
 class Width:
@@ -92,7 +93,8 @@ class Flow(TorchDispatchMode):
         self, name: str, given: dict[str, Any], inputs: list[Tensor], output: Tensor
     ) -> list[Width]:
         word = _WORDS.get(name.removesuffix("_with_sizes"))
-        reason = f"they are {word}" if word else f"they go through {name.strip('_')}"
+        known_as = "attention" if "attention" in name else name.strip("_")
+        reason = f"they are {word}" if word else f"they go through {known_as}"
         reason += f" in {self.place}"
         axes = list(self.axes(inputs[0])) if inputs else []
 

@@ -65,9 +65,9 @@ class Elastic:
         fixed: dict[str, list[str]] = {}
         for group in groups:
             if group.fixed:
-                reason, _, place = group.fixed.partition(" in ")
-                is_near = place == group.writer.block.name  # Alike for each block, so said once.
-                fixed.setdefault(reason if is_near else group.fixed, []).append(group.writer.layer)
+                # Alike for each block, so said once.
+                reason = group.fixed.removesuffix(f" in {group.writer.block.name}")
+                fixed.setdefault(reason, []).append(group.writer.layer)
         stay = [f"the channels of {listing(layers, 6)}: {why}" for why, layers in fixed.items()]
         if not self._options:
             why = "; ".join(stay) or "it has no hidden channels, and no residual block to skip"
@@ -138,7 +138,7 @@ class Elastic:
         if fault is None:
             return [*accepted, *groups]
         if len(groups) == 1:
-            groups[0].fixed = f"the model fails when they change ({fault})"
+            groups[0].fixed = f"the model's code depends on their number or order ({fault})"
             return accepted
         half = len(groups) // 2
         return self._sound(self._sound(accepted, groups[:half]), groups[half:])

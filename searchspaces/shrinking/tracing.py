@@ -33,6 +33,8 @@ def trace(model: nn.Module, example: Tensor) -> tuple[fx.Graph, dict[fx.Node, An
     for node in reversed(graph.nodes):
         if node.target == "view" and node.op == "call_method" and not _casts(node):
             node.target = "reshape"  # It does the same, and also in the channels-last layout.
+        if _flattens(node, tracer.values):
+            node.target, node.args = "flatten", (node.args[0], 1)
         # Assertions about sizes would hold the sizes fast.
         is_plain = not has_tensors(tracer.values.get(node))
         is_pure = node.op == "call_function" and node.target is not operator.setitem
@@ -43,6 +45,14 @@ def trace(model: nn.Module, example: Tensor) -> tuple[fx.Graph, dict[fx.Node, An
 
 def _casts(node: fx.Node) -> bool:
     return any(isinstance(argument, torch.dtype) for argument in node.args) or bool(node.kwargs)
+
+
+def _flattens(node: fx.Node, values: dict[Any, Any]) -> bool:
+    """As `x.view(-1, 1024)` does, whose number would hold the last convolution's width fast."""
+    if node.target != "reshape" or node.op != "call_method" or node.args[1:-1] != (-1,):
+        return False
+    given = values[node.args[0]]
+    return given.ndim > 1 and len(given) == len(values[node])
 
 
 def untraceable(path: str, layer: nn.Module, reason: str) -> InputError:
@@ -111,6 +121,8 @@ class _Tracer(fx.Tracer):
         has_hooks = m._forward_hooks or m._forward_pre_hooks
         if isinstance(m, LAYERS) or type(m) in self.closed or has_hooks:
             return True
+        if isinstance(m, nn.TransformerEncoder):  # So that its layers can be skipped one by one.
+            return False
         is_bare = next(m.parameters(), None) is None and next(m.children(), None) is None
         return is_bare or super().is_leaf_module(m, module_qualified_name)
 

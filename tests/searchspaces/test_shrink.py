@@ -167,6 +167,23 @@ def test_channels_whose_place_matters_stay():
     assert torch.allclose(space.build(space.largest)(x), model(x), atol=1e-5)
 
 
+def test_sizes_that_forward_notes_early_or_spells_out_hold_nothing_fast():
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stem, self.head = nn.Conv2d(3, 16, 3), nn.Linear(16, 3)
+            self.one, self.two = (models.resnet.BasicBlock(16, 16) for _ in range(2))
+
+        def forward(self, x):
+            count, _, _, _ = x.shape
+            x = self.two(self.one(self.stem(x))).mean((2, 3), keepdim=True)
+            return self.head(x.view(-1, 16)).view(count, -1)
+
+    space = shrink(Model(), shape=SHAPE)
+    assert smallest(space) == {"stem_out": 0.5, "one": 0, "two": 0}
+    assert space.build(smallest(space))(torch.randn(7, *SHAPE)).shape == (7, 3)
+
+
 def test_other_spaces_have_no_weights():
     with pytest.raises(AttributeError, match="only a space made by shrink"):
         _ = macro().weights
