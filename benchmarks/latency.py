@@ -1,12 +1,12 @@
 """Predicted against measured latency, on networks that profiling did not see. Run it when idle.
 
-`raynas export` takes too long for so many networks. They go through torch's quick exporter, and
-their times are scaled by how the real file of one of them compares.
+Each network is written as `raynas export` writes it, and that file is timed.
 """
 
 import argparse
 import itertools
 import time
+from functools import partial
 
 import numpy as np
 from scipy.stats import kendalltau
@@ -14,6 +14,7 @@ from scipy.stats import kendalltau
 import searchspaces
 from raynas import Latency
 from raynas.latency import profiling, timing
+from raynas.latency.measuring import FILE_SECONDS
 from raynas.latency.pieces import Pieces
 
 
@@ -22,6 +23,14 @@ def resnet18(side):
 
     # Speed does not depend on the weights' values.
     return searchspaces.shrink(timm.create_model("resnet18"), shape=(3, side, side))
+
+
+SPACES = {
+    "macro": searchspaces.macro,
+    "resnet18-32": partial(resnet18, 32),
+    "resnet18-224": partial(resnet18, 224),
+    "ofa": searchspaces.ofa,
+}
 
 
 def unseen(pieces, count):
@@ -35,12 +44,14 @@ def unseen(pieces, count):
 
 
 def measure(pieces, configs, latency):
-    networks = (timing.stand_in(lambda c=c: pieces.build(c)) for c in configs)
-    calls = (timing.quick_network(network, pieces.shape, latency) for network in networks)
-    times = np.array(list(timing.milliseconds(calls, latency, timing.NETWORK_SECONDS)))
-    first = timing.stand_in(lambda: pieces.build(configs[0]))
-    ratio = timing.file_ratio(first, pieces.shape, latency)
-    return times * ratio, ratio
+    """With a stopwatch of its own, so that nothing of the profile's timing is reused."""
+    watch = timing.Stopwatch(profiling.yardstick(pieces, latency), latency)
+    networks = (timing.stand_in(partial(pieces.build, config)) for config in configs)
+    ratios = [
+        watch.ratio(timing.exported(n, pieces.shape, latency), FILE_SECONDS) for n in networks
+    ]
+    watch.warn_if_busy()
+    return np.array(ratios) * watch.yardstick_ms
 
 
 def scores(predicted, measured):
@@ -51,21 +62,19 @@ def scores(predicted, measured):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    names = ["macro", "resnet18", "ofa"]
-    parser.add_argument("--spaces", nargs="+", choices=names, default=names)
+    parser.add_argument("--spaces", nargs="+", choices=SPACES, default=SPACES)
     parser.add_argument("--networks", type=int, default=50)
     parser.add_argument("--runtime", default="onnxruntime")
-    parser.add_argument("--side", type=int, default=224, help="of ResNet-18's images")
     arguments = parser.parse_args()
     latency = Latency(arguments.runtime)
     print(f"{latency.setting}, on {timing.device_name(latency)}")
     for name in arguments.spaces:
-        space = resnet18(arguments.side) if name == "resnet18" else getattr(searchspaces, name)()
+        space = SPACES[name]()
         pieces, started = Pieces(space.family, latency.batch), time.monotonic()
         table = profiling.profile(pieces, latency)
         seconds = time.monotonic() - started
         configs = unseen(pieces, arguments.networks)
-        measured, ratio = measure(pieces, configs, latency)
+        measured = measure(pieces, configs, latency)
         predicted = np.array([table.predict(pieces.of(config)) for config in configs])
         macs = np.array([space.cost(config)["macs"] for config in configs])
         # MACs get the best line through the very networks that they are judged on.
@@ -73,9 +82,11 @@ def main():
         part = "a sample of " * table.is_sample
         print(f"{name}: {part}{len(table.entries):,} stages profiled in {seconds:.0f} s")
         print(f"  {len(configs)} networks of {measured.min():.2f} to {measured.max():.2f} ms")
-        print(f"  a real file takes {ratio:.2f} times as long as a quick one (1 within the noise)")
         print(f"  the table: {scores(predicted, measured)}")
-        print(f"  MACs:      {scores(by_macs, measured)}", flush=True)
+        # Part of that error is the machine's change of speed between the two timings.
+        level = np.median(predicted / measured)
+        print(f"  divided by {level:.2f}: {scores(predicted / level, measured)}")
+        print(f"  MACs: {scores(by_macs, measured)}", flush=True)
 
 
 if __name__ == "__main__":

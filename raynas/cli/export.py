@@ -62,7 +62,8 @@ def _of_run(arguments: argparse.Namespace) -> None:
     network = results._trained.find(wanted)
     evaluator, space, row = network.evaluator, network.plan.space, network.row
     notes = {"arch": network.name, **evaluator.input_notes()}
-    latencies = before_export(results._trained.plan, results._history, network.module, network.name)
+    plan, history = results._trained.plan, results._history
+    latencies = before_export(plan, history, network.module, network.name, at_most)
     example = evaluator.example(7)
     forward, gap = export.export(network.module, example, path, notes)
     costs = space.cost(network.name) if space.family else {}

@@ -14,7 +14,7 @@ from raynas.search import Search
 from raynas.spaces.space import as_space
 
 RUNTIMES = {".onnx": "onnxruntime", ".pt2": "torch"}
-FILE_SECONDS = 3.0
+FILE_SECONDS = 5.0
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -42,7 +42,7 @@ def _time_file(path: Path, latency: Latency) -> None:
     device = timing.require_device(latency)
     try:
         call, shape = timing.loaded(path, latency)
-        (ms,) = timing.milliseconds([call], latency, FILE_SECONDS)
+        ms = timing.milliseconds(call, latency, FILE_SECONDS)
     except InputError:
         raise
     except Exception as error:  # Each runtime has errors of its own.

@@ -1,9 +1,10 @@
 """Closing the loop: the front's real files are timed, and members over a limit leave it."""
 
 import contextlib
+import math
 import statistics
-from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, cached_property
 
 from torch import nn
 
@@ -14,6 +15,7 @@ from raynas.goal import Row, measured
 from raynas.journal import Event, History, Journal, row_of
 from raynas.latency import timing
 from raynas.latency.predictor import Predictor
+from raynas.latency.profiling import yardstick
 from raynas.plan import Plan
 from raynas.progress import Bar, say
 from raynas.run_directory import RunDirectory
@@ -21,7 +23,8 @@ from raynas.spaces.space import Space
 from raynas.trained import Trained
 
 FILE_SECONDS = 1.0
-CLEARLY = 1.1  # So far over a limit, a network's fate does not hang on its exporter.
+APPEAL_SECONDS = 10.0  # A slow spell of the machine must not put a network over its limit.
+CLEARLY = 1.2  # So far over a limit, a network's fate does not hang on its exporter.
 FAR_OFF = 1.25
 
 
@@ -33,11 +36,9 @@ def facts(predictor: Predictor) -> Event:
     times = sorted((entry.stage, entry.input, entry.latency_ms) for entry in table.entries)
     known["digest"] = digest([setting, table.device, times])
     known["check"] = " ".join(["raynas profile", f"FILE{latency.suffix}", *latency.options])
-    whole = Space(predictor.family.widest)
-    if (largest := getattr(whole, "largest", None)) is not None:
-        known["original"] = whole.format(largest)
-        with contextlib.suppress(InputError):  # The table may be of a narrowed space.
-            known["original_ms"] = predictor(largest)
+    if predictor.family.pretrained:
+        whole = Space(predictor.family.widest)
+        known["original"] = whole.format(whole.largest)
     return known
 
 
@@ -52,7 +53,8 @@ def measure_front(plan: Plan, journal: Journal, folder: RunDirectory) -> None:
         return timing.stand_in(lambda: Space(plan.space.network.widest).build(row["arch"]))
 
     local = [predictor for predictor in plan.latencies.values() if predictor.is_local]
-    timers = [_Timer(p, plan.goal.at_most.get(p.metric), network, journal) for p in local]
+    limits = plan.goal.at_most
+    timers = [_Timer(p, limits.get(p.metric, math.inf), network, journal) for p in local]
     # Each that leaves the front may uncover others.
     while any([timer.time(_wanted(plan, history)) for timer in timers]):  # noqa: C419
         pass
@@ -72,20 +74,26 @@ class _Timer:
     def __init__(
         self,
         predictor: Predictor,
-        limit: float | None,
+        limit: float,
         network: Callable[[Row], nn.Module],
         journal: Journal,
     ) -> None:
         self._predictor, self._limit, self._network = predictor, limit, network
+        self._latency = predictor.latency
         self._journal, self._name = journal, measured(predictor.metric)
-        self._rounds, self._ratio = 0, 0.0
+        self._rounds = 0
+
+    @cached_property
+    def _watch(self) -> timing.Stopwatch:
+        return timing.Stopwatch(yardstick(self._predictor.pieces, self._latency), self._latency)
 
     def time(self, rows: Sequence[Row]) -> bool:
         """Time the networks that have no measurement yet, and say whether there were any."""
-        history, predictor = self._journal.history, self._predictor
-        original = history.latencies[predictor.metric].get("original")
+        history = self._journal.history
+        original = history.latencies[self._predictor.metric].get("original")
         # Rows that differ in hyper-parameters alone share a network.
         by_arch = {} if original is None else {original: {"arch": original}}
+        by_arch |= {row["arch"]: row for row in history.rows() if row.get("arch") in by_arch}
         by_arch |= {row["arch"]: row for row in rows}
         new = [r for arch, r in by_arch.items() if self._name not in history.measured.get(arch, ())]
         if not new:
@@ -93,44 +101,29 @@ class _Timer:
         if not self._rounds:
             say(f"Timing {len(new)} exported file{'s' * (len(new) > 1)}, for {self._name}")
         self._rounds += 1
+        ratios = {}
         with Bar("Timing the front") as bar:
-            if self._rounds > 2:  # The table is off, so many may follow, and exporting is slow.
-                new = [row for row in new if not self._is_clearly_over(row)]
-
-            def calls() -> Iterator[timing.Call]:
-                for done, row in enumerate(new):
-                    bar.show(done / len(new), f"{done}/{len(new)}")
-                    yield real(self._network(row), predictor)
-
-            times = timing.milliseconds(calls(), predictor.latency, FILE_SECONDS)
-            for row, ms in zip(new, times, strict=True):
-                self._record(row, ms)
+            for done, row in enumerate(new):
+                bar.show(done / len(new), f"{done}/{len(new)}")
+                ratios[row["arch"]] = self._ratio(self._network(row))
+            longest = max((x for arch, x in ratios.items() if arch != original), default=0)
+            if self._rounds == 1 and longest * self._watch.yardstick_ms > self._limit:
+                self._watch.wait(APPEAL_SECONDS)
+        if self._rounds == 1:
+            self._watch.warn_if_busy()
+        for arch, ratio in ratios.items():
+            metrics = {self._name: float(f"{ratio * self._watch.yardstick_ms:.4g}")}
+            self._journal.write({"event": "measured", "arch": arch, "metrics": metrics})
         return True
 
-    def _is_clearly_over(self, row: Row) -> bool:
-        if self._limit is None:
-            return False
-        pieces, latency = self._predictor.pieces, self._predictor.latency
-        network = timing.stand_in(lambda: pieces.build(row))
-        self._ratio = self._ratio or timing.file_ratio(network, pieces.shape, latency)
-        call = timing.quick_network(network, pieces.shape, latency)
-        (ms,) = timing.milliseconds([call], latency, FILE_SECONDS / 2)
-        if is_over := ms * self._ratio > CLEARLY * self._limit:
-            self._record(row, ms * self._ratio)
-        return is_over
-
-    def _record(self, row: Row, ms: float) -> None:
-        metrics = {self._name: float(f"{ms:.4g}")}
-        self._journal.write({"event": "measured", "arch": row["arch"], "metrics": metrics})
-
-
-def real(network: nn.Module, predictor: Predictor) -> timing.Call:
-    """The exported file or, where torch cannot write one, the nearest thing to it."""
-    try:
-        return timing.exported(network, predictor.pieces.shape, predictor.latency)
-    except SearchError as error:
-        say(f"warning: a network is timed without its file: {error}")
-        return timing.quick_network(network, predictor.pieces.shape, predictor.latency)
+    def _ratio(self, network: nn.Module) -> float:
+        shape, watch = self._predictor.pieces.shape, self._watch
+        if self._rounds > 2:  # The table is off, so many may follow, and exporting is slow.
+            quick = timing.quick_network(network, shape, self._latency)
+            ratio = watch.ratio(quick, FILE_SECONDS / 2)
+            if ratio * watch.yardstick_ms > CLEARLY * self._limit:
+                return ratio
+        return watch.ratio(timing.real(network, shape, self._latency), FILE_SECONDS)
 
 
 def _doubt(metric: str, rows: Sequence[Row]) -> None:
@@ -145,22 +138,28 @@ def _doubt(metric: str, rows: Sequence[Row]) -> None:
         )
 
 
-def before_export(plan: Plan, history: History, module: nn.Module, arch: str) -> list[str]:
+def before_export(
+    plan: Plan, history: History, module: nn.Module, arch: str, at_most: Mapping[str, float]
+) -> list[str]:
     """What is known of a network's latencies. It is an error if one is measured over its limit."""
     lines, limits = [], history.goal.at_most if history.goal else {}
     for metric, predictor in plan.latencies.items():
         if not (known := history.latencies.get(metric)):
             continue
+        limit = min(limits.get(metric, math.inf), at_most.get(metric, math.inf))
         recorded = (r["metrics"].get(metric) for r in history.results if r.get("arch") == arch)
         predicted = next(recorded, None) or predictor(plan.space.parse(arch))
         ms = history.measured.get(arch, {}).get(measured(metric))
-        if ms is None and metric in limits and known["local"] and predictor.is_local:
-            (ms,) = timing.milliseconds([real(module, predictor)], predictor.latency, FILE_SECONDS)
+        if ms is None and known["local"] and predictor.is_on(known["device"]):
+            call = timing.real(module, predictor.pieces.shape, predictor.latency)
+            ms = timing.milliseconds(call, predictor.latency, 2 * FILE_SECONDS)
+            if ms > limit:
+                ms = min(ms, timing.milliseconds(call, predictor.latency, APPEAL_SECONDS))
         both = "" if ms is None else f"{figure(ms)} measured and "
         both += f"{figure(predicted)} predicted ({known['setting']}, on {known['device']})"
-        if ms is not None and ms > limits.get(metric, ms):
+        if ms is not None and ms > limit:
             raise SearchError(
-                f"{arch or 'the network'} is over the limit of {figure(limits[metric])} on "
+                f"{arch or 'the network'} is over the limit of {figure(limit)} on "
                 f"{metric}, with {both}. Choose a member of the front, or raise the limit and "
                 "run the search again"
             )

@@ -2,7 +2,7 @@
 
 from raynas.errors import figure
 from raynas.goal import Goal, measured
-from raynas.journal import History, row_of
+from raynas.journal import History
 
 
 def notes(history: History) -> list[str]:
@@ -22,11 +22,10 @@ def notes(history: History) -> list[str]:
         limit, original = goal.at_most.get(metric, float("inf")), known.get("original")
         if over := sum(ms > limit for arch, ms in times.items() if arch != original):
             lines.append(f"{over} left the front, measured over the limit of {figure(limit)}.")
-        if original is not None:
-            scored = (row_of(r, goal) for r in history.results if r.get("arch") == original)
-            row = next((row for row in scored if row["status"] != "failed"), {})
-            figures = {key: row.get(key) for key in goal.objectives}
-            figures |= {metric: known.get("original_ms"), name: times.get(original)}
-            if shown := [f"{k} {figure(x)}" for k, x in figures.items() if x is not None]:
-                lines.append(f"The original has {', '.join(shown)}.")
+        if original in times:
+            ok = [row for row in history.rows() if row["status"] == "ok"]
+            gains = [times[original] / row[name] for row in goal.front(ok) if row.get(name)]
+            span = " to ".join(dict.fromkeys(f"{end(gains or [1]):.1f}" for end in (min, max)))
+            faster = f", and the front's files are {span} times as fast" * bool(gains)
+            lines.append(f"The original's {name} is {figure(times[original])}{faster}.")
     return lines

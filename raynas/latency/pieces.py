@@ -3,7 +3,7 @@
 import random
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from types import FunctionType
+from types import FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -127,7 +127,9 @@ def _text(stage: Stage) -> str:
     if make and all(values) and len(arguments) <= MOST_ARGUMENT_CHARACTERS:
         return f"{make}({arguments})"
     module = outline(stage)
-    return f"{type(module).__name__}({arguments[:MOST_ARGUMENT_CHARACTERS]}) #{_structure(module)}"
+    # A method's object tells stages apart, as their names do. Lambdas may be alike under any name.
+    name = stage.name if isinstance(stage.make, MethodType) else type(module).__name__
+    return f"{name}({arguments[:MOST_ARGUMENT_CHARACTERS]}) #{_structure(module)}"
 
 
 def _written(value: Any) -> str | None:

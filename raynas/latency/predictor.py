@@ -2,13 +2,11 @@
 
 import itertools
 import re
-import shutil
 import time
 from functools import cached_property
 from pathlib import Path
 
 from raynas.errors import InputError
-from raynas.files import replacing
 from raynas.latency import profiling, timing
 from raynas.latency.cost import RUNTIMES, Latency
 from raynas.latency.pieces import Config, Pieces
@@ -43,17 +41,15 @@ class Predictor:
     @property
     def is_local(self) -> bool:
         """Whether this machine can time what the table predicts."""
-        here, table = timing.device_name(self.latency) or "", self.table
-        is_same_device = here.lower().split() == table.device.lower().split()
-        return is_same_device and table.runtime in (None, self.latency.runtime)
+        return self.is_on(self.table.device) and self.table.runtime in (None, self.latency.runtime)
+
+    def is_on(self, device: str) -> bool:
+        here = timing.device_name(self.latency) or ""
+        return here.lower().split() == device.lower().split()
 
     def prepare(self) -> None:
-        """Have the table in the run directory, before anything else loads the machine."""
+        """Have the table, before anything else loads the machine."""
         _ = self.table
-        copy = self.path.with_suffix(".given.csv")
-        if self.latency.table and self.latency.table not in (self.path, copy):
-            with replacing(copy) as draft:
-                shutil.copyfile(self.latency.table, draft)
 
     def rehearse(self) -> str:
         """Make do with a few seconds of timing if there is no table, and say which it is."""

@@ -1,9 +1,11 @@
 """Making a table: time each piece alone, then correct for what being alone changes."""
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from time import monotonic
 
 import numpy as np
@@ -18,7 +20,9 @@ from raynas.latency.pieces import Config, Piece, Pieces
 from raynas.latency.table import NETWORK, Entry, Table
 from raynas.progress import Bar
 
-PIECE_SECONDS = 0.015
+PIECE_SECONDS = 0.4
+FEW_PIECES, MANY_PIECES = 120, 1200  # Between these, more pieces get less time each.
+NETWORK_SECONDS = 0.5
 DOUBT = 0.15  # A correction of a tenth must remove an error of 1.5% of one network.
 
 
@@ -27,19 +31,30 @@ class Effort:
     piece_seconds: float  # Pieces that are not reached by then are estimated.
     networks: int
     network_seconds: float
-    exports: bool  # Whether one network is exported in earnest, which takes long.
+    is_rough: bool  # Then no network is exported in earnest, and each timing is brief.
 
 
-FULL = Effort(piece_seconds=300, networks=16, network_seconds=90, exports=True)
-ROUGH = Effort(piece_seconds=8, networks=3, network_seconds=4, exports=False)
+FULL = Effort(piece_seconds=300, networks=20, network_seconds=90, is_rough=False)
+ROUGH = Effort(piece_seconds=8, networks=3, network_seconds=4, is_rough=True)
 
 
 def profile(pieces: Pieces, latency: Latency, effort: Effort = FULL) -> Table:
     device = timing.require_device(latency)
     with Bar("Profiling") as bar:
         # First, so that a network which the runtime cannot take is found at once.
-        configs, times, ratio = _networks(pieces, latency, effort, bar)
-        alone, is_sample = _pieces(pieces, latency, effort, bar)
+        with _timing(f"a network of {pieces.family.name}", latency):
+            network = _typical(pieces)
+            watch = timing.Stopwatch(timing.quick_network(network, pieces.shape, latency), latency)
+            configs, times = _networks(pieces, latency, effort, watch, bar)
+        alone, is_sample = _pieces(pieces, latency, effort, watch, bar)
+        # So far the unit of time is the yardstick, through the quick exporter.
+        ratio = 1.0
+        if not effort.is_rough:
+            bar.show(None, "an exported file")
+            ratio = watch.ratio(timing.real(network, pieces.shape, latency), 4 * NETWORK_SECONDS)
+    watch.warn_if_busy()
+    times = [x * ratio * watch.yardstick_ms for x in times]
+    alone = {piece: x * ratio * watch.yardstick_ms for piece, x in alone.items()}
     entries = [Entry(piece.text, piece.input, ms, piece.sizes) for piece, ms in alone.items()]
     table = Table("the table", entries, None, is_sample, device, latency.runtime, latency.threads)
 
@@ -49,9 +64,9 @@ def profile(pieces: Pieces, latency: Latency, effort: Effort = FULL) -> Table:
         return np.array([ms, 1, numbers, params, 0] if ms else [0] * 5, dtype=float)
 
     sums = [sum(map(features, pieces.of(config)), np.eye(5)[-1]) for config in configs]
-    weights = fit(np.array(sums), np.array(times)) * ratio
+    weights = fit(np.array(sums), np.array(times))
     # However the fit comes out, a piece that computes something is not free.
-    corrected = [max(features(p) @ weights, ms * ratio / 4) for p, ms in alone.items()]
+    corrected = [max(features(p) @ weights, ms / 200) for p, ms in alone.items()]
     entries = [
         dataclasses.replace(e, latency_ms=x) for e, x in zip(entries, corrected, strict=True)
     ]
@@ -73,61 +88,63 @@ def fit(sums: np.ndarray, times: np.ndarray) -> np.ndarray:
     return np.linalg.lstsq(np.vstack([relative / scale, doubts]), targets)[0] / scale
 
 
+def yardstick(pieces: Pieces, latency: Latency) -> timing.Call:
+    return timing.quick_network(_typical(pieces), pieces.shape, latency)
+
+
+def _typical(pieces: Pieces) -> nn.Module:
+    """The lightest of a few random networks, since it is run beside everything else."""
+    drawn = itertools.islice(pieces.configs(), 2, 6)
+    config = min(drawn, key=lambda config: sum(piece.sizes[0] for piece in pieces.of(config)))
+    return timing.stand_in(partial(pieces.build, config))
+
+
+@contextlib.contextmanager
+def _timing(what: object, latency: Latency) -> Iterator[None]:
+    try:
+        yield
+    except SearchError as error:
+        message = f"{what} cannot be timed in {latency.runtime}: {error}"
+        raise InputError(message, argument="costs") from error
+
+
 def _networks(
-    pieces: Pieces, latency: Latency, effort: Effort, bar: Bar
-) -> tuple[list[Config], list[float], float]:
-    """Some whole networks, their times, and how much longer an exported file takes."""
+    pieces: Pieces, latency: Latency, effort: Effort, watch: timing.Stopwatch, bar: Bar
+) -> tuple[list[Config], list[float]]:
+    """Some whole networks, and their times."""
     drawn = itertools.islice(pieces.configs(), effort.networks)
     configs = list({tuple(pieces.of(config)): config for config in drawn}.values())
-    end = monotonic() + effort.network_seconds
-
-    def network(config: Config) -> nn.Module:
-        return timing.stand_in(lambda: pieces.build(config))
-
-    def calls() -> Iterator[timing.Call]:
-        for count, config in enumerate(configs):
-            if count < 2 or monotonic() < end:
-                bar.show(None, f"{count} of {len(configs)} whole networks")
-                yield timing.quick_network(network(config), pieces.shape, latency)
-
-    try:
-        times = list(timing.milliseconds(calls(), latency, timing.NETWORK_SECONDS))
-        bar.show(None, "an exported file")
-        typical = configs[np.argsort(times)[len(times) // 2]]
-        ratio = timing.file_ratio(network(typical), pieces.shape, latency) if effort.exports else 1
-    except SearchError as error:
-        raise InputError(
-            f"a network of {pieces.family.name} cannot be timed in {latency.runtime}: {error}",
-            argument="costs",
-        ) from error
-    return configs[: len(times)], times, ratio
+    end, times = monotonic() + effort.network_seconds, list[float]()
+    for count, config in enumerate(configs):
+        if count >= 2 and monotonic() > end:
+            break
+        bar.show(None, f"{count} of {len(configs)} whole networks")
+        network = timing.stand_in(partial(pieces.build, config))
+        call = timing.quick_network(network, pieces.shape, latency)
+        times.append(watch.ratio(call, NETWORK_SECONDS))
+    return configs[: len(times)], times
 
 
 def _pieces(
-    pieces: Pieces, latency: Latency, effort: Effort, bar: Bar
+    pieces: Pieces, latency: Latency, effort: Effort, watch: timing.Stopwatch, bar: Bar
 ) -> tuple[dict[Piece, float], bool]:
     """The time of each piece alone, and whether some were left out."""
     end, survey = monotonic() + effort.piece_seconds, pieces.survey()
+    count = (
+        MANY_PIECES if effort.is_rough else len([*itertools.islice(pieces.survey(), MANY_PIECES)])
+    )
+    seconds = PIECE_SECONDS * min(1, FEW_PIECES / count)
     alone: dict[Piece, float] = {}
-    busy: list[Piece] = []
-
-    def calls() -> Iterator[timing.Call]:
-        for piece in survey:
-            alone[piece], module = 0.0, _Alone(piece)
-            if module.computed:
-                busy.append(piece)
-                try:
-                    yield timing.quick(module, module.inputs, latency)
-                except SearchError as error:
-                    raise InputError(
-                        f"{piece} cannot be timed: {error}", argument="costs"
-                    ) from error
-            bar.show(None, f"{len(alone):,} stages")
-            if busy and monotonic() > end:
-                return
-
-    times = list(timing.milliseconds(calls(), latency, PIECE_SECONDS))
-    return alone | dict(zip(busy, times, strict=True)), next(survey, None) is not None
+    for piece in survey:
+        alone[piece], module = 0.0, _Alone(piece)
+        if module.computed:
+            with _timing(piece, latency):
+                call = timing.quick(module, module.inputs, latency)
+            alone[piece] = watch.ratio(call, seconds)
+        bar.show(len(alone) / count if count < MANY_PIECES else None, f"{len(alone):,} stages")
+        if monotonic() > end and any(alone.values()):
+            break
+    return alone, next(survey, None) is not None
 
 
 class _Alone(nn.Module):

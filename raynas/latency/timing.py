@@ -2,14 +2,13 @@
 
 import contextlib
 import io
-import math
 import platform
+import statistics
 import sys
 import tempfile
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import timeit
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,23 +23,62 @@ from raynas.progress import say
 
 Call = Callable[[], object]
 
-VISITS = 5
-PAUSE_SECONDS = 0.5
-MOST_HELD = 24
-NETWORK_SECONDS = 0.2
-NOISE = 0.05  # Two timings that differ by less may be of the same thing.
+LEAST_ROUNDS = 3
+UNDISTURBED = 0.05  # The share of the yardstick's calls that is taken to have been left alone.
+BUSY = 1.25
 _ONNX_TYPES = {"tensor(float)": torch.float32, "tensor(float16)": torch.float16}
 
 
-@dataclass(frozen=True)
-class Cold:
-    """A call that is timed after `others` has been read, as the rest of a network's weights is."""
+class Stopwatch:
+    """Times calls by turns with one network, the yardstick.
 
-    call: Call
-    others: np.ndarray
+    Even an idle machine has slow spells of many seconds, above all a virtual one. They slow the
+    yardstick too, so ratios to it hold, and its own time comes from the best moments of all.
+    """
 
-    def __call__(self) -> object:
-        return self.call()
+    def __init__(self, yardstick: Call, latency: Latency) -> None:
+        self._yardstick, self._latency = yardstick, latency
+        self._own_ms: list[float] = []
+        is_one_thread = latency.threads == 1 and latency.device == "cpu"
+        # One thread's CPU time leaves out other programs' turns. On Windows it ticks every 16 ms.
+        by_cpu = is_one_thread and sys.platform != "win32"
+        self._clock = time.thread_time if by_cpu else time.perf_counter
+
+    def ratio(self, call: Call, seconds: float) -> float:
+        """How many times as long as the yardstick the call takes, from about `seconds` of both."""
+        ratios: list[float] = []
+        with _threads(self._latency.threads), torch.inference_mode():
+            end = self._clock() + seconds
+            while self._clock() < end or len(ratios) < LEAST_ROUNDS:
+                self._own_ms.append(self._warm_ms(self._yardstick))
+                ratios.append(self._warm_ms(call) / self._own_ms[-1])
+        return statistics.median(ratios)
+
+    def wait(self, seconds: float) -> None:
+        """Give the machine more time to show its speed."""
+        self.ratio(self._yardstick, seconds)
+
+    @property
+    def yardstick_ms(self) -> float:
+        return float(np.quantile(self._own_ms, UNDISTURBED))
+
+    def warn_if_busy(self) -> None:
+        if (slower := statistics.median(self._own_ms) / self.yardstick_ms) > BUSY:
+            say(
+                f"warning: this machine was busy: a typical call took {slower:.1f} times as long "
+                "as an undisturbed one. The times are those of undisturbed calls"
+            )
+
+    def _warm_ms(self, call: Call) -> float:
+        """The quickest of three, as the other call has pushed this one out of the caches."""
+        return 1e3 * min(timeit.repeat(call, timer=self._clock, repeat=3, number=1))
+
+
+def milliseconds(call: Call, latency: Latency, seconds: float) -> float:
+    watch = Stopwatch(call, latency)
+    watch.wait(seconds)
+    watch.warn_if_busy()
+    return watch.yardstick_ms
 
 
 def device_name(latency: Latency) -> str | None:
@@ -61,63 +99,6 @@ def require_device(latency: Latency) -> str:
             argument="device",
         )
     return name
-
-
-def milliseconds(calls: Iterable[Call], latency: Latency, seconds: float) -> Iterator[float]:
-    """The time of each call, from about `seconds` of running it.
-
-    A machine has slow spells, even when idle. So a call is kept while the next ones are being
-    made, and timed in several visits, of which the quickest counts.
-    """
-    held: deque[_Visited] = deque()
-    for call in calls:
-        held.append(_Visited(call, latency, seconds / VISITS))
-        for entry in held:
-            if len(held) > MOST_HELD or time.monotonic() > entry.last + PAUSE_SECONDS:
-                entry.visit()
-        while held and len(held[0].times) == VISITS:
-            yield min(held.popleft().times)
-    for entry in [*held] * VISITS:
-        entry.visit()
-    yield from (min(entry.times) for entry in held)
-
-
-class _Visited:
-    def __init__(self, call: Call, latency: Latency, seconds: float) -> None:
-        self._call, self._latency, self._seconds = call, latency, seconds
-        self.times: list[float] = []
-        self.last = -math.inf
-
-    def visit(self) -> None:
-        """One thread's CPU time hardly feels other programs. On the wall clock, the quickest tenth
-        of the calls are those that were left alone."""
-        if len(self.times) == VISITS:
-            return
-        is_one_thread = self._latency.threads == 1 and self._latency.device == "cpu"
-        by_cpu = is_one_thread and sys.platform != "win32"  # There, CPU time ticks every 16 ms.
-        clock, taken = time.thread_time if by_cpu else time.perf_counter, list[float]()
-        with _threads(self._latency.threads), torch.inference_mode():
-            self._call()  # Others have pushed it out of the caches.
-            end = clock() + self._seconds
-            while clock() < end or len(taken) < 2:
-                if isinstance(self._call, Cold):
-                    self._call.others.max()
-                started = clock()
-                self._call()
-                taken.append(1e3 * (clock() - started))
-        self.times.append(sorted(taken)[(len(taken) - 1) // (2 if by_cpu else 10)])
-        self.last = time.monotonic()
-
-
-def file_ratio(network: nn.Module, shape: Sequence[int], latency: Latency) -> float:
-    """How much longer the exported file takes than `quick` makes the network take."""
-    try:
-        calls = [exported(network, shape, latency), quick_network(network, shape, latency)]
-    except SearchError as error:
-        say(f"warning: `raynas export` may fail for this space: {error}")
-        return 1.0
-    real, quickly = milliseconds(calls, latency, NETWORK_SECONDS * 2)
-    return real / quickly if abs(real / quickly - 1) > NOISE else 1.0
 
 
 def quick_network(network: nn.Module, shape: Sequence[int], latency: Latency) -> Call:
@@ -151,6 +132,15 @@ def exported(network: nn.Module, shape: Sequence[int], latency: Latency) -> Call
         path = Path(folder, f"network{latency.suffix}")
         export.export(network, noise([2, *shape]), path, {})
         return loaded(path, latency)[0]
+
+
+def real(network: nn.Module, shape: Sequence[int], latency: Latency) -> Call:
+    """The exported file or, where torch cannot write one, the nearest thing to it."""
+    try:
+        return exported(network, shape, latency)
+    except SearchError as error:
+        say(f"warning: a network is timed without its file, which `export` fails on: {error}")
+        return quick_network(network, shape, latency)
 
 
 def loaded(path: Path, latency: Latency) -> tuple[Call, list[int]]:

@@ -72,6 +72,11 @@ def view(folder: RunDirectory, tally: Tally) -> View:
             point(known.true_front[place], "true")
             for place in _drawn(np.arange(len(true_losses)), true_losses, MOST_ON_FRONT)
         ],
+        "original": [
+            point(result, kinds.get(row, "ok"), known.rows_have_weights, number=row + 1)
+            for row, result in enumerate(tally.results)
+            if tally.original and result.get("arch") == tally.original
+        ][:1],
         "finalists": [
             point(
                 result,

@@ -1,7 +1,6 @@
 """Where a test needs figures, a clock that counts operations stands in for the real one."""
 
 import csv
-import json
 import random
 from pathlib import Path
 
@@ -9,10 +8,11 @@ import numpy as np
 import onnx
 import pytest
 import torch
+from ray import tune
 from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
-from raynas import Grid, InputError, Latency, Results, Search, Space, Stage, space
+from raynas import InputError, Latency, Results, Search, Stage, space
 from raynas.export import export
 from raynas.latency import measuring, profiling, timing
 from raynas.latency.pieces import Pieces
@@ -26,7 +26,7 @@ CALL_MS, MS_PER_MAC = 0.25, 1e-4
 CONFIG = """
 from torch import nn
 from raynas import Grid, Latency, Search, Stage, space
-from trials import Subnet, Supernet, digits
+from trials import Subnet, Supernet, Train, digits
 
 def dense(w_in, w_out):
     return nn.Sequential(nn.Linear(w_in, w_out), nn.ReLU())
@@ -53,21 +53,22 @@ def true_ms(width):
 
 
 @pytest.fixture
-def counted(monkeypatch):
+def counted(monkeypatch, brief):
     """A call takes CALL_MS and MS_PER_MAC for each multiply-add. It gives the files timed."""
-    files = []
+    files, known = [], {}
 
-    def milliseconds(calls, latency, seconds):
-        for call in calls:
+    def warm_ms(watch, call):
+        if call not in known:
             with FlopCounterMode(display=False) as counter:
                 call()
-            yield CALL_MS + MS_PER_MAC * counter.get_total_flops() / 2
+            known[call] = CALL_MS + MS_PER_MAC * counter.get_total_flops() / 2
+        return known[call]
 
     def exported(network, shape, latency):
         files.append(network)
         return timing.quick_network(network, shape, latency)
 
-    monkeypatch.setattr(timing, "milliseconds", milliseconds)
+    monkeypatch.setattr(timing.Stopwatch, "_warm_ms", warm_ms)
     monkeypatch.setattr(timing, "exported", exported)
     monkeypatch.setattr(profiling, "DOUBT", 1e-6)  # This clock has no noise to guard against.
     return files
@@ -75,7 +76,8 @@ def counted(monkeypatch):
 
 @pytest.fixture
 def brief(monkeypatch):
-    monkeypatch.setattr(timing, "NETWORK_SECONDS", 0.001)
+    monkeypatch.setattr(profiling, "NETWORK_SECONDS", 0.001)
+    monkeypatch.setattr(measuring, "APPEAL_SECONDS", 0.001)
     monkeypatch.setattr(profiling, "PIECE_SECONDS", 0.001)
     monkeypatch.setattr(measuring, "FILE_SECONDS", 0.001)
     monkeypatch.setattr("raynas.cli.profile.FILE_SECONDS", 0.001)
@@ -134,7 +136,7 @@ def test_other_settings_get_a_new_table_and_new_measurements(cli, write, counted
 
 def test_a_limit_met_on_paper_is_checked_on_the_device(cli, write, table):
     rewrite(table, "half.csv", halve)
-    more = '    at_most={"latency_ms": 0.4}, finish=lambda config: {"params": 1}, finalists=1,'
+    more = '    at_most={"latency_ms": 0.4}, finish=Train(digits(), epochs=1), finalists=1,'
     done = cli("search", write(config('runtime="torch", table="half.csv"', more)), "--inline")
     results = Results.load("runs/config")
     assert [row["status"] for row in results.rows] == ["ok", "ok", "infeasible", "infeasible"]
@@ -167,7 +169,7 @@ def test_with_every_member_over_the_limit_the_search_says_so(cli, write, table, 
     done = cli("search", write(config('runtime="torch", table="low.csv"', more)), "--inline")
     assert done.status == 1
     assert f"width=8, has measured_latency_ms {true_ms(8):.4g} (predicted: 0.03" in done.err
-    assert len(counted) == 3  # Not every network is exported that is plainly too slow.
+    assert len(counted) == 2  # Not every network is exported that is plainly too slow.
 
 
 def test_a_member_that_joins_the_front_still_has_its_weights(cli, write, table):
@@ -189,14 +191,23 @@ def test_a_table_of_another_device_is_not_checked_here(cli, write, table, counte
     assert "raynas profile a.pt2 --threads 4" in cli("export", "runs/config", "-o", "a.pt2").out
 
 
-def test_the_original_is_timed_beside_the_front(cli, write, counted, monkeypatch):
-    monkeypatch.setattr(Space, "largest", {"width": 64}, raising=False)
-    text = CONFIG.replace("mlp(),", "mlp().only(width=[8, 16]),")
-    done = cli("search", write(text), "--inline")
+@pytest.mark.parametrize("narrowed", [False, True])
+def test_the_original_is_timed_beside_the_front(cli, write, counted, narrowed):
+    model = "nn.Sequential(nn.Flatten(), nn.Linear(64, 32), nn.ReLU(), nn.Linear(32, 10))"
+    start = f"from searchspaces import shrink\nwhole = shrink({model}, shape=(1, 8, 8))\n"
+    shrunk = "whole.only(**dict.fromkeys(whole.largest, [0.25, 0.5]))" if narrowed else "whole"
+    text = config(more='    at_most={"latency_ms": 0.4},').replace("mlp(),", f"{shrunk},")
+    done = cli("search", write(text.replace("search = ", start + "search = ")), "--inline")
     note = done.out.splitlines()[-1]
-    assert note.startswith("The original has")
-    assert note.endswith(f"measured_latency_ms {true_ms(64):.4g}.")
-    assert json.dumps(note) in Path("runs/config/report.html").read_text()
+    assert note == (
+        f"The original's measured_latency_ms is {true_ms(32):.4g}, and the front's files are "
+        f"{true_ms(32) / true_ms(16):.1f} times as fast."
+    )
+    assert ("The original:" in done.out, "left the front" in done.out) == (not narrowed, False)
+    shown = view(RunDirectory("runs/config"), Follower(Path("runs/config/journal.jsonl")).read())
+    assert note in shown["latency_notes"]
+    timed = [point["metrics"]["measured_latency_ms"] for point in shown["original"]]
+    assert timed == [pytest.approx(true_ms(32))] * (not narrowed)
 
 
 def test_check_estimates_and_writes_nothing(cli, write, counted):
@@ -246,8 +257,8 @@ def test_bad_arguments():
         Latency(runtime="onnx-runtime")
     with pytest.raises(InputError, match="Latency\\(\\)"):
         Search(macro(), lambda c: c, minimize="latency_ms", costs={"latency_ms": Latency})
-    search = Search({"x": 1}, lambda c: c, minimize="ms", costs={"ms": Latency()}, strategy=Grid())
-    with pytest.raises(InputError, match="empty|space of networks"):  # noqa: RUF043
+    search = Search({"x": tune.choice([1, 2])}, lambda c: c, minimize="ms", costs={"ms": Latency()})
+    with pytest.raises(InputError, match="space of networks"):
         search.run(inline=True)
 
 
@@ -322,7 +333,7 @@ def macs_ms(space, config):
 def test_stages_that_pass_tuples_or_do_nothing(counted, brief):
     cells = nasbench201(shape=(3, 4, 4), width=2, cells=1)
     pieces = Pieces(cells.family, 1)
-    effort = profiling.Effort(300, 8, 300, exports=False)
+    effort = profiling.Effort(300, 8, 300, is_rough=True)
     table = profiling.profile(pieces, Latency("torch"), effort)
     assert not table.is_sample
     assert {entry.latency_ms for entry in table.entries if "'none', 1" in entry.stage} == {0}
@@ -351,7 +362,7 @@ def test_a_space_too_large_to_time_is_sampled(counted, monkeypatch):
     ticks = iter(range(10**6))
     monkeypatch.setattr(profiling, "monotonic", lambda: next(ticks))
     pieces = Pieces(wide().family, 1)
-    table = profiling.profile(pieces, Latency("torch"), profiling.Effort(30, 8, 300, False))
+    table = profiling.profile(pieces, Latency("torch"), profiling.Effort(30, 8, 300, True))
     assert (table.is_sample, len(table.entries)) == (True, 31)
     table.write(Path("sample.csv"))
     predictor = Predictor("ms", Latency("torch", table="sample.csv"), large := wide(), Path())
@@ -359,19 +370,21 @@ def test_a_space_too_large_to_time_is_sampled(counted, monkeypatch):
         assert predictor(config) == pytest.approx(macs_ms(large, config), rel=0.05)
 
 
-def test_the_quickest_visit_counts(monkeypatch):
-    now, calls = [0.0], iter(range(10**6))
+def test_a_slow_spell_of_the_machine_changes_no_time(monkeypatch, capsys):
+    now = [0.0]
     monkeypatch.setattr(timing.time, "thread_time", lambda: now[0])
 
-    def taking(seconds):
-        def call():  # The machine is slow at first.
-            now[0] += seconds * (3 if next(calls) < 150 else 1)
+    def taking(ms):
+        def call():
+            now[0] += ms / 1e3 * (3 if now[0] < 4 else 1)
 
         return call
 
-    wanted = [1 + place / 10 for place in range(30)]
-    times = timing.milliseconds((taking(ms / 1e3) for ms in wanted), Latency(), 0.02)
-    assert list(times) == pytest.approx(wanted)
+    watch, wanted = timing.Stopwatch(taking(2), Latency()), [1 + x / 10 for x in range(45)]
+    ratios = [watch.ratio(taking(ms), 0.1) for ms in wanted]
+    assert [ratio * watch.yardstick_ms for ratio in ratios] == pytest.approx(wanted)
+    watch.warn_if_busy()
+    assert "took 3.0 times as long" in capsys.readouterr().err
 
 
 def test_exported_weights_hold_no_denormals():

@@ -64,7 +64,7 @@ function pick(point) {
 
 /** The picked point as the latest view has it: it may have left the front since. */
 function current() {
-  const all = [...view.points, ...view.finalists, ...view.true_front];
+  const all = [...view.points, ...view.original, ...view.finalists, ...view.true_front];
   const isSame = (point) =>
     point.label === picked.label && point.number === picked.number && !point.place === !picked.place;
   return (picked && all.find(isSame)) || view.points.find((point) => point.kind === "front");
@@ -159,6 +159,7 @@ function draw() {
   showPicked(point);
   showRows("finalists", view.finalists);
   showMembers();
+  showRows("original", view.original);
   const notes = section("latency", view.latency_notes.length)?.querySelector(".rows");
   if (notes) replace(notes, view.latency_notes, () => view.latency_notes.map((text) => element("p", {}, text)));
   showFailures();
