@@ -70,8 +70,8 @@ def profile(pieces: Pieces, latency: Latency, effort: Effort = FULL) -> Table:
     entries = [
         dataclasses.replace(e, latency_ms=x) for e, x in zip(entries, corrected, strict=True)
     ]
-    network = Entry(NETWORK, pieces.input, weights[-1])
-    return Table(table.name, entries, network, is_sample, device, table.runtime, table.threads)
+    whole = Entry(NETWORK, pieces.input, weights[-1])
+    return Table(table.name, entries, whole, is_sample, device, table.runtime, table.threads)
 
 
 def fit(sums: np.ndarray, times: np.ndarray) -> np.ndarray:

@@ -185,7 +185,12 @@ def _in_torch(module: nn.Module, inputs: Sequence[Tensor], latency: Latency) -> 
     module, inputs = module.to(latency.device), [x.to(latency.device) for x in inputs]
     if latency.device == "cpu":
         return lambda: module(*inputs)
-    return lambda: (module(*inputs), torch.cuda.synchronize(latency.device))
+
+    def call() -> None:
+        module(*inputs)
+        torch.cuda.synchronize(latency.device)
+
+    return call
 
 
 def _session(model: bytes | Path, latency: Latency) -> Any:
