@@ -7,6 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from raynas import rivals
 from raynas.errors import InputError, listing, suggestion
 from raynas.goal import RESERVED
 from raynas.latency.cost import Latency
@@ -68,6 +69,8 @@ class Plan:
         self.known = self.problem().known
         self.counted = [name for name in COUNTS if self.space.family and name in self.known]
         self._check_names(self.known)
+        if self.trial.races:
+            rivals.check_goal(self.goal, self.known)
         self.first = self._first()
         self.original = None if final or self.mutated else self._original()
 
