@@ -8,6 +8,7 @@ import raynas
 import trials
 from raynas.cli.named import SPACES
 from raynas.strategies.strategy import Strategy
+from searchspaces import shrink
 from searchspaces.named import SHAPES
 
 
@@ -16,7 +17,7 @@ def main(arguments: argparse.Namespace) -> None:
         [getattr(package, name) for name in package.__all__] for package in (raynas, trials)
     )
     groups = {
-        "Spaces (from searchspaces)": list(SPACES.values()),
+        "Spaces (from searchspaces)": [*SPACES.values(), shrink],
         "Data sets (from trials)": [item for item in others if inspect.isfunction(item)],
         "Trials and their parts (from trials)": [item for item in others if inspect.isclass(item)],
         "Strategies (from raynas)": [
