@@ -7,7 +7,6 @@ import statistics
 import sys
 import tempfile
 import time
-import timeit
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,7 +23,8 @@ from raynas.progress import say
 Call = Callable[[], object]
 
 LEAST_ROUNDS = 3
-UNDISTURBED = 0.05  # The share of the yardstick's calls that is taken to have been left alone.
+TURN_CALLS, TURN_MS = 20, 15.0  # A turn ends at either.
+UNDISTURBED = 0.05  # The share of the yardstick's turns that is taken to have been left alone.
 BUSY = 1.25
 _ONNX_TYPES = {"tensor(float)": torch.float32, "tensor(float16)": torch.float16}
 
@@ -70,8 +70,13 @@ class Stopwatch:
             )
 
     def _warm_ms(self, call: Call) -> float:
-        """The quickest of three, as the other call has pushed this one out of the caches."""
-        return 1e3 * min(timeit.repeat(call, timer=self._clock, repeat=3, number=1))
+        """One turn. Its first half does not count: the caches take up to ten calls to refill."""
+        taken: list[float] = []
+        while len(taken) < 3 or (len(taken) < TURN_CALLS and sum(taken) < TURN_MS):
+            started = self._clock()
+            call()
+            taken.append(1e3 * (self._clock() - started))
+        return statistics.median_low(taken[len(taken) // 2 :])
 
 
 def milliseconds(call: Call, latency: Latency, seconds: float) -> float:
