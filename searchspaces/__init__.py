@@ -9,6 +9,7 @@ from searchspaces.nas_bench_macro import macro
 from searchspaces.nats_bench_size import nats_size
 from searchspaces.once_for_all.checkpoint import ofa_weights
 from searchspaces.once_for_all.family import ofa
+from searchspaces.shrinking.space import shrink
 from searchspaces.single_path import spos
 
 __all__ = [
@@ -23,5 +24,6 @@ __all__ = [
     "network",
     "ofa",
     "ofa_weights",
+    "shrink",
     "spos",
 ]

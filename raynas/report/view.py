@@ -7,6 +7,7 @@ import numpy as np
 
 from raynas.goal import Goal
 from raynas.journal import Event
+from raynas.latency.notes import notes
 from raynas.report import facts, fronts, stepwise
 from raynas.report.follower import STATUSES, Tally, is_finite
 from raynas.report.importance import importance
@@ -57,6 +58,8 @@ def view(folder: RunDirectory, tally: Tally) -> View:
         "has_network": bool(in_arch),
         "goal": tally.goal and dataclasses.asdict(goal),
         "reason": tally.reason,
+        "latency_notes": notes(tally),
+        "latencies": list(tally.latencies),
         "elapsed": tally.elapsed,
         "counts": {name: int((statuses == place).sum()) for place, name in enumerate(STATUSES)},
         "on_front": len(front),
@@ -69,6 +72,11 @@ def view(folder: RunDirectory, tally: Tally) -> View:
             point(known.true_front[place], "true")
             for place in _drawn(np.arange(len(true_losses)), true_losses, MOST_ON_FRONT)
         ],
+        "original": [
+            point(result, kinds.get(row, "ok"), known.rows_have_weights, number=row + 1)
+            for row, result in enumerate(tally.results)
+            if tally.original and result.get("arch") == tally.original
+        ][:1],
         "finalists": [
             point(
                 result,

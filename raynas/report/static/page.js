@@ -64,7 +64,7 @@ function pick(point) {
 
 /** The picked point as the latest view has it: it may have left the front since. */
 function current() {
-  const all = [...view.points, ...view.finalists, ...view.true_front];
+  const all = [...view.points, ...view.original, ...view.finalists, ...view.true_front];
   const isSame = (point) =>
     point.label === picked.label && point.number === picked.number && !point.place === !picked.place;
   return (picked && all.find(isSame)) || view.points.find((point) => point.kind === "front");
@@ -104,7 +104,8 @@ function showRows(id, points) {
   const has = (name) => points.some((point) => isNumber(point.metrics[name]));
   const tested = ["accuracy", "loss"].find((name) => has(`test_${name}`));
   const wanted = [tested, ...objectivesOf(view), ...limitsOf(view.goal).map((limit) => limit.name)];
-  const names = unique(wanted.flatMap((name) => [name, `test_${name}`])).filter(has);
+  const kinds = (name) => [name, `test_${name}`, `measured_${name}`];
+  const names = unique([...wanted, ...view.latencies].flatMap(kinds)).filter(has);
   const cells = (point) => [
     ...names.map((name) => figure(point.metrics[name])),
     (point.status ?? "ok") === "ok" ? point.label : `${point.label} (${point.status})`,
@@ -158,6 +159,9 @@ function draw() {
   showPicked(point);
   showRows("finalists", view.finalists);
   showMembers();
+  showRows("original", view.original);
+  const notes = section("latency", view.latency_notes.length)?.querySelector(".rows");
+  if (notes) replace(notes, view.latency_notes, () => view.latency_notes.map((text) => element("p", {}, text)));
   showFailures();
   // These share a row, so each must have its place before any is drawn to its size.
   section("front", view.points.length);

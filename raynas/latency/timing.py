@@ -1,0 +1,246 @@
+"""Running a module or an exported file in a runtime, and timing that."""
+
+import contextlib
+import io
+import platform
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from raynas import export
+from raynas.errors import InputError, SearchError
+from raynas.latency.cost import Latency
+from raynas.progress import say
+
+Call = Callable[[], object]
+
+LEAST_ROUNDS = 3
+TURN_CALLS, TURN_MS = 20, 15.0  # A turn ends at either.
+UNDISTURBED = 0.05  # The share of the yardstick's turns that is taken to have been left alone.
+BUSY = 1.25
+_ONNX_TYPES = {"tensor(float)": torch.float32, "tensor(float16)": torch.float16}
+
+
+class Stopwatch:
+    """Times calls by turns with one network, the yardstick.
+
+    Even an idle machine has slow spells of many seconds, above all a virtual one. They slow the
+    yardstick too, so ratios to it hold, and its own time comes from the best moments of all.
+    """
+
+    def __init__(self, yardstick: Call, latency: Latency) -> None:
+        self._yardstick, self._latency = yardstick, latency
+        self._own_ms: list[float] = []
+        is_one_thread = latency.threads == 1 and latency.device == "cpu"
+        # One thread's CPU time leaves out other programs' turns. On Windows it ticks every 16 ms.
+        by_cpu = is_one_thread and sys.platform != "win32"
+        self._clock = time.thread_time if by_cpu else time.perf_counter
+
+    def ratio(self, call: Call, seconds: float) -> float:
+        """How many times as long as the yardstick the call takes, from about `seconds` of both."""
+        ratios: list[float] = []
+        with _threads(self._latency.threads), torch.inference_mode():
+            end = self._clock() + seconds
+            while self._clock() < end or len(ratios) < LEAST_ROUNDS:
+                self._own_ms.append(self._warm_ms(self._yardstick))
+                ratios.append(self._warm_ms(call) / self._own_ms[-1])
+        return statistics.median(ratios)
+
+    def wait(self, seconds: float) -> None:
+        """Give the machine more time to show its speed."""
+        self.ratio(self._yardstick, seconds)
+
+    @property
+    def yardstick_ms(self) -> float:
+        return float(np.quantile(self._own_ms, UNDISTURBED))
+
+    def warn_if_busy(self) -> None:
+        if (slower := statistics.median(self._own_ms) / self.yardstick_ms) > BUSY:
+            say(
+                f"warning: this machine was busy: a typical call took {slower:.1f} times as long "
+                "as an undisturbed one. The times are those of undisturbed calls"
+            )
+
+    def _warm_ms(self, call: Call) -> float:
+        """One turn. Its first half does not count: the caches take up to ten calls to refill."""
+        taken: list[float] = []
+        while len(taken) < 3 or (len(taken) < TURN_CALLS and sum(taken) < TURN_MS):
+            started = self._clock()
+            call()
+            taken.append(1e3 * (self._clock() - started))
+        return statistics.median_low(taken[len(taken) // 2 :])
+
+
+def milliseconds(call: Call, latency: Latency, seconds: float) -> float:
+    watch = Stopwatch(call, latency)
+    watch.wait(seconds)
+    watch.warn_if_busy()
+    return watch.yardstick_ms
+
+
+def device_name(latency: Latency) -> str | None:
+    """The processor or GPU that `latency` would run on here, if there is one."""
+    if latency.device == "cpu":
+        name = torch.cpu.get_capabilities().get("cpu_name") or platform.processor() or "CPU"
+        return f"{name} ({platform.machine()})"
+    if _gpu(latency) >= torch.cuda.device_count():
+        return None
+    return torch.cuda.get_device_name(latency.device)
+
+
+def require_device(latency: Latency) -> str:
+    if not (name := device_name(latency)):
+        raise InputError(
+            f"device: this machine has no {latency.device}. Run `raynas profile` on one that has, "
+            "and give its file as `table`",
+            argument="device",
+        )
+    return name
+
+
+def quick_network(network: nn.Module, shape: Sequence[int], latency: Latency) -> Call:
+    return quick(network, [noise([latency.batch, *shape])], latency)
+
+
+def quick(module: nn.Module, inputs: Sequence[Tensor], latency: Latency) -> Call:
+    """The module in the runtime, in a small part of the time that `raynas export` takes."""
+    if latency.runtime == "torch":
+        return _in_torch(module, inputs, latency)
+    names = [f"input{place}" for place in range(len(inputs))]
+    with export.quietly():
+        try:
+            file: Any = io.BytesIO()
+            torch.onnx.export(module, tuple(inputs), file, input_names=names, dynamo=False)
+            model = file.getvalue()
+        except Exception:  # The old exporter lacks some operations.
+            try:
+                program = torch.onnx.export(module, tuple(inputs), input_names=names, verbose=False)
+            except Exception as error:
+                cause = str(error.__cause__ or error).strip().splitlines()[0]
+                raise SearchError(f"torch cannot write it as ONNX: {cause}") from error
+            assert program is not None
+            model = program.model_proto.SerializeToString()
+    return _in_session(_session(model, latency), dict(zip(names, inputs, strict=True)), latency)
+
+
+def exported(network: nn.Module, shape: Sequence[int], latency: Latency) -> Call:
+    """The very file that `raynas export` writes."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, f"network{latency.suffix}")
+        export.export(network, noise([2, *shape]), path, {})
+        return loaded(path, latency)[0]
+
+
+def real(network: nn.Module, shape: Sequence[int], latency: Latency) -> Call:
+    """The exported file or, where torch cannot write one, the nearest thing to it."""
+    try:
+        return exported(network, shape, latency)
+    except SearchError as error:
+        say(f"warning: a network is timed without its file, which `export` fails on: {error}")
+        return quick_network(network, shape, latency)
+
+
+def loaded(path: Path, latency: Latency) -> tuple[Call, list[int]]:
+    """A file of one input, and the shape of that input."""
+    if latency.runtime == "torch":
+        with export.quietly():
+            program = torch.export.load(path)
+        shape = [latency.batch, *program.example_inputs[0][0].shape[1:]]
+        return _in_torch(program.module(), [noise(shape)], latency), shape
+    session = _session(path, latency)
+    given, *others = session.get_inputs()
+    batch, *shape = given.shape
+    if others or given.type not in _ONNX_TYPES or not all(isinstance(x, int) for x in shape):
+        raise InputError(
+            f"{path} cannot be timed: it needs one input, of floats, in which only the batch "
+            f"may vary, and it has {', '.join(f'{i.type} {i.shape}' for i in [given, *others])}"
+        )
+    if isinstance(batch, int) and batch != latency.batch:
+        raise InputError(f"{path} takes batches of {batch} only. Give --batch {batch}")
+    inputs = noise([latency.batch, *shape], _ONNX_TYPES[given.type])
+    return _in_session(session, {given.name: inputs}, latency), list(inputs.shape)
+
+
+def noise(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+    if not dtype.is_floating_point:
+        return torch.zeros(shape, dtype=dtype)  # As an index, 0 is always valid.
+    return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(0))
+
+
+def stand_in(build: Callable[[], nn.Module]) -> nn.Module:
+    """An untrained module that takes as long as a trained one."""
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        module = build().eval()
+        for layer in module.modules():
+            # Exporters drop a bias of zeros, and without one, signals fade into slow denormals.
+            if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.bias is not None:
+                layer.bias.uniform_(0.05, 0.2)
+    return module
+
+
+def _in_torch(module: nn.Module, inputs: Sequence[Tensor], latency: Latency) -> Call:
+    module, inputs = module.to(latency.device), [x.to(latency.device) for x in inputs]
+    if latency.device == "cpu":
+        return lambda: module(*inputs)
+
+    def call() -> None:
+        module(*inputs)
+        torch.cuda.synchronize(latency.device)
+
+    return call
+
+
+def _session(model: bytes | Path, latency: Latency) -> Any:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = latency.threads, 4
+    # Or one session's idle threads would take the cores from the next.
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    if latency.device == "cpu":
+        return onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    if "CUDAExecutionProvider" not in onnxruntime.get_available_providers():
+        raise InputError(
+            "device: this ONNX Runtime runs on no GPU. Install onnxruntime-gpu in its place",
+            argument="device",
+        )
+    providers = [("CUDAExecutionProvider", {"device_id": _gpu(latency)})]
+    return onnxruntime.InferenceSession(model, options, providers)
+
+
+def _in_session(session: Any, inputs: dict[str, Tensor], latency: Latency) -> Call:
+    import onnxruntime
+
+    # An exporter leaves out the inputs that nothing reads.
+    feed = {given.name: inputs[given.name].numpy() for given in session.get_inputs()}
+    if latency.device == "cpu":
+        return lambda: session.run(None, feed)
+    binding = session.io_binding()  # A stage's tensors do not travel to the GPU and back.
+    for name, array in feed.items():
+        value = onnxruntime.OrtValue.ortvalue_from_numpy(array, "cuda", _gpu(latency))
+        binding.bind_ortvalue_input(name, value)
+    for output in session.get_outputs():
+        binding.bind_output(output.name, "cuda", _gpu(latency))
+    return lambda: (session.run_with_iobinding(binding), binding.synchronize_outputs())
+
+
+def _gpu(latency: Latency) -> int:
+    return int(latency.device.partition(":")[2] or 0)
+
+
+@contextlib.contextmanager
+def _threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
