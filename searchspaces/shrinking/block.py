@@ -42,7 +42,7 @@ class Block:
         graph = fx.Graph()
         nodes: list[fx.Node] = []
         for kind, target, *given in self.calls:
-            args, kwargs = fx.node.map_aggregate(  # type: ignore[misc]
+            args, kwargs = fx.node.map_aggregate(
                 tuple(given), lambda x: nodes[x.place] if isinstance(x, Result) else x
             )
             nodes.append(graph.create_node(kind, target, tuple(args), dict(kwargs)))
@@ -70,13 +70,13 @@ class Block:
             for axis, (name, whole) in self.axes.get(path, {}).items():
                 shape[axis] = shape[axis] * widths.get(name, whole) // whole
                 is_new = is_new or (name == CLASSES and shape[axis] != tensor.shape[axis])
-            part = torch.zeros(shape, dtype=tensor.dtype)  # On the meta device, when outlined.
+            kept = torch.zeros(shape, dtype=tensor.dtype)  # On the meta device, when outlined.
             if is_new:
                 renewed.add(path.rpartition(".")[0])
-            elif not part.is_meta:
-                part.copy_(tensor.detach()[tuple(map(slice, shape))])
+            elif not kept.is_meta:
+                kept.copy_(tensor.detach()[tuple(map(slice, shape))])
             is_parameter = isinstance(tensor, nn.Parameter)
-            copy_ = nn.Parameter(part, tensor.requires_grad) if is_parameter else part
+            copy_ = nn.Parameter(kept, tensor.requires_grad) if is_parameter else kept
             copies.setdefault(id(tensor), copy_)
         parts = copy.deepcopy(self.parts, copies)
         for name, part in parts.items():

@@ -116,14 +116,14 @@ class _Cutter:
 
     def _named(self, piece: _Piece) -> dict[fx.Node, Any]:
         """The modules and tensors that it uses."""
-        found = {}
+        found: dict[fx.Node, Any] = {}
         for node in piece.nodes:
             found |= {n: self.values[n] for n in node.all_input_nodes if n.op == "get_attr"}
             if node.op == "call_module":
                 found[node] = self.model.get_submodule(path_of(node.target))
         return found
 
-    def _parameters(self, piece: _Piece) -> list[Tensor]:
+    def _parameters(self, piece: _Piece) -> list[nn.Parameter]:
         parts = self._named(piece).values()
         held = [p for part in parts if isinstance(part, nn.Module) for p in part.parameters()]
         return held + [part for part in parts if isinstance(part, nn.Parameter)]
@@ -149,7 +149,7 @@ class _Cutter:
             calls.append(("call_method", "clone", (Result(0),), {}))
         results = {piece.start: Result(len(calls) - 1)}
         for node in (*(node for node in named if node.op == "get_attr"), *piece.nodes):
-            args, kwargs = fx.map_arg((node.args, node.kwargs), results.__getitem__)  # type: ignore[misc]
+            args, kwargs = fx.map_arg((node.args, node.kwargs), results.__getitem__)  # type: ignore[arg-type]
             results[node] = Result(len(calls))
             calls.append((node.op, inner.get(node, node.target), args, kwargs))
         result = self.graph.output_node().all_input_nodes[0]

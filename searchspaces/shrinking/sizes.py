@@ -20,7 +20,9 @@ def localise_sizes(root: nn.Module, graph: fx.Graph, values: dict[fx.Node, Any])
     doubled = fx.Interpreter(root, garbage_collect_values=False, graph=graph)
     with torch.no_grad():
         doubled.run(torch.cat([values[nodes[0]]] * 2))
-    layers, born = 0, {}  # How many layers ran before each value, or before the tensor it measures.
+    layers = 0
+    # How many layers ran before each value, or before the tensor it measures.
+    born: dict[fx.Node, int] = {}
 
     def add(value: int, kind: str, target: Any, *args: Any) -> fx.Node:
         values[added := graph.create_node(kind, target, args)] = value
@@ -48,7 +50,7 @@ def localise_sizes(root: nn.Module, graph: fx.Graph, values: dict[fx.Node, Any])
             born[node] = min((born[given] for given in node.all_input_nodes), default=layers)
             continue
         with graph.inserting_before(node):
-            node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), local)  # type: ignore[misc]
+            node.args, node.kwargs = fx.map_arg((node.args, node.kwargs), local)
         if node.op == "call_module":
             layers += sum(p.ndim > 1 for p in root.get_submodule(str(node.target)).parameters())
         born[node] = layers
