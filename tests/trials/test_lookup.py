@@ -53,7 +53,7 @@ def test_tables_as_spreadsheets_save_them(text):
     ("text", "message"),
     [
         (CLEAN + "\n01201201,0.5,1,\n", "line 6: 01201201 is also on line 3"),
-        ("Title\n" + CLEAN.replace("00000000", "0"), "line 3: '0' is not 8 digits"),
+        ("Title\n" + CLEAN.replace("00000000", "0"), "line 3: .* has 1, not 8 digits"),
         (CLEAN.replace("22222222", "22222223"), "line 4: layer7: 3 is not one of"),
         (CLEAN.replace("0.93", "0.9.3"), "line 4: accuracy is '0.9.3', not a number"),
         (CLEAN.replace("1200", ""), "line 2: macs is '', not a number"),

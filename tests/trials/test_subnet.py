@@ -111,7 +111,7 @@ def test_weights_of_another_space_are_refused(data):
             fit(width, eight)
     with pytest.raises(InputError, match=r"the tensor head\.2\.bias is missing"):
         fit(8, {name: tensor for name, tensor in eight.items() if name != "head.2.bias"})
-    with pytest.raises(InputError, match=r"head.2.weight has shape \[1000, 320\], not \[10, 320\]"):
+    with pytest.raises(InputError, match=r"head.2.weight has shape \[1000, 320\], .* has 10"):
         fit(8, initial_weights(macro(shape=data.shape, classes=1000, width=8).family))
     with pytest.raises(InputError, match="no network has its tensor extra"):
         fit(8, eight | {"extra": torch.ones(1)})
