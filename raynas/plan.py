@@ -4,6 +4,7 @@ import contextlib
 import random
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -62,10 +63,9 @@ class Plan:
         wanted = dict.fromkeys([*self.goal.metrics, *self.until.metrics, *self.require.metrics])
         self.catalogue = self.trial.catalogue(self.space, list(wanted))
         gpu = search.gpus != 0
-        self.job = Job(
-            self.space, seed, folder, gpu, self.catalogue, self.mutated, final or alone, team
-        )
         self._bind_costs(folder)
+        job = Job(self.space, seed, folder, gpu, self.catalogue, self.mutated, final or alone, team)
+        self.job = replace(job, goal=self.goal, costs=self.costs)
         self.known = self.problem().known
         self.counted = [name for name in COUNTS if self.space.family and name in self.known]
         self._check_names(self.known)
@@ -121,15 +121,17 @@ class Plan:
                 "give scheduler=ASHA(steps=N, grace=N)"
             )
 
-    @property
+    @cached_property
     def size(self) -> float:
         """The number of candidates that the trial can score."""
+        if isinstance(self.strategy, Grid) and self.strategy.table is not None:
+            return len(self.strategy.listed(self.space)) + len(self.first) + bool(self.original)
         return len(self.catalogue.genes) if self.catalogue else self.space.size
 
     def problem(self, told: int = 0) -> Problem:
         """A resumed search gets new random numbers, or it would propose its past again."""
         seed = self.job.seed + (told << 64)
-        return Problem(self.space, self.goal, self.costs, seed, self.catalogue)
+        return Problem(self.space, self.goal, self.costs, seed, self.catalogue, self.job)
 
     def example(self) -> Candidate:
         """A candidate within the limits on known costs. It is an error if there is none."""

@@ -14,6 +14,7 @@ from raynas.goal import Goal
 from raynas.plain import plain
 from raynas.spaces.choices import Choice, Pick, is_number
 from raynas.spaces.space import Candidate, Space
+from raynas.trial import Job
 
 Cost = Callable[[dict[str, Any]], float]
 
@@ -40,13 +41,10 @@ class Problem:
         costs: Mapping[str, Cost],
         seed: int,
         catalogue: Catalogue | None = None,
+        job: Job | None = None,
     ) -> None:
-        self.space, self.goal, self.rng, self.catalogue = (
-            space,
-            goal,
-            random.Random(seed),
-            catalogue,
-        )
+        self.space, self.goal, self.rng = space, goal, random.Random(seed)
+        self.catalogue, self.job = catalogue, job  # The job is for a strategy that trains.
         self._functions = costs
         countable = space.family and (space.family.shape or set(COUNTS) & set(goal.metrics))
         self._listed = catalogue.known if catalogue else []

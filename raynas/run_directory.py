@@ -1,18 +1,16 @@
 """A run's folder: its lock, its `run.json`, and the check that old scores still hold."""
 
 import contextlib
-import csv
 import importlib.metadata
 import json
 import platform
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from raynas.config import Config
 from raynas.errors import InputError
 from raynas.files import replacing
-from raynas.goal import Row
 
 FORMAT = 1
 PACKAGES = ("raynas", "ray", "torch", "numpy", "pymoo")
@@ -30,6 +28,7 @@ class RunDirectory:
         self.config = self.path / "config.py"
         self.activity = self.path / "activity.json"
         self.facts = self.path / "page.json"
+        self.audit = self.path / "audit.json"
         self.report = self.path / "report.html"
         self._about = self.path / "run.json"
 
@@ -135,21 +134,3 @@ class RunDirectory:
     def _write(self, about: Mapping[str, Any]) -> None:
         with replacing(self._about) as draft:
             draft.write_text(json.dumps(about, indent=2, sort_keys=True) + "\n")
-
-    def write_table(self, name: str, rows: Sequence[Row]) -> None:
-        columns = list({key: None for row in rows for key in row})
-        columns.sort(key=lambda key: (key == "error", key == "status"))
-        with (
-            replacing(self.path / name) as draft,
-            draft.open("w", -1, "utf-8", "replace", "") as file,
-        ):
-            writer = csv.writer(file)
-            writer.writerow(map(_cell, columns))
-            writer.writerows([_cell(row.get(key, "")) for key in columns] for row in rows)
-
-
-def _cell(value: Any) -> Any:
-    """Spreadsheets run text that starts like a formula; an apostrophe keeps it text."""
-    if isinstance(value, str):
-        return f"'{value}" if value.lstrip().startswith(("=", "+", "-", "@")) else value
-    return json.dumps(value) if isinstance(value, list | dict) else value

@@ -8,6 +8,7 @@ from raynas import activity
 from raynas.config import Config
 from raynas.errors import InputError, SearchError
 from raynas.evaluation import Evaluation
+from raynas.files import write_csv
 from raynas.finish import Finish, finalists
 from raynas.goal import Row
 from raynas.journal import Event, History, Journal, read, row_of
@@ -135,10 +136,10 @@ def _warn(plan: Plan, rows: list[Row]) -> None:
 
 def _conclude(plan: Plan, folder: RunDirectory, history: History, inline: bool) -> Results:
     results = Results(folder, history, plan.search)
-    folder.write_table("results.csv", results.rows)
-    folder.write_table("front.csv", results.front)
+    write_csv(folder.path / "results.csv", results.rows)
+    write_csv(folder.path / "front.csv", results.front)
     if history.finalists:
-        folder.write_table("final.csv", results.final)
+        write_csv(folder.path / "final.csv", results.final)
     if inline and isinstance(plan.trial, OwnTrial):
         # A function that counts its calls or fills a cache is still the same function.
         folder.amend("fingerprint_at_stop", {"trial": plan.fingerprint()["trial"]})

@@ -5,12 +5,12 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raynas.errors import InputError
-from raynas.goal import Row
+from raynas.goal import Goal, Row
 from raynas.spaces.space import Arch, Candidate, Space
 
 if TYPE_CHECKING:
@@ -35,6 +35,8 @@ class Job:
     final: bool = False  # Its scores choose no candidate, so it may look at the test split.
     # Starts an evaluator where it should run, in that many processes. None: in this one only.
     team: Team | None = None
+    goal: Goal = field(default_factory=Goal)
+    costs: Mapping[str, Callable[[dict[str, Any]], float]] = field(default_factory=dict)
 
 
 @dataclass
@@ -111,6 +113,7 @@ class NetworkEvaluator(Evaluator):
 
 class Trial(ABC):
     keeps_weights = False  # Whether `restore` works.
+    estimates = False  # Whether its scores stand in for those of real training.
     stepwise = False  # Whether it reports as it goes.
     can_step = False  # Whether it may, so that a scheduler can be tried on it.
     reuses_prefixes = False  # Whether a worker is faster on what begins like its last candidates.

@@ -2,14 +2,18 @@
 
 from trials.data import Data
 from trials.datasets import cifar10, cifar100, digits, fashion_mnist, image_folder, imagenet, mnist
+from trials.differentiable.strategy import Differentiable
 from trials.lookup import Lookup
+from trials.proxy import Proxy
 from trials.subnet import Subnet
 from trials.supernet import Supernet
 from trials.train import Train
 
 __all__ = [
     "Data",
+    "Differentiable",
     "Lookup",
+    "Proxy",
     "Subnet",
     "Supernet",
     "Train",

@@ -11,11 +11,9 @@ from raynas.fingerprint import digest
 from raynas.goal import RESERVED
 from raynas.problem import COUNTS
 from raynas.progress import say
-from raynas.spaces.choices import Options, is_number
+from raynas.spaces.choices import is_number
 from raynas.spaces.space import Candidate, Space
-from raynas.spaces.text_form import parse_text
-from raynas.spaces.tune_dict import Branch
-from raynas.tables import Table, loose, read_table
+from raynas.tables.candidates import candidates, table_for
 from raynas.trial import Evaluator, Fingerprint, Job, Trial
 
 
@@ -50,9 +48,7 @@ class Lookup(Trial):
 
     def _read(self, space: Space, wanted: Sequence[str]) -> Catalogue:
         keys = space.row_keys
-        table = read_table(self.path, ["arch", *keys] if space.family else keys)
-        spelling = {loose(name): name for name in [*COUNTS, *self.costs, *wanted, "arch", *keys]}
-        table.columns = {spelling.get(loose(k), k): cells for k, cells in table.columns.items()}
+        table = table_for(space, self.path, [*COUNTS, *self.costs, *wanted])
         others = [name for name in table.columns if name not in (*RESERVED, *keys)]
         numbers = {name: table.numbers(name) for name in others}
         numbers = {name: values for name, values in numbers.items() if any(map(is_number, values))}
@@ -64,8 +60,8 @@ class Lookup(Trial):
         known = [name for name in self.costs if name in numbers]
         catalogue = Catalogue(space, {}, [], [], known, [n for n in numbers if n not in known])
         rows: list[int] = []
-        candidates = _candidates(table, space)
-        for row, candidate in candidates:
+        found = candidates(table, space)
+        for row, candidate in found:
             where = f"{table.name}, {table.places[row]}"
             if (twin := catalogue.places.get(candidate.key)) is not None:
                 raise InputError(f"{where}: {candidate} is also on {table.places[rows[twin]]}")
@@ -82,65 +78,9 @@ class Lookup(Trial):
                 rows.append(row)
         if not rows:
             raise InputError(f"{table.name} has no row with {listing(wanted)}")
-        if left := len(candidates) - len(rows):
+        if left := len(found) - len(rows):
             say(f"{left:,} rows of {table.name} have an empty cell among {listing(wanted)}")
         return catalogue
-
-
-def _candidates(table: Table, space: Space) -> list[tuple[int, Candidate]]:
-    """The rows that lie in the space, by their index."""
-    by_arch = "arch" in table.columns and space.family is not None
-    in_arch = space.network.widest.survey.choices if by_arch else {}
-    for choice in space.choices:
-        if choice.key not in {*table.columns, *in_arch} and not isinstance(choice, Branch):
-            raise InputError(
-                f"{table.name} has no column for the choice {choice.key}."
-                + suggestion(choice.key, table.columns)
-            )
-    columns = {
-        key: _values(table, key, space)
-        for key in space.row_keys
-        if key in table.columns and key not in in_arch
-    }
-    found, outside = [], None
-    for row, place in enumerate(table.places):
-        given = {key: cells[row] for key, cells in columns.items() if cells[row] not in (None, "")}
-        try:
-            if by_arch:
-                given |= parse_text(table.columns["arch"][row], space.family)
-            found.append((row, space.candidate(given)))
-        except InputError as error:
-            # A space may cover part of a table, but an architecture must be one of its family's.
-            if flaw := _flaw(space, table.columns["arch"][row]) if by_arch else None:
-                raise InputError(f"{table.name}, {place}: {flaw}") from None
-            outside = outside or f"on {place}, {error}"
-    if not found:
-        raise InputError(f"no row of {table.name} lies in the space: {outside or 'it is empty'}")
-    if outside:
-        left = len(table.places) - len(found)
-        say(f"{left:,} rows of {table.name} lie outside the space; {outside}")
-    return found
-
-
-def _values(table: Table, key: str, space: Space) -> list[Any]:
-    """A choice's cells: numbers in the table's notation, unless an option is spelt just so."""
-    options = [c for c in space.choices if c.key == key and isinstance(c, Options)]
-    labels = [label for choice in options for label in choice.labels]
-    cells, names = table.columns[key], {label for label in labels if isinstance(label, str)}
-    if None in labels:  # CSV writers leave its cell empty.
-        cells, names = [cell or "None" for cell in cells], names | {"None"}
-    if labels and not any(map(is_number, labels)):
-        return cells
-    numbers = table.numbers(key)
-    return [cell if cell in names else x for cell, x in zip(cells, numbers, strict=True)]
-
-
-def _flaw(space: Space, arch: str) -> InputError | None:
-    try:
-        Space(space.network.widest).parse(arch)
-    except InputError as error:
-        return error
-    return None
 
 
 @dataclass

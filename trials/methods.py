@@ -1,5 +1,6 @@
 """Which networks a step of super-net training runs, and what each learns from."""
 
+import math
 import random
 from collections.abc import Callable
 from typing import Any, Protocol
@@ -12,8 +13,10 @@ from raynas.spaces.choices import Options
 from raynas.spaces.family import Decide, Family
 from trials.data import Data
 from trials.shared_weights import SharedWeights
+from trials.within import Within
 
 RANDOM_NETWORKS = 2  # Between the two ends of the sandwich.
+MOST_FAIR = 12  # Networks in a fair step, unless one choice has more options.
 DISTILLED = 0.5  # The share of a smaller network's loss that comes from the largest one's outputs.
 
 
@@ -27,14 +30,37 @@ class Method(Protocol):
 class Uniform:
     """One uniformly drawn network a step (Guo et al., 2020)."""
 
-    def __init__(self, family: Family, data: Data) -> None:
-        self.data = data
+    def __init__(self, family: Family, data: Data, within: Within | None = None) -> None:
+        self.data, self.within = data, within
 
     def backward(
         self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
     ) -> Tensor:
-        outputs = self.data.checked(shared.forward(drawn(rng), inputs))
-        return _descend(self.data.loss(outputs, targets))
+        outputs = self.data.checked(shared.forward(drawn(rng, self.within), inputs))
+        return descend(self.data.loss(outputs, targets))
+
+
+class Fair:
+    """The networks of a step hold each option equally often (Chu et al., 2021)."""
+
+    def __init__(self, family: Family, data: Data, within: Within | None = None) -> None:
+        self.data, self.choices = data, family.survey.choices
+        sizes = [choice.size for choice in self.choices.values()]
+        self.networks = math.lcm(*sizes) if math.lcm(*sizes) <= MOST_FAIR else max(sizes)
+
+    def dealt(self, rng: random.Random) -> list[Decide]:
+        hands = {}
+        for name, choice in self.choices.items():
+            rounds, rest = divmod(self.networks, choice.size)
+            genes = [*range(choice.size)] * rounds + rng.sample(range(choice.size), rest)
+            hands[name] = rng.sample(genes, len(genes))
+        return [_Fixed({k: hand[at] for k, hand in hands.items()}) for at in range(self.networks)]
+
+    def backward(
+        self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
+    ) -> Tensor:
+        outputs = (self.data.checked(shared.forward(d, inputs.clone())) for d in self.dealt(rng))
+        return torch.stack([descend(self.data.loss(x, targets)) for x in outputs]).mean()
 
 
 class Sandwich:
@@ -43,39 +69,50 @@ class Sandwich:
     Only class scores are distilled: under another loss, all learn from the targets.
     """
 
-    def __init__(self, family: Family, data: Data) -> None:
-        self.data = data
+    def __init__(self, family: Family, data: Data, within: Within | None = None) -> None:
+        self.data, self.within = data, within
         self.largest, self.smallest = extreme(family, max), extreme(family, min)
+        if within:
+            by_macs = sorted(within.spares, key=lambda c: within.space.counts(c)["macs"])
+            self.smallest = _Fixed(by_macs[0].genes)
+            if not family.pretrained:  # There, the model itself is the best teacher.
+                self.largest = _Fixed(by_macs[-1].genes)
 
     def backward(
         self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
     ) -> Tensor:
         outputs = self.data.checked(shared.forward(self.largest, inputs.clone()))
-        shown = _descend(self.data.loss(outputs, targets))
+        shown = descend(self.data.loss(outputs, targets))
         taught = outputs.detach()
         statistics = {k: x.clone() for k, x in shared.tensors.items() if k not in shared.parameters}
-        for decide in (self.smallest, *(drawn(rng) for _ in range(RANDOM_NETWORKS))):
+        for decide in (self.smallest, *(drawn(rng, self.within) for _ in range(RANDOM_NETWORKS))):
             outputs = shared.forward(decide, inputs.clone())
             loss = self.data.loss(outputs, targets)
             if self.data.has_default_loss:
                 soft = functional.cross_entropy(outputs, taught.softmax(1))
                 loss = torch.lerp(loss, soft, DISTILLED)
-            _descend(loss)
+            descend(loss)
         for name, tensor in statistics.items():  # The stored ones stay the largest network's.
             shared.tensors[name].copy_(tensor)
         return shown
 
 
-METHODS: dict[str, Callable[[Family, Data], Method]] = {"uniform": Uniform, "sandwich": Sandwich}
+METHODS: dict[str, Callable[[Family, Data, Within | None], Method]] = {
+    "uniform": Uniform,
+    "fair": Fair,
+    "sandwich": Sandwich,
+}
 
 
-def _descend(loss: Tensor) -> Tensor:
+def descend(loss: Tensor) -> Tensor:
     if loss.requires_grad:
         loss.backward()
     return loss.detach()
 
 
-def drawn(rng: random.Random) -> Decide:
+def drawn(rng: random.Random, within: Within | None = None) -> Decide:
+    if within:
+        return _Fixed(within.draw(rng).genes)
     options: dict[str, Any] = {}
     return lambda choice: options.setdefault(choice.name, rng.choice(choice.options))
 

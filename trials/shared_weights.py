@@ -61,12 +61,13 @@ class SharedWeights:
 
     def forward(self, decide: Decide, x: Any) -> Any:
         for stage in self.family.stages(decide):
-            module, parts = self._module(stage)
-            views = {
-                p: part_of(self.tensors, f"{stage.name}.{p}", slot) for p, slot in parts.items()
-            }
-            x = self._call(stage.recipe, module, views, x)
+            x = self.run(stage, x)
         return x
+
+    def run(self, stage: Stage, x: Any) -> Any:
+        module, parts = self._module(stage)
+        views = {p: part_of(self.tensors, f"{stage.name}.{p}", slot) for p, slot in parts.items()}
+        return self._call(stage.recipe, module, views, x)
 
     def _call(self, recipe: Hashable, module: nn.Module, views: dict[str, Tensor], x: Any) -> Any:
         if recipe not in self._in_order:

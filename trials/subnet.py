@@ -22,7 +22,7 @@ class Subnet(Trial):
     A worker keeps up to `cache_bytes` of activations for the next networks.
     """
 
-    keeps_weights = True
+    keeps_weights = estimates = True
 
     def __init__(
         self,

@@ -1,6 +1,7 @@
 """`Supernet`: training one set of weights for every network of a space."""
 
 import contextlib
+import copy
 import math
 import random
 import shutil
@@ -36,6 +37,7 @@ from trials.methods import METHODS, Method
 from trials.recipe import OPTIMIZERS
 from trials.shared_weights import SharedWeights, device_for, initial_weights
 from trials.split import seeded
+from trials.within import Within, limits_of
 
 FILE = "supernet.safetensors"
 WARM_UP = 0.03  # The share of all steps over which the learning rate rises.
@@ -57,13 +59,14 @@ class Supernet:
 
     From scratch, the defaults are `method="uniform"` and SGD. From trained weights, which are
     `start` or else those of a space from `shrink`, they are `"sandwich"` and AdamW. `seed`
-    defaults to the search's.
+    defaults to the search's. `within_limits` trains only networks that the search's limits admit.
     """
 
     epochs: int
     _: KW_ONLY
     method: str | None = None
     start: Path | str | Mapping[str, Tensor] | None = field(default=None, repr=False, compare=False)
+    within_limits: bool = False
     workers: int = 1
     batch: int = 64
     optimizer: str | None = None
@@ -88,6 +91,12 @@ class Supernet:
                 raise InputError(
                     f"{name}: {value!r} is not one of {listing(options)}", argument=name
                 )
+        if self.within_limits and self.method == "fair":
+            raise InputError(
+                'method="fair" trains all options equally often, which limits rule out. With '
+                'within_limits, use "uniform" or "sandwich"',
+                argument="within_limits",
+            )
         if isinstance(self.start, Path | str):
             path = Path(self.start).expanduser()
             object.__setattr__(self, "start", read_weights(path / FILE if path.is_dir() else path))
@@ -125,16 +134,23 @@ def _has_batch_norm(family: Family) -> bool:
 class Training:
     """A recipe applied to one space and data set."""
 
+    file = FILE
+    extras: tuple[str, ...] = ()  # Tensors that the file holds beside the family's.
+
     def __init__(self, recipe: Supernet, data: Data, job: Job) -> None:
         self.family: Family = job.space.network
         self.recipe, self.data, self.job = recipe.settled(self.family), data, job
         self.seed = int(job.seed if recipe.seed is None else recipe.seed)
-        self.path = job.folder / FILE
+        self.path = job.folder / self.file
         self.steps = max(1, len(data.train) // recipe.batch)  # In one epoch.
 
     @cached_property
     def _method(self) -> Method:
-        return METHODS[str(self.recipe.method)](self.family, self.data)
+        return METHODS[str(self.recipe.method)](self.family, self.data, self._within)
+
+    @cached_property
+    def _within(self) -> Within | None:
+        return Within(self.job) if self.recipe.within_limits else None
 
     @cached_property
     def settings(self) -> dict[str, str]:
@@ -144,6 +160,10 @@ class Training:
             settings["optimizer"] = str(self.recipe.optimizer)
         if self.recipe.start is not None:
             settings["start"] = digest(self.recipe.start)
+        if self.recipe.within_limits:
+            goal = limits_of(self.job)
+            sides = (sorted(side.items()) for side in (goal.at_most, goal.at_least))
+            settings["the limits that it is trained within"] = digest(list(sides))
         return settings | {"method": str(self.recipe.method), "seed": str(self.seed)}
 
     @property
@@ -154,7 +174,7 @@ class Training:
     def find(self) -> Path | None:
         """Finished weights of this very training, in this run or one beside it."""
         identity, folder = self.identity, self.job.folder
-        beside = sorted(folder.parent.glob("*/supernet*.safetensors"))
+        beside = sorted(folder.parent.glob(f"*/{self.path.stem}*.safetensors"))
         for path in (self.path, *beside):
             notes = read_notes(path)
             if notes.get("identity") == identity and notes.get("epochs") == str(self.recipe.epochs):
@@ -168,7 +188,7 @@ class Training:
             say(f"Using the super-net in {found}")
             return found
         if other := read_notes(self.path).get("identity"):  # It may have taken days.
-            kept = self.path.replace(self.path.with_name(f"supernet-{digest(other)}.safetensors"))
+            kept = self.path.replace(self.path.with_stem(f"{self.path.stem}-{digest(other)}"))
             say(f"The super-net of other settings that was here is now {kept}")
         if found:
             say(f"Using the super-net in {found}")
@@ -232,15 +252,16 @@ class Training:
                     state = step.state
                     write_weights(checkpoint, from_bytes(state), {"epochs": str(epoch + 1)})
         tensors = from_bytes(state) if state else self._start()[0].tensors
-        weights = {name: tensors[name] for name in self.family.survey.layout.slots}
+        weights = {name: tensors[name] for name in (*self.family.survey.layout.slots, *self.extras)}
         write_weights(self.path, weights, {"identity": identity, "epochs": str(epochs)})
         checkpoint.unlink(missing_ok=True)
         if done < epochs:
             say(f"Trained in {duration(time.monotonic() - started)}, to a loss of {loss:.3f}")
 
     def _steps(self, origin: Origin) -> Steps:
-        job = self.job
-        member = _Member(Training(self.recipe, self.data, replace(job, team=None)))
+        job, member = self.job, _Member(copy.copy(self))
+        member.training._within = self._within  # Its costs may need files that only the driver has.
+        member.training.job = replace(job, team=None, costs={})
         here = contextlib.nullcontext(member)
         with job.team(job, member, self.recipe.workers) if job.team else here as team:
             yield from team.steps(job.space.sample(random.Random(0)), origin)

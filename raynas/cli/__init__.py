@@ -70,6 +70,8 @@ def parser() -> argparse.ArgumentParser:
     export.add_argument("--classes", metavar="N", type=int, help="for a NAME: its outputs")
 
     _stats(command("stats", "parameters, MACs and activations of one network, layer by layer"))
+    _table(command("table", "query, import and correlate tables of results"))
+    _audit(command("audit", "does a run's super-net rank networks as real training does?"))
     command("list", "list the built-in spaces, networks, data sets, trials and strategies")
     return top
 
@@ -99,6 +101,57 @@ def _stats(stats: argparse.ArgumentParser) -> None:
         "--at-most", metavar="METRIC=X", action="append", help="a run's best within this limit"
     )
     add("--config", metavar="FILE", help="for a run made by search.run()")
+
+
+def _table(table: argparse.ArgumentParser) -> None:
+    jobs = table.add_subparsers(dest="job", metavar="JOB", required=True)
+    kinds = "a CSV file, NAS-Bench-Macro's JSON or a run"
+
+    def job(name: str, text: str) -> argparse.ArgumentParser:
+        sub = jobs.add_parser(name, help=text, description=text, allow_abbrev=False)
+        sub.add_argument("--json", action="store_true", help="print JSON")
+        return sub
+
+    top = job("top", "the best rows")
+    add = top.add_argument
+    add("table", metavar="TABLE", help=kinds)
+    by = top.add_mutually_exclusive_group().add_argument
+    by("--maximize", "--by", metavar="COLUMN", help="default: a run's objective, or accuracy")
+    by("--minimize", metavar="COLUMN", help="the lowest first")
+    add("-n", "--rows", metavar="N", type=int, default=10, help="how many (10)")
+    add("--without", metavar="TEXT", action="append", help="none with this op, such as skip")
+    add("--with", dest="having", metavar="TEXT", action="append", help="only those with it")
+    add("--at-most", metavar="COLUMN=X", action="append", help="only those within this limit")
+    add("--at-least", metavar="COLUMN=X", action="append", help="likewise")
+
+    add = job("get", "one architecture's row").add_argument
+    add("table", metavar="TABLE", help=kinds)
+    add("arch", metavar="ARCH", help="a text form, a tuple or an index")
+
+    add = job("import", "turn NATS-Bench, NAS-Bench-201 or UniNAS files into CSV").add_argument
+    add("source", metavar="SOURCE", help="a folder or file; none of its code is run")
+    add("-o", "--output", metavar="CSV", required=True, help="the table to write")
+
+    add = job("correlate", "how well two tables agree on the architectures of both").add_argument
+    add("a", metavar="A", help=kinds)
+    add("b", metavar="B", help="likewise")
+    add("--x", metavar="COLUMN", help="of A (default: each column that both have)")
+    add("--y", metavar="COLUMN", help="of B")
+    add("--plot", metavar="FILE", help="also save scatter plots, as .png, .pdf or .svg")
+
+
+def _audit(audit: argparse.ArgumentParser) -> None:
+    add = audit.add_argument
+    add("run", metavar="RUN", help="a run directory, whose config is run")
+    add("--networks", metavar="N", type=int, help="how many to train alone (30)")
+    add("--repeats", metavar="N", type=int, help="of those, again with another seed (6)")
+    add("--epochs", metavar="N", type=int, help="default: those of `finish`, or of the super-net")
+    add("--table", metavar="TABLE", help="true results, in place of any training")
+    add("--column", metavar="COLUMN", help="of that table (default: named like the metric)")
+    add("--json", action="store_true", help="print the audit as JSON")
+    add("--config", metavar="FILE", help="for a run made by search.run()")
+    add("--address", metavar="ADDR", help="a running Ray to use")
+    add("--inline", action="store_true", help="train in this process, without Ray")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

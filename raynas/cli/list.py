@@ -16,15 +16,16 @@ def main(arguments: argparse.Namespace) -> None:
     ours, others = (
         [getattr(package, name) for name in package.__all__] for package in (raynas, trials)
     )
+    classes = [item for item in (*ours, *others) if inspect.isclass(item) and item is not Strategy]
+    strategies = [item for item in classes if issubclass(item, Strategy)]
     groups = {
         "Spaces (from searchspaces)": [*SPACES.values(), shrink],
         "Data sets (from trials)": [item for item in others if inspect.isfunction(item)],
-        "Trials and their parts (from trials)": [item for item in others if inspect.isclass(item)],
-        "Strategies (from raynas)": [
-            item
-            for item in ours
-            if inspect.isclass(item) and issubclass(item, Strategy) and item is not Strategy
+        "Trials and their parts (from trials)": [
+            c for c in classes if c in others and c not in strategies
         ],
+        "Strategies (from raynas)": [item for item in strategies if item in ours],
+        "Strategies that train (from trials)": [item for item in strategies if item in others],
         "Schedulers (from raynas)": [raynas.ASHA, raynas.PBT],
     }
     for title, items in groups.items():

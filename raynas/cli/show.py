@@ -20,7 +20,7 @@ PLOT_SUFFIXES = (".png", ".pdf", ".svg")
 
 
 def main(arguments: argparse.Namespace) -> None:
-    plot = None if arguments.plot is None else _plot_path(arguments.plot)
+    plot = None if arguments.plot is None else plot_path(arguments.plot)
     results = Results.load(arguments.run)
     if arguments.json:
         print(json.dumps(results.front, indent=2))
@@ -33,7 +33,7 @@ def main(arguments: argparse.Namespace) -> None:
         _save_plot(results._run, plot)
 
 
-def _plot_path(text: str) -> Path:
+def plot_path(text: str) -> Path:
     path = Path(text).expanduser()
     if path.suffix.lower() not in PLOT_SUFFIXES:
         raise InputError(f"--plot: {text!r} does not end in one of {listing(PLOT_SUFFIXES)}")
@@ -71,7 +71,7 @@ def print_front(results: Results, file: TextIO) -> None:
         changing = [
             key for key in results._choices if len({repr(s.get(key)) for s in schedule}) > 1
         ]
-        _print_table(schedule, ["step", "trial"], changing, file)
+        print_table(schedule, ["step", "trial"], changing, file)
     if results.final:
         print("\nThe finalists:", file=file)
         print_rows(results, results.final, file)
@@ -88,12 +88,12 @@ def print_rows(results: Results, rows: list[Row], file: TextIO) -> None:
     in_arch = results._in_arch if "arch" in present else []
     names = [key for key in ("arch", *results._choices) if key in present and key not in in_arch]
     names += ["status"] if any(row["status"] != "ok" for row in rows) else []
-    _print_table(
+    print_table(
         rows, metrics or [k for k in present if k not in names and k != "status"], names, file
     )
 
 
-def _print_table(rows: list[Row], numbers: list[str], texts: list[str], file: TextIO) -> None:
+def print_table(rows: list[Row], numbers: list[str], texts: list[str], file: TextIO) -> None:
     columns = [(name, _numbers([row.get(name) for row in rows])) for name in numbers]
     columns += [(name, [_choice(row.get(name, "")) for row in rows]) for name in texts]
     padded = []

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
-from raynas import tables
 from raynas.errors import InputError, listing, suggestion
 from raynas.files import replacing
 from raynas.latency.estimate import Estimate
 from raynas.latency.pieces import Piece, Sizes
+from raynas.tables import reading
 
 NEEDED = ("stage", "input", "latency_ms", "device")
 SIZES = ("macs", "params", "numbers")
@@ -116,8 +116,8 @@ def read(path: Path) -> Table:
         raise InputError(
             f"there is no table {path}. `raynas profile CONFIG -o FILE` makes one", argument="table"
         )
-    cells = tables.read_table(path, NEEDED)
-    names = {re.sub(r"[()\[\]]", "", tables.loose(name)): name for name in cells.columns}
+    cells = reading.read_table(path, NEEDED)
+    names = {re.sub(r"[()\[\]]", "", reading.loose(name)): name for name in cells.columns}
     for name in NEEDED:
         if name not in names:
             raise InputError(

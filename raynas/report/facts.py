@@ -19,10 +19,14 @@ class Facts:
     rows_have_weights: bool = False
     finalists_have_weights: bool = False
     true_front: list[Row] = dataclasses.field(default_factory=list)  # `choices`, `arch`, `metrics`.
+    can_audit: bool = False  # Its networks are scored without being trained to the end.
 
 
 def record(folder: RunDirectory, plan: Plan, finish: Plan) -> None:
-    facts = Facts(plan.trial.keeps_weights, finish.trial.keeps_weights, _true_front(plan))
+    trial = plan.trial
+    facts = Facts(
+        trial.keeps_weights, finish.trial.keeps_weights, _true_front(plan), trial.estimates
+    )
     with replacing(folder.facts) as draft:
         draft.write_text(json.dumps({"goal": dataclasses.asdict(plan.goal), **vars(facts)}))
 

@@ -1,6 +1,7 @@
 """The front's plot as a file, for a paper or a slide."""
 
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +26,13 @@ LOG_RATIO = 30  # An axis is logarithmic if its values span more.
 
 
 def save(shown: View, path: Path) -> None:
+    write(lambda: draw(shown), path)
+
+
+def write(make: Callable[[], Figure], path: Path) -> None:
     # A metric's name is text, even between dollar signs.
     with rc_context({"text.parse_math": False}):
-        figure = draw(shown)
+        figure = make()
     with replacing(path) as draft, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(draft, dpi=200)

@@ -32,7 +32,8 @@ class Watched:
     def data(self, known: str = "") -> bytes:
         """The view is left out if the browser has that version."""
         with self._lock:
-            stamps = [_stamp(path) for path in (self._folder.journal, self._folder.facts)]
+            folder = self._folder
+            stamps = [_stamp(path) for path in (folder.journal, folder.facts, folder.audit)]
             version = f"{zlib.crc32(repr(stamps).encode()):x}"
             if version != self._version:
                 self._version = version

@@ -8,7 +8,7 @@ import numpy as np
 from raynas.goal import Goal
 from raynas.journal import Event
 from raynas.latency.notes import notes
-from raynas.report import facts, fronts, stepwise
+from raynas.report import audit, facts, fronts, stepwise
 from raynas.report.follower import STATUSES, Tally, is_finite
 from raynas.report.importance import importance
 from raynas.report.naming import export_command, label
@@ -58,6 +58,8 @@ def view(folder: RunDirectory, tally: Tally) -> View:
         "has_network": bool(in_arch),
         "goal": tally.goal and dataclasses.asdict(goal),
         "reason": tally.reason,
+        "audit": audit.recorded(folder),
+        "can_audit": known.can_audit,
         "latency_notes": notes(tally),
         "latencies": list(tally.latencies),
         "elapsed": tally.elapsed,

@@ -1,10 +1,11 @@
 """The strategies that never look at a result."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from raynas.errors import InputError
 from raynas.problem import MOST_LISTED
-from raynas.spaces.space import Candidate
+from raynas.spaces.space import Candidate, Space
 from raynas.strategies.strategy import Strategy
 
 
@@ -21,11 +22,22 @@ class Random(Strategy):
 
 @dataclass
 class Grid(Strategy):
-    """Visits every candidate of a finite space, in the order written."""
+    """Visits every candidate of a finite space, in the order written.
+
+    Given a `table`, which may be a run directory, it visits just the candidates in that.
+    """
+
+    table: Path | str | None = None
+
+    def __repr__(self) -> str:
+        return "Grid()" if self.table is None else f"Grid(table={str(self.table)!r})"
 
     def start(self) -> None:
         problem = self.problem
         space, table = problem.space, problem.catalogue
+        if self.table is not None:
+            self._rest = filter(problem.admits, self.listed(space))
+            return
         if table and space.size > max(MOST_LISTED, 2 * len(table.genes)):  # Then in its order.
             self._rest = filter(problem.admits, map(space.from_genes, table.genes))
             return
@@ -37,6 +49,13 @@ class Grid(Strategy):
                     argument="strategy",
                 )
         self._rest = filter(problem.admits, space.everything())
+
+    def listed(self, space: Space) -> list[Candidate]:
+        from raynas.tables.candidates import candidates, table_for
+
+        if not isinstance(self.table, Path | str):
+            raise InputError("table: give the path of a table or of a run", argument="table")
+        return [c for _, c in candidates(table_for(space, Path(self.table).expanduser()), space)]
 
     def ask(self) -> Candidate | None:
         return next(self._rest, None)

@@ -6,6 +6,7 @@ from typing import Any
 
 from raynas import InputError, Stage, space
 from raynas.errors import listing, require_number
+from raynas.spaces.twins import TWINS, Factor, LogChances, Twin
 from searchspaces.darts_cells import layers
 from searchspaces.darts_cells.genotype import OPS, SEARCHED, Cell, Genotype, read
 from searchspaces.darts_cells.published import cell
@@ -14,6 +15,7 @@ from searchspaces.tokens import Fields, format_tokens, parse_tokens
 NODES = (2, 3, 4, 5)
 # Published pairs are in no order, and a text form keeps the one it has.
 INPUTS = {node: [f"{a}+{b}" for a, b in itertools.permutations(range(node), 2)] for node in NODES}
+MIRRORED = -1000  # The log chance of a pair in falling order: the same network again.
 
 FIXED = Genotype(
     cell("d3:0 s3:1  s3:0 s3:1  s3:0 s3:1  id:0 s3:1"),
@@ -93,6 +95,43 @@ def darts(
     if ops is not SEARCHED and (isinstance(ops, str) or not set(ops) <= set(OPS)):
         raise InputError(f"ops: {ops!r} is not a list from {listing(OPS)}", argument="ops")
     yield from evaluated(_genotype(choose, ops), shape, classes, width, cells)
+
+
+def darts_edges(
+    choose: Callable[..., Any],
+    shape: tuple[int, ...] = (3, 32, 32),
+    classes: int | None = None,
+    width: int | None = None,
+    cells: int | None = None,
+    ops: Sequence[str] = SEARCHED,
+) -> Iterator[Stage]:
+    """The network that DARTS searches in: 14 edges a cell, by default 8 cells of width 16."""
+
+    def dense(kind: str) -> Cell:
+        ends = [(source, node) for node in NODES for source in range(node)]
+        return layers.DenseCell([(choose(f"{kind}{a}to{b}", ["none", *ops]), a) for a, b in ends])
+
+    genotype = Genotype(dense("normal"), dense("reduce"))
+    yield from evaluated(genotype, shape, classes, width or 16, cells or 8)
+
+
+def _node_factors(logs: LogChances) -> list[Factor]:
+    """A node's most likely setting is the paper's: its two strongest edges, `none` left out."""
+
+    def ways(kind: str, node: int) -> Iterator[tuple[float, dict[str, Any]]]:
+        name = f"{kind}{node}"
+        for a, b in itertools.permutations(range(node), 2):
+            edges = (logs[f"{kind}{source}to{node}"].items() for source in (a, b))
+            for (first, one), (second, other) in itertools.product(*edges):
+                if "none" not in (first, second):
+                    ops = {f"{name}_first": first, f"{name}_second": second}
+                    mirrored = MIRRORED * (a > b)
+                    yield one + other + mirrored, {f"{name}_inputs": f"{a}+{b}", **ops}
+
+    return [list(ways(kind, node)) for kind in Genotype._fields for node in NODES]
+
+
+TWINS[darts.__wrapped__] = Twin(darts_edges, _node_factors)
 
 
 def _fields(cells: int) -> Fields:

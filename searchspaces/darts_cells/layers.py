@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from raynas import Stage
 from searchspaces.blocks import classifier, conv, require_image, unit
-from searchspaces.darts_cells.genotype import Genotype
+from searchspaces.darts_cells.genotype import Cell, Genotype
 
 IMAGENET_SIDE = 128  # From this size on, a network is the ImageNet variant.
 
@@ -44,6 +44,19 @@ class FactorizedReduce(nn.Module):
         return self.norm(_joined([self.even(x), self.odd(shifted)], self.elastic))
 
 
+class Zero(nn.Module):
+    def __init__(self, stride: int) -> None:
+        super().__init__()
+        self.stride = stride
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.zeros_like(x[..., :: self.stride, :: self.stride])
+
+
+class DenseCell(Cell):
+    """Each node reads every earlier one, as while DARTS searches. An op may be `none`."""
+
+
 def _separable(width: int, kernel: int, stride: int, dilation: int = 1) -> list[nn.Module]:
     padding = dilation * (kernel // 2)
     depthwise = nn.Conv2d(width, width, kernel, stride, padding, dilation, width, bias=False)
@@ -53,6 +66,8 @@ def _separable(width: int, kernel: int, stride: int, dilation: int = 1) -> list[
 def _op(name: str, width: int, stride: int, elastic: bool) -> nn.Module:
     kernel = int(name[-1]) if name[-1].isdigit() else 1
     match name.split("_")[0]:
+        case "none":
+            return Zero(stride)
         case "skip":
             return nn.Identity() if stride == 1 else FactorizedReduce(width, width, elastic)
         case "max":
@@ -175,7 +190,7 @@ def stages(
     halved, reducing = is_imagenet(shape), reductions(len(widths))
     yield Stage("stem", Stem, shape[0], stem, halved)
     older = newer = stem
-    plans = [list(_edges(genotype.normal.edges, 1)), list(_edges(genotype.reduce.edges, 2))]
+    plans = [list(_edges(genotype.normal, 1)), list(_edges(genotype.reduce, 2))]
     for index, width in enumerate(widths):
         name, reduces = f"cell{index}_", index in reducing
         yield Stage(name + "older", Older, older, width, halved, elastic)
@@ -191,10 +206,14 @@ def stages(
     yield Stage("head", _head, newer, classes)
 
 
-def _edges(
-    edges: Sequence[tuple[str, int]], stride: int
-) -> Iterator[tuple[str, str, int, bool, int]]:
+def _edges(cell: Cell, stride: int) -> Iterator[tuple[str, str, int, bool, int]]:
     """By their inputs, so that the order of a pair does not make another network."""
+    edges, node = cell.edges, 1
+    if isinstance(cell, DenseCell):
+        for op, source in edges:
+            node += source == 0
+            yield f"{source}to{node}_{op}", op, source, source == 0, stride if source < 2 else 1
+        return
     for node in range(2, 2 + len(edges) // 2):
         first, second = sorted(edges[2 * node - 4 : 2 * node - 2], key=lambda edge: edge[1])
         for opens, (op, source) in ((True, first), (False, second)):

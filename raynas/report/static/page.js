@@ -131,6 +131,19 @@ function showMembers() {
     shown.length < view.on_front ? `${shown.length} of ${figure(view.on_front)}; front.csv has all.` : "";
 }
 
+function showAudit() {
+  const { audit } = view;
+  const node = section("audit", audit || view.can_audit);
+  if (!node) return;
+  const line = (text, className = "") => element("p", { className }, text);
+  replace(node.querySelector(".words"), [audit?.verdict, audit?.heading, audit?.next, audit?.ceiling], () => {
+    if (!audit) return [line("No audit was made, so it is unknown whether these scores rank networks as real training does. raynas audit finds out.")];
+    const steps = element("ul", {}, ...audit.next.map((text) => element("li", {}, text)));
+    return [element("b", {}, audit.verdict), steps, line(`${audit.heading}. ${audit.ceiling}`, "note")];
+  });
+  table(node.querySelector(".rows"), (audit?.columns ?? []).map((title) => [title]), audit?.rows ?? []);
+}
+
 function showFailures() {
   const node = section("failures", view.failures.length);
   if (!node) return;
@@ -162,11 +175,12 @@ function draw() {
   showRows("original", view.original);
   const notes = section("latency", view.latency_notes.length)?.querySelector(".rows");
   if (notes) replace(notes, view.latency_notes, () => view.latency_notes.map((text) => element("p", {}, text)));
+  showAudit();
   showFailures();
   // These share a row, so each must have its place before any is drawn to its size.
   section("front", view.points.length);
   section("importance", view.importance.length);
-  for (const each of [plotProgress, plotImportance, plotCurves, plotLineage, plotSchedule]) each(view);
+  for (const each of [plotProgress, plotImportance, plotCurves, plotLineage, plotSchedule, plotAudit]) each(view);
   plotFront(view, point, pick);
 }
 

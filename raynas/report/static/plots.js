@@ -319,3 +319,17 @@ function plotSchedule({ population }) {
   const yaxis = axis(name, isText ? { type: "category" } : scale(isWide(values), values));
   plot(node, traces, { xaxis: axis("step"), yaxis });
 }
+
+function plotAudit({ audit }) {
+  const node = section("audited", audit);
+  if (!node) return;
+  const { arch, truth, predictors } = audit.points;
+  const name = menu("#audited-x", Object.keys(predictors), audit.score);
+  const x = predictors[name];
+  const marker = { color: colour("front"), size: x.length > 500 ? 4 : 8, opacity: 0.7 };
+  const text = arch.map((label) => hoverText(label));
+  plot(node, [{ x, y: truth, text, marker, mode: "markers", hoverinfo: "text" }], {
+    xaxis: axis(name === audit.score ? `${name} in the search` : name, scale(isWide(x), x)),
+    yaxis: axis(audit.truth),
+  });
+}

@@ -1,17 +1,19 @@
 """Reading tables of results: CSV as spreadsheets save it, NAS-Bench-Macro's JSON, or a run."""
 
+import contextlib
 import csv
 import io
 import json
 import math
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from raynas.errors import InputError, listing
+from raynas.errors import InputError, listing, suggestion
+from raynas.goal import Row
 from raynas.plain import to_text
 from raynas.results import Results
 
@@ -20,6 +22,7 @@ MOST_TITLE_LINES = 300
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "-"}
 
 _GROUPING = re.compile(r"(?<=\d)[ _'\u2019\u00a0\u202f](?=\d{3})")
+_PLAIN = re.compile(r"[-+.,0-9eEnul]*")
 _NOTATIONS = {
     mark: re.compile(rf"[+-]?(\d+|[1-9]\d{{0,2}}(\{group}\d{{3}})+)?(\{mark}\d*)?(e[+-]?\d+)?")
     for mark, group in (".,", ",.")
@@ -34,12 +37,50 @@ class Table:
     columns: dict[str, list[str]]
     places: list[str]  # Where each row is in the file, for messages.
     decimal: str | None = "."  # None: the cells must tell.
+    choices: Collection[str] = ()  # Of a run: the columns that are no results.
+
+    def column(self, name: str) -> str:
+        """The table's own spelling of a column's name."""
+        for column in (name, *self.columns):
+            if column in self.columns and loose(column) == loose(name):
+                return column
+        raise InputError(
+            f"{self.name} has no column {name!r}, only {listing(self.columns, 30)}."
+            + suggestion(name, self.columns)
+        )
+
+    def scores(self, column: str) -> list[Any]:
+        """As `numbers`, for a column that may hold no text."""
+        values = self.numbers(column)
+        if text := next((value for value in values if isinstance(value, str)), None):
+            place = self.places[values.index(text)]
+            raise InputError(f"{self.name}, {place}: {column} is {text!r}, not a number")
+        return values
+
+    def is_numeric(self, column: str) -> bool:
+        return any(isinstance(value, int | float) for value in self.numbers(column))
+
+    def rows(self, wanted: Sequence[int]) -> list[Row]:
+        """Those rows, with numbers as numbers."""
+        cells = {name: [column[row] for row in wanted] for name, column in self.columns.items()}
+        part = Table(self.name, cells, [self.places[row] for row in wanted], self._mark(()))
+        values = {
+            "arch" if loose(name) == "arch" else name: (
+                cells[name] if loose(name) in ("arch", "tuple") else part.numbers(name)
+            )
+            for name in cells
+        }
+        return [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
+
+    def _mark(self, cells: Iterable[str]) -> str | None:
+        everything = (cell for other in self.columns.values() for cell in other)
+        return self.decimal or _decimal_mark(cells) or _decimal_mark(everything)
 
     def numbers(self, column: str) -> list[Any]:
         """A column's cells as numbers, None where missing, and text where they are neither."""
         cells = self.columns[column]
-        mark = self.decimal or _decimal_mark(cells)
-        mark = mark or _decimal_mark(cell for other in self.columns.values() for cell in other)
+        if (mark := self._mark(cells)) == "." and (simple := _plain_numbers(cells)):
+            return simple
         for cell, place in zip(cells, self.places, strict=True) if mark is None else ():
             if "," in cell and _number(cell, ".") is not None:
                 raise InputError(
@@ -51,6 +92,15 @@ class Table:
             (None if cell.lower() in MISSING else cell) if values[cell] is None else values[cell]
             for cell in cells
         ]
+
+
+def _plain_numbers(cells: list[str]) -> list[Any] | None:
+    """Most columns are numbers as programs write them, which JSON reads ten times as fast."""
+    text = ",".join(cell or "null" for cell in cells)
+    with contextlib.suppress(ValueError):
+        if _PLAIN.fullmatch(text) and len(values := json.loads(f"[{text}]")) == len(cells):
+            return None if math.inf in values or -math.inf in values else values
+    return None
 
 
 def _number(cell: str, mark: str) -> float | None:
@@ -114,7 +164,9 @@ def _from_csv(name: str, text: str, keys: Collection[str]) -> Table:
         reader = csv.reader(
             io.StringIO(text.split("\n", -index)[-1]), delimiter=separator, skipinitialspace=True
         )
-        rows = [(reader.line_num - index, [_text(cell) for cell in row]) for row in reader]
+        clean = _text if "'" in text or '="' in text else str.strip
+        # Tuples of text cost the garbage collector nothing, and lists would take most of the time.
+        rows = [(reader.line_num - index, tuple(map(clean, row))) for row in reader]
     except csv.Error as error:
         raise InputError(f"{name} is not a CSV file: {error}") from None
     header = rows[0][1]
@@ -128,8 +180,8 @@ def _from_csv(name: str, text: str, keys: Collection[str]) -> Table:
                 f"{name}, line {number}: {len(row)} cells under a header of {len(header)}. "
                 f"A cell that holds {separator!r} needs quotes"
             )
-        row += [""] * (len(header) - len(row))
-    columns = {column: [row[at] for _, row in rows] for at, column in enumerate(header) if column}
+    full = [row + ("",) * (len(header) - len(row)) for _, row in rows]
+    columns = {column: [row[at] for row in full] for at, column in enumerate(header) if column}
     return Table(name, columns, [f"line {line}" for line, _ in rows], decimal=None)
 
 
@@ -160,7 +212,8 @@ def _from_macro(name: str, text: str) -> Table:
 
 
 def _from_run(path: Path) -> Table:
-    numbered = enumerate(Results.load(path).rows, 1)
+    results = Results.load(path)
+    numbered = enumerate(results.rows, 1)
     rows = {
         f"row {number}": row for number, row in numbered if row["status"] in ("ok", "infeasible")
     }
@@ -169,4 +222,4 @@ def _from_run(path: Path) -> Table:
         name: ["" if row.get(name) is None else to_text(row[name]) for row in rows.values()]
         for name in names
     }
-    return Table(str(path), columns, list(rows))
+    return Table(str(path), columns, list(rows), choices=results._choices)

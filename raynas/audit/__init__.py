@@ -1,0 +1,1 @@
+"""`raynas audit`: whether cheap scores rank networks as real training does."""

@@ -1,0 +1,1 @@
+"""Tables of results: reading, importing and comparing them."""

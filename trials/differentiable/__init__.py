@@ -1,0 +1,1 @@
+"""Search by gradient. Start at `strategy.py`."""

@@ -1,0 +1,104 @@
+"""A super-net's training, with a logit for each option that is trained by turns with it."""
+
+import copy
+import random
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from raynas.fingerprint import digest
+from raynas.trial import Job
+from trials.data import hold_out, shuffled
+from trials.differentiable.mixture import Mixture
+from trials.methods import Method, descend
+from trials.shared_weights import SharedWeights
+from trials.supernet import Supernet, Training
+
+if TYPE_CHECKING:
+    from trials.differentiable.strategy import Differentiable
+
+LOGITS = "arch/logits"
+ADAM = {"exp_avg": "arch/mean", "exp_avg_sq": "arch/square", "step": "arch/step"}
+BETAS, DECAY = (0.5, 0.999), 1e-3  # As in both papers.
+TEMPERATURES = 10.0, 0.1  # Of GDAS, at the start and at the end.
+
+
+class Relaxation(Training):
+    """One half of the training examples trains the weights, and the other the logits."""
+
+    file = "differentiable.safetensors"
+    extras = (LOGITS,)
+
+    def __init__(self, given: "Differentiable", mixture: Mixture, costs: Tensor, job: Job) -> None:
+        """`costs` are what each option adds to a share of the cost at the start."""
+        data, targets = copy.copy(given.data), given.data.train.targets()
+        is_labelled = targets.ndim == 1 and not targets.is_floating_point()
+        data.train, self.held = hold_out(data.train, 0.5, targets, is_labelled)
+        super().__init__(Supernet(given.epochs, batch=given.batch, lr=given.lr), data, job)
+        self.mixture, self.costs, self.penalty = mixture, costs, given.penalty
+        self.is_gdas, self.arch_lr = given.method == "gdas", given.arch_lr
+        self.temperature = TEMPERATURES[0]
+        own = [given.method, given.arch_lr, given.penalty, given.penalty and costs.tolist()]
+        self.settings |= {"method": digest(own)}
+
+    @cached_property
+    def _method(self) -> Method:
+        return self
+
+    def backward(
+        self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
+    ) -> Tensor:
+        return descend(self._loss(shared, shared.tensors[LOGITS].detach(), inputs, targets))
+
+    def _loss(self, shared: SharedWeights, flat: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
+        if not self.is_gdas:
+            weights = {name: x.softmax(0) for name, x in by_choice(self.mixture, flat).items()}
+            outputs = self.mixture.mixed(weights, inputs, shared.run)
+        else:
+            gumbel = -torch.empty(len(flat)).exponential_().clamp_min(1e-20).log().to(flat.device)
+            gates = {}
+            for name, noisy in by_choice(self.mixture, flat + gumbel).items():
+                gene = int(noisy.argmax())
+                soft = (noisy / self.temperature).softmax(0)[gene]
+                gates[name] = gene, 1 + (soft - soft.detach())
+            outputs = self.mixture.sampled(gates, inputs, shared.run)
+        loss: Tensor = self.data.loss(self.data.checked(outputs), targets)
+        return loss
+
+    def _start(
+        self, saved: dict[str, Tensor] | None = None
+    ) -> tuple[SharedWeights, torch.optim.Optimizer]:
+        shared, optimizer = super()._start(saved)
+        for name in (LOGITS, *ADAM.values()):  # Among the tensors, they join each checkpoint.
+            is_count = name == ADAM["step"]
+            value = (
+                saved[name].clone() if saved else torch.zeros(() if is_count else len(self.costs))
+            )
+            shared.tensors[name] = value if is_count else value.to(shared.device)
+        return shared, optimizer
+
+    def _epoch(
+        self, shared: SharedWeights, optimizer: torch.optim.Optimizer, epoch: int
+    ) -> Iterator[Tensor]:
+        logits, costs = shared.tensors[LOGITS].requires_grad_(), self.costs.to(shared.device)
+        adam = torch.optim.Adam([logits], self.arch_lr, BETAS, weight_decay=DECAY)
+        adam.state[logits] = {key: shared.tensors[name] for key, name in ADAM.items()}
+        share = epoch / max(self.recipe.epochs - 1, 1)
+        self.temperature = TEMPERATURES[0] * (1 - share) + TEMPERATURES[1] * share
+        order = shuffled(len(self.held), self.seed + epoch).tensor_split(self.steps)
+        batches = self.held.to(shared.device).batches(order, shared.device)
+        steps = super()._epoch(shared, optimizer, epoch)
+        for shown, (inputs, targets) in zip(steps, batches, strict=True):
+            chances = torch.cat([x.softmax(0) for x in by_choice(self.mixture, logits).values()])
+            loss = self._loss(shared, logits, inputs, targets) + self.penalty * (chances @ costs)
+            (logits.grad,) = torch.autograd.grad(loss, logits)
+            adam.step()
+            yield shown
+
+
+def by_choice(mixture: Mixture, flat: Tensor) -> dict[str, Tensor]:
+    sizes = [choice.size for choice in mixture.choices.values()]
+    return dict(zip(mixture.choices, flat.split(sizes), strict=True))
