@@ -61,20 +61,25 @@ class Lookup(Trial):
         catalogue = Catalogue(space, {}, [], [], known, [n for n in numbers if n not in known])
         rows: list[int] = []
         found = candidates(table, space)
-        for row, candidate in found:
-            where = f"{table.name}, {table.places[row]}"
-            if (twin := catalogue.places.get(candidate.key)) is not None:
-                raise InputError(f"{where}: {candidate} is also on {table.places[rows[twin]]}")
-            metrics = {name: values[row] for name, values in numbers.items()}
-            for name in {*known, *wanted} & metrics.keys():
-                if isinstance(metrics[name], str) or (name in known and metrics[name] is None):
+        needed = [name for name in numbers if name in (*known, *wanted)]
+        for row, genes, key in found:
+            if (twin := catalogue.places.get(key)) is not None:
+                raise InputError(
+                    f"{table.name}, {table.places[row]}: {space.from_genes(genes)} is also on "
+                    f"{table.places[rows[twin]]}"
+                )
+            metrics = {k: x[row] for k, x in numbers.items() if isinstance(x[row], int | float)}
+            lacking = [name for name in needed if name not in metrics]
+            for name in lacking:
+                if name in known or numbers[name][row] is not None:
                     raise InputError(
-                        f"{where}: {name} is {table.columns[name][row]!r}, not a number"
+                        f"{table.name}, {table.places[row]}: {name} is "
+                        f"{table.columns[name][row]!r}, not a number"
                     )
-            if all(metrics.get(name, 0) is not None for name in wanted):
-                catalogue.places[candidate.key] = len(rows)
-                catalogue.genes.append(candidate.genes)
-                catalogue.metrics.append({k: v for k, v in metrics.items() if is_number(v)})
+            if not lacking:
+                catalogue.places[key] = len(rows)
+                catalogue.genes.append(genes)
+                catalogue.metrics.append(metrics)
                 rows.append(row)
         if not rows:
             raise InputError(f"{table.name} has no row with {listing(wanted)}")

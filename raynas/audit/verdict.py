@@ -20,7 +20,8 @@ def verdict(figures: Figures, at_chance: bool) -> tuple[str, str]:
         return "bad", "The scores show little or no sign of ranking networks as training does."
     if lead.high < 0:
         return "bad", "The scores rank networks worse than their MACs alone do."
-    if overall.value >= GOOD and (lead.low > 0 or (lead.value >= 0 and like.low > 0)):
+    leads_at_like_cost = like.low > max(0, figures["macs"]["like_cost"].value)
+    if overall.value >= GOOD and (lead.low > 0 or (lead.value > 0 and leads_at_like_cost)):
         return "good", "The scores rank networks much as training does, and tell more than MACs."
     if lead.low > 0:
         return (

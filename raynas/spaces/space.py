@@ -42,10 +42,14 @@ class Candidate:
 
     @cached_property
     def key(self) -> str:
-        return repr(sorted(self.values.items()))
+        return key_of(self.values)
 
     def __str__(self) -> str:
         return format_text(self.values, None) if self.arch is None else self.arch
+
+
+def key_of(values: Mapping[str, Any]) -> str:
+    return repr(sorted(values.items()))
 
 
 class Space:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from raynas.errors import InputError
 from raynas.problem import MOST_LISTED
@@ -36,7 +37,7 @@ class Grid(Strategy):
         problem = self.problem
         space, table = problem.space, problem.catalogue
         if self.table is not None:
-            self._rest = filter(problem.admits, self.listed(space))
+            self._rest = filter(problem.admits, map(space.from_genes, self.listed(space)))
             return
         if table and space.size > max(MOST_LISTED, 2 * len(table.genes)):  # Then in its order.
             self._rest = filter(problem.admits, map(space.from_genes, table.genes))
@@ -50,12 +51,13 @@ class Grid(Strategy):
                 )
         self._rest = filter(problem.admits, space.everything())
 
-    def listed(self, space: Space) -> list[Candidate]:
+    def listed(self, space: Space) -> list[dict[str, Any]]:
         from raynas.tables.candidates import candidates, table_for
 
         if not isinstance(self.table, Path | str):
             raise InputError("table: give the path of a table or of a run", argument="table")
-        return [c for _, c in candidates(table_for(space, Path(self.table).expanduser()), space)]
+        table = table_for(space, Path(self.table).expanduser())
+        return [genes for _, genes, _ in candidates(table, space)]
 
     def ask(self) -> Candidate | None:
         return next(self._rest, None)

@@ -1,16 +1,19 @@
 """The rows of a table as candidates of a space."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from raynas.errors import InputError, suggestion
 from raynas.progress import say
 from raynas.spaces.choices import Options, is_number
-from raynas.spaces.space import Candidate, Space
+from raynas.spaces.space import Space, key_of
 from raynas.spaces.text_form import parse_text
 from raynas.spaces.tune_dict import Branch
 from raynas.tables.reading import Table, loose, read_table
+
+Genes = dict[str, Any]
 
 
 def table_for(space: Space, path: Path, metrics: Sequence[str] = ()) -> Table:
@@ -22,8 +25,8 @@ def table_for(space: Space, path: Path, metrics: Sequence[str] = ()) -> Table:
     return table
 
 
-def candidates(table: Table, space: Space) -> list[tuple[int, Candidate]]:
-    """The rows that lie in the space, by their index."""
+def candidates(table: Table, space: Space) -> list[tuple[int, Genes, str]]:
+    """The rows that lie in the space: their index, and their candidate's genes and key."""
     by_arch = "arch" in table.columns and space.family is not None
     in_arch = space.network.widest.survey.choices if by_arch else {}
     for choice in space.choices:
@@ -37,13 +40,13 @@ def candidates(table: Table, space: Space) -> list[tuple[int, Candidate]]:
         for key in space.row_keys
         if key in table.columns and key not in in_arch
     }
-    found, outside = [], None
+    found, outside, identify = [], None, _identifier(space)
     for row, place in enumerate(table.places):
         given = {key: cells[row] for key, cells in columns.items() if cells[row] not in (None, "")}
         try:
             if by_arch:
                 given |= parse_text(table.columns["arch"][row], space.family)
-            found.append((row, space.candidate(given)))
+            found.append((row, *identify(given)))
         except InputError as error:
             # A space may cover part of a table, but an architecture must be one of its family's.
             if flaw := _flaw(space, table.columns["arch"][row]) if by_arch else None:
@@ -55,6 +58,31 @@ def candidates(table: Table, space: Space) -> list[tuple[int, Candidate]]:
         left = len(table.places) - len(found)
         say(f"{left:,} rows of {table.name} lie outside the space; {outside}")
     return found
+
+
+def _identifier(space: Space) -> Callable[[dict[str, Any]], tuple[Genes, str]]:
+    """Where all candidates read the same lists of options, a row needs no walk of the space."""
+
+    def walked(given: dict[str, Any]) -> tuple[Genes, str]:
+        candidate = space.candidate(given)
+        return candidate.genes, candidate.key
+
+    choices = {c.name: c for c in space.choices if type(c) is Options}
+    if space.conditional or space.walk(lambda c: c.gene(0.5)).values.keys() != choices.keys():
+        return walked
+    known: dict[tuple[str, type, Any], int] = {}
+
+    def recalled(given: dict[str, Any]) -> tuple[Genes, str]:
+        try:
+            genes = {name: known[name, type(given[name]), given[name]] for name in choices}
+        except (KeyError, TypeError):
+            genes, key = walked(given)
+            with contextlib.suppress(KeyError, TypeError):
+                known.update(((k, type(given[k]), given[k]), gene) for k, gene in genes.items())
+            return genes, key
+        return genes, key_of({name: choices[name].labels[gene] for name, gene in genes.items()})
+
+    return recalled
 
 
 def _values(table: Table, key: str, space: Space) -> list[Any]:

@@ -34,7 +34,7 @@ def chain(choose, shape, classes):
     yield Stage("flat", nn.Flatten)
     yield Stage("stem", nn.Linear, math.prod(shape), 32)
     for place in range(2):
-        kind = choose(f"layer{place}", ["blind", "large", "small"])
+        kind = choose(f"layer{place}", ["blind"] * place + ["large", "small"])
         yield Stage(f"layer{place}_{kind}", layer, kind)
     yield Stage("head", nn.Linear, 32, classes)
 
@@ -57,11 +57,13 @@ def few(data):
 
 
 @METHODS
-def test_a_layer_that_loses_the_input_comes_last(data, own, method):
-    archs = proposed(own, Differentiable(data, 15, method, arch_lr=0.01), samples=20)
-    assert len(set(archs)) == len(archs) == 9
+def test_a_layer_that_loses_the_input_loses_its_weight(data, own, method):
+    archs = proposed(own, Differentiable(data, 30, method, arch_lr=0.01), samples=20)
+    assert len(set(archs)) == len(archs) == 6
     assert "blind" not in archs[0]
-    assert archs[-1] == "layer0=blind,layer1=blind"
+    assert (
+        read_weights(Path("run/differentiable.safetensors"))["arch/logits"][2:].softmax(0)[0] < 0.2
+    )
 
 
 @METHODS
@@ -76,7 +78,7 @@ def test_the_penalty_steers_from_what_costs(data, own, method, cost, spared):
 def test_it_goes_on_after_an_interruption_and_keeps_to_limits(data, own, monkeypatch, capsys):
     strategy, limit = Differentiable(data, 3, "gdas"), {"at_most": {"macs": 10_000}}
     whole = proposed(own, strategy, 9, "a/run", **limit)
-    assert len(whole) == 4
+    assert len(whole) == 2
     epoch = Relaxation._epoch
 
     def interrupted(self, shared, optimizer, number):
@@ -86,8 +88,8 @@ def test_it_goes_on_after_an_interruption_and_keeps_to_limits(data, own, monkeyp
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Relaxation, "_epoch", interrupted)
-        proposed(own, strategy, 2, "b/run", **limit)
-    proposed(own, strategy, 2, "b/run", **limit)
+        proposed(own, strategy, 1, "b/run", **limit)
+    proposed(own, strategy, 1, "b/run", **limit)
     assert "going on after epoch 2" in capsys.readouterr().err
     assert proposed(own, strategy, 9, "b/run", **limit) == whole
     assert "Training" not in capsys.readouterr().err

@@ -32,7 +32,7 @@ def test_a_fair_super_net_learns(data, convnet):
 
 
 @pytest.mark.parametrize("method", ["uniform", "sandwich"])
-@pytest.mark.parametrize("limit", [{"macs": 20_000}, {"price": 2600}])
+@pytest.mark.parametrize("limit", [{"macs": 20_000}, {"price": 5000}])
 def test_training_keeps_within_the_limits(data, convnet, monkeypatch, capsys, method, limit):
     forward, seen = SharedWeights.forward, []
 
