@@ -11,7 +11,7 @@ from selenium.webdriver import ActionChains
 from selenium.webdriver.support.ui import Select, WebDriverWait
 
 from raynas import ASHA, PBT, Grid, Random, Results, Search
-from trials import Lookup
+from trials import Lookup, Proxy
 
 
 class Page:
@@ -212,3 +212,25 @@ def test_asha_has_a_curve_for_each_trial_to_where_it_was_pruned(page):
     assert len(steps) - steps.count(None) == sum(row["step"] for row in pruned) > 0
     assert page.traces("front")["pruned"]["y"] == [row["score"] for row in pruned]
     assert not page.find("#lineage").is_displayed()
+
+
+def test_the_report_shows_the_audit_or_that_none_was_made(page, cli, write, data, convnet):
+    search = Search(convnet(), Proxy(data, "snip"), strategy=Random(), maximize="snip", samples=9)
+    rows = search.run("run", inline=True).rows
+    page.open()
+    assert "No audit was made" in page.text("#audit")
+    write("\n".join(["arch;<b>", *(f"{row['arch']};{row['snip']}" for row in rows)]), "true.csv")
+    write((Path(__file__).parents[2] / "examples/digits.py").read_text(), "digits.py")
+    write("""
+        from digits import convnet
+        from raynas import Search
+        from trials import Proxy, digits
+        search = Search(convnet(), Proxy(digits(), "snip"), maximize="snip")
+    """)
+    done = cli("audit", "run", "--table", "true.csv", "--column", "<b>", "--config", "config.py")
+    assert done.status == 0, done.err
+    page.open()
+    assert all(words in page.text("#audit") for words in ("Verdict:", "1.00", "against <b> of"))
+    Select(page.find("#audited-x")).select_by_value("macs")
+    (trace,) = page.traces("audited").values()
+    assert sorted(trace["x"]) == sorted(row["macs"] for row in rows)

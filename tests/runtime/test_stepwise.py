@@ -134,3 +134,18 @@ def test_finalists_are_trained_on_workers(convnet, data, weights):
     assert results.final[0]["test_accuracy"] > 0.8
     events = map(json.loads, (results.path / "journal.jsonl").read_text().splitlines())
     assert sum(event["event"] == "step" for event in events) == 16
+
+
+def test_an_audit_trains_on_workers(cli, write, weights):
+    write((Path(__file__).parents[2] / "examples/digits.py").read_text(), "digits.py")
+    write(f"""
+        from digits import convnet
+        from raynas import Search
+        from trials import Subnet, digits
+        trial = Subnet(digits(), weights="{weights}")
+        search = Search(convnet(), trial, maximize="accuracy", samples=8, gpus=0)
+    """)
+    cli("search", "config.py", "--inline")
+    done = cli("audit", "runs/config", "--epochs", 1, "--repeats", 0)
+    assert "on 2 workers" in done.err
+    assert "8 networks, against accuracy when trained alone" in done.out
