@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from raynas import Results
+from raynas.latency import measuring, profiling
 from trials import fashion_mnist
 
 ROOT = Path(__file__).parent.parent
@@ -98,6 +99,19 @@ def test_a_published_networks_recipe_trains(cli, write, cifar_folder, name):
     small = "from searchspaces import darts, named\nV2 = str(named.GENOTYPES['DARTS_V2'])\n"
     assert cli("search", write(small + text), "--inline").status == 0
     assert 1 < Results.load("runs/config").best["train_loss"] < 10
+
+
+def test_shrinking_a_pretrained_resnet(cli, write, cifar_folder, resnet18, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr(profiling.profile, "__defaults__", (profiling.Effort(2, 3, 2, True),))
+    monkeypatch.setattr(measuring, "FILE_SECONDS", 0.2)
+    Path("images").symlink_to(cifar_folder)
+    text = re.sub(r"epochs=\d", "epochs=1", (ROOT / "examples/shrink_resnet18.py").read_text())
+    text = text.replace("samples=80", "samples=2").replace("finalists=4", "finalists=1")
+    done = cli("search", write(text), "--inline")
+    assert "the head is made anew" in done.err
+    assert "The original's measured_latency_ms is" in done.out
+    assert Results.load("runs/config").final[0]["status"] == "ok"
 
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

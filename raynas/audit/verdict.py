@@ -41,7 +41,7 @@ def advice(
     if trained and ceiling is not None and ceiling < NOISY:
         steps.append("Training alone is too noisy to judge by: raise --epochs.")
     if trained and own["overall"].high - own["overall"].low > 0.3:
-        steps.append(f"Narrow the intervals with --networks {2 * trained}; these are kept.")
+        steps.append(f"Narrow the intervals: --networks {2 * trained}, if the run has so many.")
     if is_supernet:
         steps.append('Train the super-net for more epochs, or with method="fair" or "sandwich".')
         steps.append("Let it cover less: Supernet(within_limits=True), or space.only(...).")

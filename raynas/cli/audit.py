@@ -149,9 +149,8 @@ class Audit:
                 settings["epochs"] += shared.epochs
         if not (epochs := self.given.epochs or settings["epochs"]):
             raise InputError("the run does not say how long to train a network. Give --epochs")
-        seed = self.plan.job.seed + repeat
-        inherit = recipe.trained(family) or False
-        return Train(data, inherit=inherit, **settings | {"epochs": epochs, "seed": seed})
+        settings |= {"epochs": epochs, "seed": self.plan.job.seed + repeat}
+        return Train(data, inherit=recipe.trained(family) or False, **settings)
 
     def _proxy(self, archs: list[str]) -> dict[str, list[float]]:
         name = "synflow" if self.metric == PROXY else PROXY
@@ -160,6 +159,7 @@ class Audit:
         if len(archs) > MOST_FOR_PROXY:
             say(f"To compare {name} too, give --networks {MOST_FOR_PROXY} or fewer")
             return {}
+        say(f"Scoring them by {name}")
         with contextlib.suppress(SearchError):
             scores = self._score(Proxy(self.data, name), archs, name, False, inline=True)
             if len(scores) == len(archs):
@@ -180,7 +180,7 @@ class Audit:
             strategy=Grid(listed),
             maximize=[] if is_lower else metric,
             minimize=metric if is_lower else [],
-            **{name: getattr(ours, name) for name in ("workers", "cpus", "gpus", "storage")},
+            **{name: getattr(ours, name) for name in ("workers", "cpus", "gpus")},
             seed=self.plan.job.seed,
         )
         name = f"{type(trial).__name__.lower()}-{digest(Plan(search, self.folder).fingerprint())}"

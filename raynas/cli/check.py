@@ -51,6 +51,8 @@ def main(arguments: argparse.Namespace) -> None:
 
         each, training = _try(plan, candidate, resources, report)
         parts = [f"{duration(training)} to train the super-net"] if training else []
+        if ahead := strategy._rehearse():
+            parts.append(f"{duration(ahead)} for the strategy's training")
         steps = min(filter(None, (plan.steps, plan.trial.steps)), default=math.inf)
         steps = steps if plan.stepwise else 1
         seconds = count * steps * each / resources.workers if count and each else 0

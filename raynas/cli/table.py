@@ -45,7 +45,7 @@ def _top(arguments: argparse.Namespace) -> None:
         {table.column(column): bound for column, bound in map(limit, given or ())}
         for given in (arguments.at_most, arguments.at_least)
     )
-    goal = Goal(*([[], [name]] if is_lowest else [[name], []]), at_most, at_least)
+    goal = Goal([name], at_most=at_most, at_least=at_least)
     scores = {column: table.scores(column) for column in goal.metrics}
     rows = [
         row for row, cells in enumerate(zip(*scores.values(), strict=True)) if None not in cells
@@ -68,8 +68,9 @@ def _top(arguments: argparse.Namespace) -> None:
     if "arch" not in found[0]:
         print_table(found, goal.metrics, [k for k in found[0] if k not in scores], sys.stdout)
         return
-    beside = [key for key in found[0] if loose(key) in ("macs", "params", "index")]
-    print_table(found, list(dict.fromkeys([*goal.metrics, *beside])), ["arch"], sys.stdout)
+    counts = [key for key in found[0] if loose(key) in ("macs", "params")]
+    names = [*(key for key in found[0] if loose(key) == "index"), "arch"]
+    print_table(found, list(dict.fromkeys([*goal.metrics, *counts])), names, sys.stdout)
 
 
 def _having(table: Table, text: str) -> list[bool]:

@@ -32,8 +32,10 @@ def _draw(panels: Sequence[Panel]) -> Figure:
         axes.scatter(panel.x, panel.y, color=STYLES["front"]["color"], linewidths=0, **size)
         axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
         axes.set_title(panel.title, fontsize="medium")
+        axes.ticklabel_format(scilimits=(-3, 4))
         for scale, values in ((axes.set_xscale, panel.x), (axes.set_yscale, panel.y)):
-            scale("log" if 0 < LOG_RATIO * min(values) < max(values) else "linear")
+            if 0 < LOG_RATIO * min(values) < max(values):
+                scale("log")
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
     return figure

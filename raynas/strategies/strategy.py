@@ -34,6 +34,10 @@ class Strategy(ABC):
         """
         return False
 
+    def _rehearse(self) -> float:
+        """For `raynas check`: the seconds that it will train before its first proposal."""
+        return 0.0
+
 
 def checked_strategy(value: Any) -> Strategy | None:
     if value is None or isinstance(value, Strategy):

@@ -37,7 +37,7 @@ class _Skipped:
         pass
 
 
-_ALLOWED = {
+_ALLOWED: dict[str, Any] = {
     "collections.OrderedDict": OrderedDict,
     "collections.defaultdict": lambda *_: {},
     **{f"builtins.{kind.__name__}": kind for kind in (set, frozenset, dict, list, float, int)},

@@ -31,7 +31,7 @@ def rows_of(path: Path) -> list[Row]:
     files = sorted(file for file in path.iterdir() if re.match(r"\d+\.pickle", file.name.lower()))
     if not files:
         raise InputError(f"{path} has no files like 000011.pickle.pbz2, as NATS-Bench has")
-    rows = {}
+    rows: dict[int, Row] = {}
     with Bar("Importing") as bar:
         for done, file in enumerate(files, 1):
             rows |= {row["index"]: row for row in _rows_of_file(file)}
@@ -66,7 +66,7 @@ def _rows(content: Mapping[Any, Any], path: Path) -> Iterator[Row]:
 def _of_nats(budgets: Mapping[str, Any]) -> Row:
     """Means over the seeds, after the last epoch. Shorter trainings get a suffix like `_12ep`."""
     by_epochs = {int(EPOCHS.get(name, name)): entry for name, entry in budgets.items()}
-    longest, found = max(by_epochs), defaultdict(list)
+    longest, found = max(by_epochs), defaultdict[str, list[Any]](list)
     for epochs, entry in sorted(by_epochs.items(), reverse=True):
         suffix = "" if epochs == longest else f"_{epochs}ep"
         for (data, _), result in entry["all_results"].items():

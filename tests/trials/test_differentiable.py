@@ -168,3 +168,15 @@ def test_other_spaces_are_refused_with_the_reason(make, reason):
     family = pooled(shape=data.shape, classes=2) if make is pooled else make()
     with pytest.raises(InputError, match=reason):
         proposed(family, Differentiable(data, 1))
+
+
+def test_check_counts_its_training_and_writes_nothing(cli, write):
+    write("""
+        from raynas import Search
+        from searchspaces import macro
+        from trials import Differentiable, Proxy, digits
+        strategy = Differentiable(digits(), 1, "gdas", batch=256)
+        search = Search(macro(width=4), Proxy(digits()), strategy=strategy, maximize="nwot")
+    """)
+    assert "for the strategy's training, then" in cli("check", "config.py").out
+    assert not Path("runs").exists()

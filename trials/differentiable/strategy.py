@@ -106,12 +106,20 @@ class Differentiable(Strategy):
         ]
 
     def _logits(self) -> dict[str, Tensor]:
-        space, problem = Space(self._mixture.family), self.problem
         with tempfile.TemporaryDirectory() as scratch:  # Under a plain Tuner there is no run.
-            job = problem.job or Job(space, problem.rng.getrandbits(31), Path(scratch, "run"), True)
-            job.folder.mkdir(exist_ok=True)
-            training = Relaxation(self, self._mixture, self._costs(), replace(job, space=space))
+            seed, folder = self.problem.rng.getrandbits(31), Path(scratch, "run")
+            folder.mkdir()
+            training = self._training(self.problem.job or Job(Space(), seed, folder, True))
             return by_choice(self._mixture, read_weights(training.ensure())[LOGITS])
+
+    def _training(self, job: Job) -> Relaxation:
+        job = replace(job, space=Space(self._mixture.family))
+        return Relaxation(self, self._mixture, self._costs(), job)
+
+    def _rehearse(self) -> float:
+        assert self.problem.job is not None
+        training = self._training(self.problem.job)
+        return 0.0 if training.find() else training.rehearse()[1]
 
     def _costs(self) -> Tensor:
         """What each option adds to the cost, as a share of the mean network's."""
