@@ -1,13 +1,13 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup pretrained demo test test-cluster lint
+.PHONY: setup pretrained demo test test-cluster test-long lint
 
 setup: .venv/installed
 
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --disable-pip-version-check --no-compile -e '.[dev]'
+	$(BIN)/pip install --disable-pip-version-check -e '.[dev]'
 	touch $@
 
 # For the test that compares the two image loaders. The tests themselves download nothing.
@@ -22,7 +22,11 @@ test: setup
 
 # Two hosts in network namespaces with no route out. Needs root, iproute2, openssh-server and rsync.
 test-cluster: setup
-	$(BIN)/pytest -m cluster
+	$(BIN)/pytest -m 'cluster and not long'
+
+# Faults that take too long for CI. Those on two hosts build on the other tests of their cluster.
+test-long: setup
+	$(BIN)/pytest -m 'cluster or long'
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import sys
@@ -12,6 +13,8 @@ from raynas.cli import main
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # Each has a core, and torch's idle threads spin.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+gc.set_threshold(100_000)  # With torch and Ray loaded, collections take a tenth of the time.
 
 ROOT = Path(__file__).parent.parent
 TEST_DATA = Path(os.environ.get("RAYNAS_TEST_DATA", ROOT.parent / "shared" / "data")).resolve()

@@ -1,5 +1,6 @@
 import json
 import random
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -81,14 +82,14 @@ search = Search({"x": tune.randint(0, 9)}, trial, maximize="score", samples=3)
         ("helper.py", "UNUSED = 1", "UNUSED = 100", None),
     ],
 )
-def test_only_edits_that_change_scores_are_refused(cli, write, monkeypatch, file, old, new, named):
+def test_only_edits_that_change_scores_are_refused(cli, write, file, old, new, named):
     write(CONFIG)
     write("UNUSED = 1\ndef bonus():\n    return 1\n", "helper.py")
     write("EXTRA = 1\n", "late.py")
     assert cli("search", "config.py", "--inline").status == 0
     write(Path(file).read_text().replace(old, new), file)
     for module in ("helper", "late"):
-        monkeypatch.delitem(__import__("sys").modules, module)
+        del sys.modules[module]
     second = cli("search", "config.py", "--inline")
     assert second.status == (2 if named else 0), second.err
     assert not named or f"the trial has changed ({named})" in second.err

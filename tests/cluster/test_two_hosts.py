@@ -2,7 +2,6 @@
 
 import itertools
 import json
-import os
 
 import pytest
 
@@ -172,6 +171,7 @@ def test_a_super_net_search_gains_a_node_loses_the_worker_host_and_has_every_res
     head.run("cd work && raynas export runs/config -o best.pt2")
 
 
+@pytest.mark.long
 def test_pbt_copies_across_hosts_and_outlives_one(hosts, wait_for):
     head, worker, run = hosts.head, hosts.worker, hosts.head.home / "work/runs/pbt"
     put(head, pbt=POPULATION % "", late="PAUSE = 0.1")
@@ -199,10 +199,8 @@ def test_pbt_copies_across_hosts_and_outlives_one(hosts, wait_for):
     assert [(row["status"], row["step"], row["count"]) for row in rows] == [("ok", 20, 20)] * 4
 
 
-LONG = pytest.mark.skipif("CI" in os.environ, reason="it adds two minutes; run it without $CI")
-
-
-@pytest.mark.parametrize("workers", [1, pytest.param(3, marks=LONG)])
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.long
 def test_a_super_nets_training_outlives_a_host(hosts, wait_for, workers):
     head, worker = hosts.head, hosts.worker
     if workers == 1:

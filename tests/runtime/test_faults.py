@@ -66,7 +66,9 @@ def held(write):
 
 
 @pytest.mark.parametrize(
-    "fault", [signal.SIGKILL, signal.SIGINT, signal.SIGTERM], ids=lambda s: s.name
+    "fault",
+    [signal.SIGKILL, signal.SIGINT, pytest.param(signal.SIGTERM, marks=pytest.mark.long)],
+    ids=lambda s: s.name,
 )
 def test_a_stopped_driver_leaves_no_process_and_loses_no_result(held, fault):
     family = psutil.Process(held.pid).children(recursive=True)

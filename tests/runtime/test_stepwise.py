@@ -98,6 +98,7 @@ def test_tunes_own_function_and_class_run_unchanged():
         assert results.best["score"] == best
 
 
+@pytest.mark.long
 def test_a_trial_outlives_its_worker_and_a_killer_or_hung_one_fails():
     class Unlucky(counter()):
         def step(self):

@@ -36,6 +36,7 @@ def test_a_super_net(data):
     torch.testing.assert_close(trained(2), trained(1), atol=1e-4, rtol=0)
 
 
+@pytest.mark.long
 def test_networks_of_a_search(data):
     def searched(workers):
         trial = Train(data, 3, workers=workers)
@@ -51,6 +52,7 @@ def test_networks_of_a_search(data):
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
 
+@pytest.mark.long
 def test_a_member_that_fails_is_a_failed_row_and_the_team_goes_on(data):
     from ray import tune
 
