@@ -39,7 +39,8 @@ class Counter:
         return Counter, (self._shape,)
 
     def _forget(self) -> None:
-        self._stages: dict[Hashable, dict[_Shapes, tuple[Any, dict[Any, _Counted]]]] = {}
+        # By recipe, each way in which it reads its inputs: the last place, a getter, the counts.
+        self._stages: dict[Hashable, list[tuple[int, Any, dict[Any, _Counted]]]] = {}
         self._parts: list[Any] = []
         self._indices: dict[str, int] = {}
         self._size = 0
@@ -58,17 +59,23 @@ class Counter:
             self._forget()
         macs = params = 0
         shapes: _Shapes = self._input
+        known = self._stages
+        # A DARTS network has 222 stages, so this loop makes as few calls as it can.
         for stage in stages:
-            counted = self._recall(stage, shapes) or self._count(stage, shapes)
-            macs, params = macs + counted.macs, params + counted.params
-            shapes = counted.outputs(shapes + counted.made)
+            try:
+                found = None if stage.kwargs else known.get((stage.make, stage.args, ()))
+            except TypeError:  # Only `recipe` can hash such arguments.
+                found = None
+            for last, read, counts in found or known.get(stage.recipe, ()):
+                if last < len(shapes) and (counted := counts.get(read(shapes))):
+                    break
+            else:
+                counted = self._count(stage, shapes)
+            more_macs, more_params, made, outputs = counted
+            macs += more_macs
+            params += more_params
+            shapes = outputs(shapes + made)
         return {"macs": macs, "params": params}
-
-    def _recall(self, stage: Stage, shapes: _Shapes) -> _Counted | None:
-        for places, (read, known) in self._stages.get(stage.recipe, {}).items():
-            if places[-1] < len(shapes) and (counted := known.get(read(shapes))):
-                return counted
-        return None
 
     def _count(self, stage: Stage, shapes: _Shapes) -> _Counted:
         try:
@@ -99,9 +106,11 @@ class Counter:
         picks = [handed_on.get(id(x), at) for at, x in enumerate([nesting, *leaves], len(shapes))]
         counted = _Counted(macs, params, made, itemgetter(*picks))
         places = tuple(place for place in range(len(shapes)) if place not in handed_on.values())
-        by_places = self._stages.setdefault(stage.recipe, {})
-        read, known = by_places.setdefault(places, (itemgetter(*places), {}))
-        known[read(shapes)] = counted
+        ways, read = self._stages.setdefault(stage.recipe, []), itemgetter(*places)
+        way = next((way for way in ways if repr(way[1]) == repr(read)), None)
+        if way is None:
+            ways.append(way := (places[-1], read, {}))
+        way[2][read(shapes)] = counted
         self._size += 1
         return counted
 
