@@ -59,7 +59,7 @@ class Pieces:
         counter, chain = self._counter, []
         shapes: tuple[int, ...] = counter._input
         for stage in self._stages(config):
-            counted = counter._recall(stage, shapes) or counter._count(stage, shapes)
+            counted = counter.counted(stage, shapes)
             if counted not in self._by_count:
                 piece = self._piece(stage, shapes, counted)
                 self._by_count[counted] = self._by_text.setdefault((piece.text, piece.input), piece)

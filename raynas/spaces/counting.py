@@ -59,23 +59,22 @@ class Counter:
             self._forget()
         macs = params = 0
         shapes: _Shapes = self._input
-        known = self._stages
-        # A DARTS network has 222 stages, so this loop makes as few calls as it can.
         for stage in stages:
-            try:
-                found = None if stage.kwargs else known.get((stage.make, stage.args, ()))
-            except TypeError:  # Only `recipe` can hash such arguments.
-                found = None
-            for last, read, counts in found or known.get(stage.recipe, ()):
-                if last < len(shapes) and (counted := counts.get(read(shapes))):
-                    break
-            else:
-                counted = self._count(stage, shapes)
-            more_macs, more_params, made, outputs = counted
+            more_macs, more_params, made, outputs = self.counted(stage, shapes)
             macs += more_macs
             params += more_params
             shapes = outputs(shapes + made)
         return {"macs": macs, "params": params}
+
+    def counted(self, stage: Stage, shapes: _Shapes) -> _Counted:
+        try:  # A DARTS network has 222 stages, and their `recipe`s would take a third of the time.
+            ways = None if stage.kwargs else self._stages.get((stage.make, stage.args, ()))
+        except TypeError:
+            ways = None
+        for last, read, known in ways or self._stages.get(stage.recipe) or ():
+            if last < len(shapes) and (counted := known.get(read(shapes))):
+                return counted
+        return self._count(stage, shapes)
 
     def _count(self, stage: Stage, shapes: _Shapes) -> _Counted:
         try:
