@@ -39,6 +39,10 @@ class Host:
         self.network, self.home = f"raynas{os.getpid()}-{name}", folder / name / "home"
         self._init = None
 
+    @property
+    def is_on(self):
+        return self._init is not None
+
     def power_on(self):
         self.power_off()  # A test that failed may have left it on.
         folder = shlex.quote(str(self._folder))

@@ -124,6 +124,14 @@ def recorded(run):
     return journal.read(run / "journal.jsonl")[0]
 
 
+@pytest.fixture
+def worker_joined(hosts, wait_for):
+    """The autoscaler brings back a worker that an earlier test took away."""
+    if not hosts.worker.is_on:
+        hosts.worker.power_on()
+    wait_for(lambda: hosts.worker.processes("raylet/raylet"))
+
+
 def test_ray_submit_and_ray_job_submit(hosts):
     (hosts.launcher.home / "project/quick.py").write_text(QUICK)
     assert "best: 7" in hosts.launcher.run("cd project && ray submit cluster.yaml quick.py").stdout
@@ -201,11 +209,9 @@ def test_pbt_copies_across_hosts_and_outlives_one(hosts, wait_for):
 
 @pytest.mark.parametrize("workers", [1, 3])
 @pytest.mark.long
+@pytest.mark.usefixtures("worker_joined")
 def test_a_super_nets_training_outlives_a_host(hosts, wait_for, workers):
     head, worker = hosts.head, hosts.worker
-    if workers == 1:
-        worker.power_on()
-    wait_for(lambda: worker.processes("raylet/raylet"))
     put(head, **{f"team{workers}": TRAINING.replace("WORKERS", str(workers))})
     (worker.home / "hold").touch()
     (worker.home / "held").unlink(missing_ok=True)
@@ -220,9 +226,10 @@ def test_a_super_nets_training_outlives_a_host(hosts, wait_for, workers):
     assert (head.home / f"work/runs/team{workers}/supernet.safetensors").exists()
 
 
+@pytest.mark.usefixtures("worker_joined")
 def test_storage_that_a_node_does_not_reach_is_named(hosts):
     put(hosts.head, alone=POPULATION % "storage='~/only here', cpus=2")
-    put(hosts.head, cards=POPULATION % "gpus=1")
+    put(hosts.head, cards=POPULATION % "gpus=1", late="PAUSE = 0")
     hosts.head.run("cd work && raynas check cards.py")  # It is not the head that needs a GPU.
     refused = hosts.head.run("cd work && raynas search alone.py", status=1).stdout
     assert "the node 10.77.0.3 does not reach `storage`" in refused
@@ -242,6 +249,7 @@ def test_an_address_that_will_not_do_is_named(hosts, host, address, message):
     assert (message in refused, "Traceback" in refused) == (True, False), refused
 
 
+@pytest.mark.usefixtures("worker_joined")
 def test_other_versions_are_named(hosts):
     head = hosts.head
     put(head, other=QUICK, sitecustomize="import ray; ray.__version__ = '2.60.0'")
