@@ -5,6 +5,7 @@ import logging
 import signal
 import threading
 import warnings
+from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -149,9 +150,9 @@ class Experiment(tune.Callback):
             if self.fault is not None:
                 self._close()
 
+    @abstractmethod
     def _busy(self) -> list[Any]:
         """The trials that are in the midst of an evaluation."""
-        raise NotImplementedError
 
     def _close(self) -> None:
         if not self.closed:

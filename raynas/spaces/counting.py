@@ -39,8 +39,7 @@ class Counter:
         return Counter, (self._shape,)
 
     def _forget(self) -> None:
-        # By recipe, each way in which it reads its inputs: the last place, a getter, the counts.
-        self._stages: dict[Hashable, list[tuple[int, Any, dict[Any, _Counted]]]] = {}
+        self._stages: dict[Hashable, dict[_Shapes, tuple[Any, dict[Any, _Counted]]]] = {}
         self._parts: list[Any] = []
         self._indices: dict[str, int] = {}
         self._size = 0
@@ -71,8 +70,8 @@ class Counter:
             ways = None if stage.kwargs else self._stages.get((stage.make, stage.args, ()))
         except TypeError:
             ways = None
-        for last, read, known in ways or self._stages.get(stage.recipe) or ():
-            if last < len(shapes) and (counted := known.get(read(shapes))):
+        for places, (read, known) in (ways or self._stages.get(stage.recipe) or {}).items():
+            if places[-1] < len(shapes) and (counted := known.get(read(shapes))):
                 return counted
         return self._count(stage, shapes)
 
@@ -105,11 +104,9 @@ class Counter:
         picks = [handed_on.get(id(x), at) for at, x in enumerate([nesting, *leaves], len(shapes))]
         counted = _Counted(macs, params, made, itemgetter(*picks))
         places = tuple(place for place in range(len(shapes)) if place not in handed_on.values())
-        ways, read = self._stages.setdefault(stage.recipe, []), itemgetter(*places)
-        way = next((way for way in ways if repr(way[1]) == repr(read)), None)
-        if way is None:
-            ways.append(way := (places[-1], read, {}))
-        way[2][read(shapes)] = counted
+        ways = self._stages.setdefault(stage.recipe, {})
+        read, known = ways.setdefault(places, (itemgetter(*places), {}))
+        known[read(shapes)] = counted
         self._size += 1
         return counted
 
