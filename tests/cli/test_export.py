@@ -60,7 +60,7 @@ def run(tmp_path_factory):
 
 def test_files_earn_the_journals_accuracy_in_a_process_without_raynas(cli, run, data):
     results = Results.load(run)
-    files = {f"{row['arch']}.onnx": row for row in results.rows[:3]}
+    files = {f"{row['arch']}.onnx": row for row in results.rows}
     files |= {"net.pt": results.rows[1], "net.pt2": results.rows[1]}
     for file, row in files.items():
         done = cli("export", run, "--arch", row["arch"], "-o", file)

@@ -36,7 +36,6 @@ def test_a_super_net(data):
     torch.testing.assert_close(trained(2), trained(1), atol=1e-4, rtol=0)
 
 
-@pytest.mark.long
 def test_networks_of_a_search(data):
     def searched(workers):
         trial = Train(data, 3, workers=workers)
