@@ -11,7 +11,8 @@ from pathlib import Path
 from ray import tune
 
 from raynas import Random, Search, journal
-from raynas.runtime.session import environment, private_ray
+from raynas.runtime.session import private_ray
+from raynas.scoped import environment
 
 SPACE = {f"x{i}": tune.choice(range(10)) for i in range(8)}
 

@@ -20,7 +20,7 @@ from searchspaces import macro
 from trials import Data, Supernet, Train, fashion_mnist
 from trials.layout import subsample_first
 from trials.shared_weights import device_for
-from trials.supernet import Training
+from trials.supernet_training import Training
 
 BATCH = 64
 DEVICE = device_for(gpu=True)

@@ -3,8 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from raynas.shadowing import warn_of_hidden_packages
+
 if TYPE_CHECKING:
-    from raynas.cli.stats import stats
+    from raynas.cli.measure import stats
     from raynas.errors import InputError, SearchError
     from raynas.latency.cost import Latency
     from raynas.results import Results
@@ -73,13 +75,14 @@ _MODULES = {
     "Space": "spaces.space",
     "Stage": "spaces.stage",
     "space": "spaces.decorator",
-    "stats": "cli.stats",
+    "stats": "cli.measure",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'raynas' has no attribute {name!r}")
+    warn_of_hidden_packages()
     return getattr(importlib.import_module(f"raynas.{_MODULES[name]}"), name)
 
 

@@ -13,7 +13,8 @@ from typing import Any
 from raynas.errors import InputError, SearchError
 from raynas.goal import RESERVED
 from raynas.plain import flatten, metric_value
-from raynas.spaces.space import Candidate, Space
+from raynas.spaces.candidate import Candidate
+from raynas.spaces.space import Space
 from raynas.storage import Storage
 from raynas.trial import Evaluator, Origin, Step, StepEvaluator, Steps
 

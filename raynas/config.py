@@ -11,12 +11,14 @@ import linecache
 import re
 import sys
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from raynas.errors import InputError, suggestion
+from raynas.shadowing import hidden_by_package
 
 if TYPE_CHECKING:
     from raynas.search import Search
@@ -45,40 +47,58 @@ class Config:
             raise InputError(f"{path} does not exist.{suggestion(str(path), siblings)}")
         if file.suffix.lower() in (".yaml", ".yml", ".json", ".toml", ".ipynb"):
             raise InputError(f"{path} is not Python; a config is a .py file that sets `search`")
-        return cls(file.resolve(), file.read_bytes(), Path.cwd())
+        source = file.read_bytes()
+        try:
+            importlib.util.decode_source(source)
+        except (SyntaxError, UnicodeDecodeError):
+            raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8") from None
+        return cls(file.resolve(), source, Path.cwd())
 
     def load(self) -> Search:
-        """Run the config, as `python config.py` would."""
         from raynas.search import Search
 
-        module = sys.modules[MODULE] = ModuleType(MODULE)
-        module.__file__ = str(self.path)
-        if str(self.path.parent) not in sys.path:
-            sys.path.append(str(self.path.parent))  # Last, or a trials.py there would hide ours.
-        importlib.invalidate_caches()
         if b"shrink" in self.source:  # A model's random head must come out the same for `export`.
             importlib.import_module("torch").manual_seed(0)
-        argv, sys.argv = sys.argv, [str(self.path)]
         token = loading.set(True)
         try:
-            code = compile(self.source, self.path, "exec", dont_inherit=True)
-            # Tracebacks and fingerprints must see this text, whatever the file holds by now.
-            lines = importlib.util.decode_source(self.source).splitlines(keepends=True)
-            linecache.cache[str(self.path)] = (len(self.source), None, lines, str(self.path))
-            with contextlib.redirect_stdout(sys.stderr):
-                exec(code, vars(module))
-        except (Exception, SystemExit) as error:
-            raise InputError(self.explain(error) or f"{self.path.name}: {error}") from error
+            names = self.run(MODULE)
         finally:
-            sys.argv = argv
             loading.reset(token)
-        search = vars(module).get("search")
+        search = names.get("search")
         if not isinstance(search, Search):
-            others = [name for name, value in vars(module).items() if isinstance(value, Search)]
+            others = [name for name, value in names.items() if isinstance(value, Search)]
             found = "has no variable `search`" if search is None else "has another kind of `search`"
             fix = f"Rename `{others[0]}`" if others else "Write search = Search(...)"
             raise InputError(f"{self.path.name} {found}. {fix} at its top level")
         return search
+
+    def run(self, name: str) -> dict[str, Any]:
+        """Run the file as the module of that name, as `python FILE` would, and give its globals."""
+        module = sys.modules[name] = ModuleType(name)
+        module.__file__ = str(self.path)
+        if str(self.path.parent) not in sys.path:
+            sys.path.append(str(self.path.parent))  # Last, or a trials.py there would hide ours.
+        importlib.invalidate_caches()
+        with self.running():
+            code = compile(self.source, self.path, "exec", dont_inherit=True)
+            # Tracebacks and fingerprints must see this text, whatever the file holds by now.
+            lines = importlib.util.decode_source(self.source).splitlines(keepends=True)
+            linecache.cache[str(self.path)] = (len(self.source), None, lines, str(self.path))
+            exec(code, vars(module))
+        return vars(module)
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Its code sees none of our arguments, prints no result, and fails with its line."""
+        argv, sys.argv = sys.argv, [str(self.path)]
+        try:
+            with contextlib.redirect_stdout(sys.stderr):
+                yield
+        except (Exception, SystemExit) as error:
+            message = self.explain(error) or f"{self.path.name}: {_reworded(error)[0]}"
+            raise InputError(message) from error
+        finally:
+            sys.argv = argv
 
     def explain(self, error: BaseException) -> str | None:
         """The error in one message that starts with its line, if it comes from the user's code."""
@@ -88,6 +108,7 @@ class Config:
             where = f"{Path(error.filename or self.path).name}, line {error.lineno or 1}"
             return f"{where}: SyntaxError: {error.msg}\n    {(error.text or '').strip()}".rstrip()
         text, argument = _reworded(error)
+        text = hidden_by_package(error, self.path.parent) or text
         frames = traceback.extract_tb(error.__traceback__)
         theirs = [f for f in frames if f.filename[0] != "<" and is_users_file(f.filename)]
         if theirs and Path(theirs[-1].filename) != self.path:

@@ -9,11 +9,12 @@ from collections.abc import Iterable
 
 from raynas.attempt import DIED_TWICE, Order, Report, overtime
 from raynas.errors import InputError
-from raynas.journal import Course, Event, Journal
+from raynas.history import Course, Event
+from raynas.journal import Journal
 from raynas.ledger import Ledger
 from raynas.plan import Plan
 from raynas.schedulers.seats import Seats
-from raynas.spaces.space import Candidate
+from raynas.spaces.candidate import Candidate
 from raynas.storage import Storage, is_stored
 from raynas.trial import Origin
 

@@ -1,7 +1,7 @@
 """The two failures that raynas explains to its user, and wording that their messages share."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from typing import Any
 
@@ -33,9 +33,9 @@ def suggestion(name: str, known: Iterable[str]) -> str:
 
 def figure(value: float) -> str:
     """A number as people read it."""
-    if isinstance(value, Integral) or 1e4 <= abs(value) < 1e15:
-        return f"{value:,.0f}"
-    return f"{value:.4g}"
+    if isinstance(value, Integral):
+        return f"{value:,d}"
+    return f"{value:,.0f}" if 1e4 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
 def require_number(
@@ -46,3 +46,17 @@ def require_number(
         kind = "whole number" if whole else "number"
         span = f"of {least} or more" if most is None else f"from {least} to {most}"
         raise InputError(f"{name}: {value!r} is not a {kind} {span}", argument=name)
+
+
+def one_of(name: str, value: Any, options: Collection[str]) -> str:
+    """The option that a user has named, in any letter case."""
+    if not (isinstance(value, str) and value.lower() in options):
+        hint = suggestion(value, options)
+        message = f"{name}: {value!r} is not one of {listing(options)}{'.' * bool(hint)}{hint}"
+        raise InputError(message, argument=name)
+    return value.lower()
+
+
+def gist(error: BaseException) -> str:
+    """The first line of a library's error."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0][:400]

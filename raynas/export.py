@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from raynas.errors import InputError, SearchError, listing
+from raynas.errors import InputError, SearchError, gist, listing
 from raynas.files import replacing
 
 Forward = Callable[[Tensor], Tensor]
@@ -42,7 +42,7 @@ def export(
         except OSError:
             raise
         except Exception as error:
-            cause = str(error.__cause__ or error).strip().splitlines()[0]
+            cause = gist(error.__cause__ or error)
             raise SearchError(
                 f"torch cannot write this network as {path.suffix}: {cause}"
             ) from error

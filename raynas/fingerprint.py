@@ -12,6 +12,7 @@ import functools
 import hashlib
 import importlib.util
 import inspect
+import linecache
 import os
 import site
 import sys
@@ -22,9 +23,10 @@ from pathlib import Path, PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from raynas.shadowing import PACKAGES
+
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum)
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
-_PACKAGES = ("raynas", "searchspaces", "trials")
 
 
 def digest(value: Any) -> str:
@@ -53,7 +55,7 @@ def is_users_file(path: str) -> bool:
 @functools.cache
 def _libraries() -> tuple[str, ...]:
     folders = [sysconfig.get_path("stdlib"), *site.getsitepackages()]
-    folders += [str(Path(__file__).parent.parent / package) for package in _PACKAGES]
+    folders += [str(Path(__file__).parent.parent / package) for package in PACKAGES]
     return tuple(os.path.realpath(folder) + os.sep for folder in folders)
 
 
@@ -110,7 +112,7 @@ class _Hasher:
             yield value.__wrapped__  # Under a library's decorator.
         elif inspect.isroutine(value):
             yield getattr(value, "__name__", "")
-        elif kind.__module__.split(".")[0] in _PACKAGES and hasattr(kind, "identity"):
+        elif kind.__module__.split(".")[0] in PACKAGES and hasattr(kind, "identity"):
             yield value.identity
         elif hasattr(kind, "__array__"):
             yield from self._array(value)
@@ -155,14 +157,37 @@ def _state(value: Any) -> dict[str, Any]:
 def _own(function: FunctionType) -> list[Any]:
     """The code, without comments or layout. Source outlasts a change of Python; bytecode not."""
     code: Any = function.__code__
-    try:
-        tree = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
-        if isinstance(tree, ast.FunctionDef) and tree.name == code.co_name:
-            tree.body = tree.body[bool(ast.get_docstring(tree)) :]
-            code = ast.unparse(tree)
-    except (OSError, SyntaxError, IndexError):
-        pass
+    with contextlib.suppress(OSError, SyntaxError, IndexError):
+        code = (_lambda if code.co_name == "<lambda>" else _definition)(code) or code
     return [code, function.__defaults__, function.__kwdefaults__]
+
+
+def _definition(code: CodeType) -> str | None:
+    tree = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
+    if not (isinstance(tree, ast.FunctionDef) and tree.name == code.co_name):
+        return None
+    tree.body = tree.body[bool(ast.get_docstring(tree)) :]
+    return ast.unparse(tree)
+
+
+def _lambda(code: CodeType) -> str | None:
+    """The innermost one whose body holds all the instructions: a line may have several."""
+    spans = [span for span in code.co_positions() if span[3]]
+    source = "".join(linecache.getlines(code.co_filename))
+
+    def holds(body: Any) -> bool:
+        start, end = (body.lineno, body.col_offset), (body.end_lineno, body.end_col_offset)
+        return all(start <= (a, c) and (b, d) <= end for a, b, c, d in spans)
+
+    on_line = [node for node in _lambdas(source) if node.lineno == code.co_firstlineno]
+    around = on_line if len(on_line) == 1 else [n for n in on_line if spans and holds(n.body)]
+    # Python 3.11 writes `lambda : x`.
+    return ast.unparse(around[-1]).replace("lambda :", "lambda:") if around else None
+
+
+@functools.lru_cache(32)
+def _lambdas(source: str) -> list[ast.Lambda]:
+    return [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Lambda)]
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:

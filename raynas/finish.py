@@ -7,7 +7,7 @@ import numpy as np
 
 from raynas.fingerprint import digest
 from raynas.goal import Goal
-from raynas.journal import Event, row_of
+from raynas.history import Event, row_of
 from raynas.own.trial import as_trial
 from raynas.plan import Plan
 from raynas.strategies.strategy import Strategy

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from raynas.errors import InputError, figure, listing, suggestion
+from raynas.plain import is_finite
 
 Row = dict[str, Any]
 
@@ -79,6 +80,8 @@ class Goal:
                 return f"{name} is NaN, infinite or None"
             if not isinstance(metrics[name], int | float):
                 return f"{name} is {metrics[name]!r}, which is not a number"
+            if not is_finite(metrics[name]):
+                return f"{name} is as good as infinite"
         return None
 
     def status(self, metrics: Mapping[str, Any], error: str | None) -> tuple[str, str | None]:

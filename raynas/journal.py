@@ -3,160 +3,40 @@
 import json
 import os
 import time
-from collections.abc import Collection
-from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from raynas.errors import InputError, SearchError
-from raynas.goal import Goal, Row, measured
-
-Event = dict[str, Any]
+from raynas.forms import NUMBER, fits
+from raynas.history import Event, History
 
 SYNC_SECONDS = 1.0  # A kill loses no line; a power cut loses those of the last second or so.
 
-
-@dataclass(frozen=True)
-class Course:
-    """How far one stepwise trial has come."""
-
-    trial: int
-    choices: dict[str, Any]
-    schedule: list[Event]  # From which step it had which choices, and as which trial.
-    step: int = 0
-    metrics: dict[str, Any] = field(default_factory=dict)
-    checkpoint: str | None = None
-    saved: int = 0  # The step of that checkpoint.
-    last: bool = False
-
-    def after(self, event: Event) -> "Course":
-        saved = (
-            {"checkpoint": event["checkpoint"], "saved": event["step"]}
-            if "checkpoint" in event
-            else {}
-        )
-        metrics = self.metrics | event["metrics"]
-        return replace(self, step=event["step"], metrics=metrics, last="last" in event, **saved)
-
-
-@dataclass
-class History:
-    """What the events add up to."""
-
-    goal: Goal | None = None
-    in_arch: list[str] = field(default_factory=list)  # The choices that the text form covers.
-    original: str | None = None  # The text form of the model that `shrink` was given.
-    results: list[Event] = field(default_factory=list)
-    elapsed: float = 0.0
-    reason: str | None = None
-    begun: int = 0  # The number of the newest stepwise trial.
-    courses: dict[int, Course] = field(default_factory=dict)  # Those without a result yet.
-    steps: list[Event] = field(default_factory=list)
-    finishes: dict[str, "History"] = field(default_factory=dict)  # By the digest of `finish`.
-    finalists: Event | None = None
-    latencies: dict[str, Event] = field(default_factory=dict)  # By metric: how it is predicted.
-    measured: dict[str, dict[str, float]] = field(default_factory=dict)  # Timings, by text form.
-
-    def apply(self, event: Event) -> None:
-        if "finish" in event:
-            self.part(event["finish"]).apply({k: v for k, v in event.items() if k != "finish"})
-            return
-        match event["event"]:
-            case "start":
-                self.goal, self.reason = Goal(**event["goal"]), None
-                self.in_arch, self.original = event["in_arch"], event.get("original")
-                if event.get("afresh"):
-                    self.results, self.courses, self.steps, self.elapsed = [], {}, [], 0.0
-                    self.measured.clear()
-            case "begin":
-                self.begun, choices = event["trial"], event["choices"]
-                schedule = [{"step": 0, "trial": self.begun, "choices": choices}]
-                self.courses[self.begun] = Course(self.begun, choices, schedule)
-            case "step":
-                self.courses[event["trial"]] = self.courses[event["trial"]].after(event)
-                self.steps.append(event)
-            case "exploit":
-                self.courses |= {copy["trial"]: Course(**copy) for copy in event["copies"]}
-            case "result":
-                if not type(event["choices"]) is type(event["metrics"]) is dict:
-                    raise TypeError
-                self.results.append(event)
-                if event.get("arch") in self.measured:
-                    event["metrics"].update(self.measured[event["arch"]])
-                self.courses.pop(event.get("trial", 0), None)
-            case "costs":
-                self.results[event["row"]]["metrics"].update(event["metrics"])
-            case "latencies":
-                for metric, known in self.latencies.items():
-                    if event["of"].get(metric, {}).get("digest") != known["digest"]:
-                        for metrics in (*self.measured.values(), *self._metrics(self.measured)):
-                            metrics.pop(measured(metric), None)
-                self.latencies = event["of"]
-            case "measured":
-                timings = self.measured.setdefault(event["arch"], {})
-                for metrics in (timings, *self._metrics([event["arch"]])):
-                    metrics.update(event["metrics"])
-            case "finalists":
-                self.finalists = event
-            case "stop":
-                self.reason = event["reason"]
-        self.elapsed = max(self.elapsed, event.get("elapsed", 0.0))
-
-    def _metrics(self, archs: Collection[str]) -> list[dict[str, Any]]:
-        """Those of every result with one of these networks, finalists included."""
-        parts = (self, *self.finishes.values())
-        return [r["metrics"] for part in parts for r in part.results if r.get("arch") in archs]
-
-    def part(self, finish: str | None) -> "History":
-        """The history of one `finish`, or of the search itself."""
-        if finish and finish not in self.finishes:
-            self.finishes[finish] = History(measured=self.measured)
-        return self.finishes[finish] if finish else self
-
-    def rows(self, goal: Goal | None = None) -> list[Row]:
-        """Statuses follow from the goal, so other limits give old results new ones."""
-        goal = goal or self.goal or Goal()
-        return [row_of(result, goal) for result in self.results]
-
-    def latest(self, choices: dict[str, Any]) -> Event | None:
-        return next((r for r in reversed(self.results) if r["choices"] == choices), None)
-
-    def final(self) -> list[tuple[Event, Row]]:
-        """The results of today's finalists, the best first."""
-        if not self.finalists:
-            return []
-        part = self.part(self.finalists["of"])
-        goal, found = part.goal or Goal(), map(part.latest, self.finalists["choices"])
-        pairs = [(result, row_of(result, goal)) for result in found if result]
-        scored = [pair for pair in pairs if pair[1]["status"] != "failed"]
-        scored.sort(key=lambda pair: (pair[1]["status"] != "ok", goal.losses(pair[1])))
-        return scored + [pair for pair in pairs if pair[1]["status"] == "failed"]
-
-    @property
-    def has_checkpoints(self) -> bool:
-        return any(course.checkpoint for course in self.courses.values())
-
-    @property
-    def has_scores(self) -> bool:
-        """Whether it holds work that a changed trial would spoil."""
-        if not self.results:
-            return self.has_checkpoints
-        goal = self.goal or Goal()
-        return any(not (r.get("error") or goal.flaw(r["metrics"])) for r in self.results)
+_LIMITS, _TRIAL = {str: NUMBER}, {"trial": int, "step": int}
+_GOAL = {"maximize": [str], "minimize": [str], "at_most": _LIMITS, "at_least": _LIMITS}
+_SCHEDULE = [{**_TRIAL, "choices": dict}]
+_SCORED = {"choices": dict, "metrics": dict}
+_COPY = {**_TRIAL, **_SCORED, "schedule": _SCHEDULE, "checkpoint": str, "saved": int}
+_LATENCY = {"digest": str, "setting": str, "device": str, "local": bool, "check": str}
+EVENTS: dict[str, Any] = {
+    "start": {"goal": _GOAL, "in_arch": [str], "original?": str},
+    "begin": {"trial": int, "choices": dict},
+    "step": {**_TRIAL, "metrics": dict, "checkpoint?": str},
+    "exploit": {"copies": [_COPY]},
+    "result": _SCORED
+    | dict.fromkeys(["arch?", "error?", "checkpoint?", "marks?"], str)
+    | dict.fromkeys(["worker?", "trial?", "step?"], int)
+    | {"schedule?": _SCHEDULE},
+    "costs": {"row": int, "metrics": {str: NUMBER}},
+    "latencies": {"of": {str: _LATENCY | {"original?": str}}},
+    "measured": {"arch": str, "metrics": {str: NUMBER}},
+    "finalists": {"of": (None, str), "choices": [dict]},
+    "stop": {"reason": str},
+}
 
 
-def row_of(result: Event, goal: Goal) -> Row:
-    row = {"arch": result["arch"]} if "arch" in result else {}
-    row |= result["choices"]
-    row |= result["metrics"]
-    if result.get("step"):
-        row["step"] = result["step"]
-    row["status"], error = goal.status(result["metrics"], result.get("error"))
-    if result.get("pruned") and "error" not in result:
-        row["status"] = "pruned"
-    elif error:
-        row["error"] = error
-    return row
+def _refuse(constant: str) -> None:
+    raise ValueError(f"the journal holds null in place of {constant}")
 
 
 def read(path: Path, history: History | None = None, size: int = 0) -> tuple[History, int]:
@@ -164,7 +44,7 @@ def read(path: Path, history: History | None = None, size: int = 0) -> tuple[His
 
     Given what an earlier call returned, it goes on from there.
     """
-    history, decode = history or History(), json.JSONDecoder().decode
+    history, decode = history or History(), json.JSONDecoder(parse_constant=_refuse).decode
     if not path.exists():
         return history, size
     with path.open("rb") as file:
@@ -172,12 +52,17 @@ def read(path: Path, history: History | None = None, size: int = 0) -> tuple[His
         for number, line in enumerate(file, 1):
             try:
                 if line.strip():
-                    history.apply(decode(line.decode("utf-8-sig" if number == 1 else "utf-8")))
+                    event = decode(line.decode("utf-8-sig" if number == 1 else "utf-8"))
+                    if not fits(event, EVENTS[event["event"]]):
+                        raise ValueError
+                    history.apply(event)
             except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-                if not line.endswith(b"\n") or not file.read().strip():
+                is_last = not line.endswith(b"\n") or not file.read().strip()
+                if is_last and line.count(b'{"event"') < 2:  # Else an editor has joined lines.
                     break
                 raise InputError(
-                    f"{path}, line {number}, is damaged. Mend or delete that line to go on"
+                    f"{path}, line {number}, is damaged. Each line must be one event, in UTF-8. "
+                    "Mend or delete that line to go on"
                 ) from None
             size += len(line)
     return history, size

@@ -15,12 +15,13 @@ from raynas.attempt import Report
 from raynas.checkpoints import Checkpoints
 from raynas.errors import InputError, SearchError, figure
 from raynas.goal import Row
-from raynas.journal import Event, Journal, row_of
+from raynas.history import Event, row_of
+from raynas.journal import Journal
 from raynas.plan import Plan
 from raynas.progress import say
 from raynas.rivals import Rivals
 from raynas.routing import MOST_WAITING, Routes
-from raynas.spaces.space import Candidate
+from raynas.spaces.candidate import Candidate
 from raynas.strategies.strategy import propose, started
 
 HOPELESS = 10  # If so many trials fail before any works, the fault is not the candidates'.

@@ -34,6 +34,11 @@ def metric_value(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else plain(value)
 
 
+def is_finite(value: Any) -> bool:
+    """Whether it is a number to compare and to draw. The bound leaves room to subtract any two."""
+    return isinstance(value, int | float) and abs(value) < 1e300
+
+
 def to_text(value: Any) -> str:
     """A plain value in a text form."""
     if isinstance(value, list):

@@ -16,7 +16,8 @@ from raynas.own.trial import OwnTrial, as_trial
 from raynas.problem import COUNTS, Cost, Problem
 from raynas.schedulers import kinds
 from raynas.search import Search, argument_naming, bounds, goal_of
-from raynas.spaces.space import Candidate, as_space
+from raynas.spaces.candidate import Candidate
+from raynas.spaces.space import as_space
 from raynas.strategies.blind import Grid, Random
 from raynas.trial import Fingerprint, Job, Team
 

@@ -12,8 +12,9 @@ from raynas.catalogue import Catalogue
 from raynas.errors import InputError, figure
 from raynas.goal import Goal
 from raynas.plain import plain
+from raynas.spaces.candidate import Candidate
 from raynas.spaces.choices import Choice, Pick, is_number
-from raynas.spaces.space import Candidate, Space
+from raynas.spaces.space import Space
 from raynas.trial import Job
 
 Cost = Callable[[dict[str, Any]], float]

@@ -11,7 +11,9 @@ from raynas import journal
 from raynas.checkpoints import Checkpoints
 from raynas.errors import InputError, SearchError, listing, suggestion
 from raynas.goal import Goal, Row
+from raynas.history import Event, History
 from raynas.plain import to_text
+from raynas.progress import say
 from raynas.run_directory import RunDirectory
 
 if TYPE_CHECKING:
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 class Results:
     """What `Search.run` returns, and `Results.load` reads from a run directory."""
 
-    def __init__(self, run: RunDirectory, history: journal.History, search: Search | None) -> None:
+    def __init__(self, run: RunDirectory, history: History, search: Search | None) -> None:
         self._run, self._history, self._search = run, history, search
         self._goal = history.goal or Goal()
 
@@ -108,7 +110,17 @@ class Results:
         changes = result.get("schedule", unchanged)
         return [{"step": c["step"], "trial": c["trial"]} | c["choices"] for c in changes]
 
-    def _result(self, row: Row) -> tuple[str | None, journal.Event]:
+    def _wanted(self, at_most: Mapping[str, float]) -> Row:
+        """The best finalist within the limits or, failing that, the best of the search."""
+        limits = Goal(at_most=at_most)
+        if final := next((r for r in self.final if r["status"] == "ok" and limits.met_by(r)), None):
+            return final
+        row = self.pick(at_most=at_most)
+        if self.final:
+            say("No finalist is within the limits, so this is the search's best network that is")
+        return row
+
+    def _result(self, row: Row) -> tuple[str | None, Event]:
         for finish in (None, *self._history.finishes):
             part = self._history.part(finish)
             for result, other in zip(part.results, part.rows(), strict=True):
@@ -145,13 +157,8 @@ class Results:
 
     @cached_property
     def _choices(self) -> list[str]:
-        parts = (self._history, *self._history.finishes.values())
-        return list({key: None for p in parts for result in p.results for key in result["choices"]})
-
-    @property
-    def _in_arch(self) -> list[str]:
-        parts = (self._history, *self._history.finishes.values())
-        return [name for part in parts for name in part.in_arch]
+        results = (result for part in self._history.parts for result in part.results)
+        return list({key: None for result in results for key in result["choices"]})
 
     def _name(self, row: Row) -> str:
         pairs = (f"{key}={to_text(row[key])}" for key in self._choices if key in row)

@@ -3,7 +3,7 @@
 import itertools
 from collections import OrderedDict
 
-from raynas.spaces.space import Candidate
+from raynas.spaces.candidate import Candidate
 
 MOST_WAITING = 256
 MOST_PREFIXES = 20_000

@@ -3,17 +3,26 @@
 import contextlib
 import importlib.metadata
 import json
+import os
 import platform
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from raynas.config import Config
-from raynas.errors import InputError
+from raynas.errors import InputError, listing, suggestion
 from raynas.files import replacing
+from raynas.forms import fits
 
 FORMAT = 1
 PACKAGES = ("raynas", "ray", "torch", "numpy", "pymoo")
+_PARTS = {str: {str: str}}
+_ABOUT = {
+    "seed": int,
+    "fingerprint": _PARTS,
+    "fingerprint_at_stop?": _PARTS,
+    "config": (None, {"path": str, "cwd": str, "run": str}),
+}
 
 Parts = Mapping[str, Mapping[str, str]]
 
@@ -32,22 +41,53 @@ class RunDirectory:
         self.report = self.path / "report.html"
         self._about = self.path / "run.json"
 
+    @property
+    def has_begun(self) -> bool:
+        return self._about.exists()
+
     def about(self) -> dict[str, Any]:
         """What `run.json` holds."""
         if not self._about.is_file():
-            raise InputError(f"{self.name} is not a run directory: it has no run.json")
+            raise InputError(
+                f"{self.name} is not a run directory: it has no run.json.{self._hint()}"
+            )
         try:
             about: dict[str, Any] = json.loads(self._about.read_bytes())
             newer = about["format"] > FORMAT
-            about["fingerprint"] = dict(about["fingerprint"]) if not newer else {}
-        except (ValueError, TypeError, KeyError) as error:
-            raise InputError(f"{self._about} is damaged: {error!r}") from None
+            if not (newer or fits(about, _ABOUT)):
+                raise ValueError("a field is missing or of another kind")
+        except (ValueError, TypeError, KeyError, RecursionError) as error:
+            raise InputError(
+                f"{self._about} is damaged ({error}). Put back a copy of it, or give another --out"
+            ) from None
         if newer:
             raise InputError(
                 f"{self.name} has format {about['format']}, and this raynas reads up to {FORMAT}. "
                 "Upgrade raynas to open it"
             )
         return about
+
+    def _hint(self) -> str:
+        near = (self.path, self.path.parent, Path("runs"))
+        runs = [os.path.relpath(file.parent) for at in near for file in at.glob("*/run.json")]
+        if not runs:
+            return " `raynas search CONFIG` makes one, under runs/"
+        return suggestion(self.name, runs) or f" These are: {listing(dict.fromkeys(runs))}"
+
+    def saved_config(self) -> Config | None:
+        """The copy, placed where its modules and data are now: the project may have moved."""
+        if not (places := self.about().get("config")):
+            return None
+        if not self.config.is_file():
+            raise InputError(f"{self.name} has lost its config.py. Give one with --config")
+        was = Path(places["path"]), Path(places["cwd"])
+        alike = [
+            Path(os.path.normpath(self.path.resolve() / os.path.relpath(p, places["run"])))
+            for p in was
+        ]
+        here = Path.cwd() / was[0].name, Path.cwd()
+        path, cwd = next((pair for pair in (alike, was) if pair[0].is_file()), here)
+        return Config(path, self.config.read_bytes(), cwd if cwd.is_dir() else Path.cwd())
 
     @contextlib.contextmanager
     def claimed(self, config: Config | None) -> Iterator[None]:
@@ -56,7 +96,7 @@ class RunDirectory:
 
         if self.path.is_file():
             raise InputError(f"{self.name} is a file, and a run needs a directory")
-        if self._about.exists():
+        if self.has_begun:
             self.about()
         else:
             self._spare_strangers(config)
@@ -110,7 +150,7 @@ class RunDirectory:
 
     def begin(self, fingerprint: Parts, seed: int, config: Config | None, keep: bool) -> None:
         """Record what this run is made of. With `keep`, the recorded fingerprint stands."""
-        old = self.about() if self._about.exists() else {}
+        old = self.about() if self.has_begun else {}
         about: dict[str, Any] = dict(old) if keep else {"fingerprint": fingerprint}
         versions = {name: importlib.metadata.version(name) for name in PACKAGES}
         about |= {"format": FORMAT, "seed": seed}
@@ -119,7 +159,11 @@ class RunDirectory:
         if config and is_copy and old.get("config"):
             about["config"] = old["config"]
         else:
-            about["config"] = config and {"path": str(config.path), "cwd": str(config.cwd)}
+            about["config"] = config and {
+                "path": str(config.path),
+                "cwd": str(config.cwd),
+                "run": str(self.path.resolve()),
+            }
         self._write(about)
         if config and not is_copy:
             with replacing(self.config) as draft:

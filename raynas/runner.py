@@ -11,7 +11,8 @@ from raynas.evaluation import Evaluation
 from raynas.files import write_csv
 from raynas.finish import Finish, finalists
 from raynas.goal import Row
-from raynas.journal import Event, History, Journal, read, row_of
+from raynas.history import Event, History, row_of
+from raynas.journal import Journal, read
 from raynas.ledger import Ledger
 from raynas.own.trial import OwnTrial
 from raynas.plan import Plan

@@ -16,8 +16,9 @@ from raynas.latency.cost import Latency
 from raynas.own.trial import as_trial
 from raynas.plain import plain
 from raynas.schedulers import kinds
+from raynas.spaces.candidate import Arch
 from raynas.spaces.choices import is_number
-from raynas.spaces.space import Arch, Space, as_space
+from raynas.spaces.space import Space, as_space
 from raynas.strategies.strategy import Strategy, checked_strategy
 from raynas.trial import Trial
 

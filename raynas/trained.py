@@ -13,12 +13,12 @@ from raynas.config import Config
 from raynas.errors import InputError
 from raynas.finish import Finish
 from raynas.goal import Goal, Row
-from raynas.journal import Event, History, row_of
+from raynas.history import Event, History, row_of
 from raynas.plan import Plan
 from raynas.progress import say
 from raynas.run_directory import RunDirectory
 from raynas.search import Search
-from raynas.spaces.space import Arch
+from raynas.spaces.candidate import Arch
 from raynas.trial import NetworkEvaluator
 
 
@@ -34,28 +34,20 @@ class Network:
 class Trained:
     def __init__(self, run: RunDirectory, history: History, search: Search | None) -> None:
         self._run, self._history, about = run, history, run.about()
-        self._config = about.get("config")
         if search is None:
-            if not self._config:
+            if (config := run.saved_config()) is None:
                 raise InputError(
                     f"{run.name} was made by search.run(), so it holds no config. Give one: "
                     "--config FILE on the command line, or Results.load(path, search=search)"
                 )
-            cwd = Path(self._config["cwd"])
-            config = Config(Path(self._config["path"]), run.config.read_bytes(), cwd)
-            with contextlib.chdir(cwd if cwd.is_dir() else "."):
-                search = config.load()
-        self._plan = Plan(search, run.path, seed=about["seed"])
-        run.verify(self._plan.fingerprint())
+            search = _loaded(config)
+        self.plan = Plan(search, run.path, seed=about["seed"])
+        run.verify(self.plan.fingerprint())
         self._evaluators: dict[str | None, NetworkEvaluator] = {}
-
-    @property
-    def plan(self) -> Plan:
-        return self._plan
 
     def find(self, given: Arch) -> Network:
         """A row gives its own weights. Choices alone give a finalist's, where there is one."""
-        plan, history = self._plan, self._history
+        plan, history = self.plan, self._history
         owners = [name for name in (None, *history.finishes) if given in history.part(name).rows()]
         if owners and None not in owners and self._finish.finish not in owners:
             raise InputError("`finish` has changed since it trained this row. Undo the change")
@@ -78,7 +70,7 @@ class Trained:
 
     @cached_property
     def _finish(self) -> Plan:
-        return Finish(self._plan)
+        return Finish(self.plan)
 
     def _fitting(self, plan: Plan, named: Row) -> list[tuple[Plan, Event, Row]]:
         """The results that have those choices, the best first."""
@@ -100,9 +92,25 @@ class Trained:
         return Network(module, plan.space.format(arch), row, evaluator, plan)
 
     def _lost(self, given: Arch, entries: list[tuple[Plan, Event, Row]]) -> str:
-        space = self._plan.space
+        space = self.plan.space
         text = space.spell(entries[0][1]["choices"] if entries else space.named(given))
-        config = self._config["path"] if self._config else "CONFIG"
+        saved = self._run.saved_config() if self._run.config.is_file() else None
+        config = (
+            str(saved.path if saved.path.is_file() else self._run.config) if saved else "CONFIG"
+        )
         command = shlex.join(["raynas", "train", config, "--out", self._run.name, "--arch", text])
         cause = "were deleted to save disk" if entries else "were never trained to a score"
         return f"the weights of {text} {cause}. To train them: {command}"
+
+
+def _loaded(config: Config) -> Search:
+    try:
+        with contextlib.chdir(config.cwd):
+            return config.load()
+    except InputError as error:
+        if config.path.is_file():
+            raise
+        raise InputError(
+            f"{error}\nThe run's project is not here. Put what its config needs into the current "
+            "folder, or give --config"
+        ) from error

@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from raynas.errors import InputError
 from raynas.goal import Goal, Row
-from raynas.spaces.space import Arch, Candidate, Space
+from raynas.spaces.candidate import Arch, Candidate
+from raynas.spaces.space import Space
 
 if TYPE_CHECKING:
     from torch import Tensor, nn

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from raynas.errors import InputError, listing, require_number
+from raynas.errors import InputError, one_of, require_number
 from raynas.progress import say
 from trials.data import Data, hold_out, top5
 from trials.images import cifar, dali, folders, idx
@@ -186,7 +186,7 @@ def _idx(
 def _cifar(
     classes: int, root: Path | str | None, valid: float, augmentation: Augmentation, loader: str
 ) -> Data:
-    _check_loader(loader)
+    loader = _loader(loader)
     folder, scale, share = _folder(root), _scale(*CIFAR_STATISTICS[classes]), _share(valid)
     source = cifar.find(folder, classes)
     names: list[str] | None
@@ -219,7 +219,7 @@ def _streamed(
     augmentation: Augmentation,
     loader: str,
 ) -> Data:
-    _check_loader(loader)
+    loader = _loader(loader)
     splits, names = _image_files(found, size, scale, loader)
     files = replace(splits["train"], augmentation=augmentation)
     held: Split | float = splits["val"] if "val" in splits else _share(valid)
@@ -255,11 +255,10 @@ def _share(valid: float | None) -> float:
     return float(valid or 0)
 
 
-def _check_loader(loader: str) -> None:
-    if loader not in LOADERS:
-        raise InputError(f"loader: {loader!r} is not one of {listing(LOADERS)}", argument="loader")
-    if loader == "dali":
+def _loader(given: str) -> str:
+    if (loader := one_of("loader", given, LOADERS)) == "dali":
         dali.library()
+    return loader
 
 
 def _scale(mean: float | Sequence[float], std: float | Sequence[float]) -> Scale:

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from raynas.errors import InputError, SearchError
+from raynas.scoped import seeded
 from trials import parallel
 from trials.data import Data
 from trials.layout import for_training
 from trials.recipe import Recipe
 from trials.regularisers import Auxiliary, droppable
-from trials.split import Split, seeded
+from trials.split import Split
 
 WATCH_STEPS = 50  # Reading the loss makes a GPU wait.
 PRIVATE = "training/"  # Before the names of tensors that only further training needs.

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from raynas.errors import InputError, listing
 from raynas.progress import say
+from raynas.scoped import seeded
 from raynas.spaces.family import Family
 from trials.shared_weights import initial_weights
-from trials.split import seeded
 
 
 def fitted(

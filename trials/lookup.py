@@ -11,8 +11,9 @@ from raynas.fingerprint import digest
 from raynas.goal import RESERVED
 from raynas.problem import COUNTS
 from raynas.progress import say
+from raynas.spaces.candidate import Candidate
 from raynas.spaces.choices import is_number
-from raynas.spaces.space import Candidate, Space
+from raynas.spaces.space import Space
 from raynas.tables.candidates import candidates, table_for
 from raynas.trial import Evaluator, Fingerprint, Job, Trial
 

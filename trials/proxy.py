@@ -8,14 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from raynas.errors import InputError, listing, require_number, suggestion
-from raynas.spaces.space import Candidate, Space
+from raynas.errors import InputError, one_of, require_number
+from raynas.scoped import seeded
+from raynas.spaces.candidate import Candidate
+from raynas.spaces.space import Space
 from raynas.trial import Evaluator, Fingerprint, Job, Trial
 from trials.data import Data, shuffled
 from trials.layout import in_order
 from trials.scoring import checked_data
 from trials.shared_weights import device_for
-from trials.split import CPU, seeded
+from trials.split import CPU
 
 NAMES = ("nwot", "synflow", "snip", "grad_norm")
 # Activations that are off below zero and on above it, by the names of torch's functions.
@@ -43,12 +45,7 @@ class Proxy(Trial):
     ) -> None:
         self.data = checked_data(data, "Proxy")
         given = names if isinstance(names, list | tuple) and names else [names]
-        self.names = list(dict.fromkeys(str(name).strip().lower() for name in given))
-        for name in set(self.names) - set(NAMES):
-            raise InputError(
-                f"names: {name!r} is not one of {listing(NAMES)}.{suggestion(name, NAMES)}",
-                argument="names",
-            )
+        self.names = list(dict.fromkeys(one_of("names", str(x).strip(), NAMES) for x in given))
         require_number("batch", batch, 2, whole=True)
         if seed is not None:
             require_number("seed", seed, 0, whole=True)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from raynas.errors import InputError, listing, require_number
+from raynas.errors import InputError, one_of, require_number
 
 # The learning rate and weight decay that each starts from.
 OPTIMIZERS = {"sgd": (0.1, 5e-4), "adamw": (1e-3, 0.01)}
@@ -40,14 +40,9 @@ class Recipe:
         for name in ("lr", "weight_decay", "clip", "seed"):
             if (value := getattr(self, name)) is not None:
                 require_number(name, value, 0, whole=name == "seed")
-        for name, options in (("optimizer", OPTIMIZERS), ("schedule", SCHEDULES)):
-            value = getattr(self, name)
-            if isinstance(value, str) and value.lower() in options:
-                object.__setattr__(self, name, value.lower())
-            elif value is not None or name == "optimizer":
-                raise InputError(
-                    f"{name}: {value!r} is not one of {listing(options)}", argument=name
-                )
+        object.__setattr__(self, "optimizer", one_of("optimizer", self.optimizer, OPTIMIZERS))
+        if self.schedule is not None:
+            object.__setattr__(self, "schedule", one_of("schedule", self.schedule, SCHEDULES))
         if not isinstance(self.milestones, list | tuple):
             raise InputError(
                 "milestones: give a list of epochs, like [30, 60]", argument="milestones"

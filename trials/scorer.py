@@ -14,7 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from raynas.fingerprint import digest
-from raynas.spaces.space import Arch, Candidate, Space
+from raynas.scoped import seeded
+from raynas.spaces.candidate import Arch, Candidate
+from raynas.spaces.space import Space
 from raynas.trial import Fingerprint, Step
 from raynas.weight_files import from_bytes, to_bytes
 from trials.data import Data, shuffled
@@ -29,7 +31,6 @@ from trials.reuse.graph import Tracer, Value
 from trials.reuse.passes import Passes
 from trials.reuse.unit import built
 from trials.scoring import Validator, is_out_of_memory
-from trials.split import seeded
 
 if TYPE_CHECKING:
     from trials.subnet import Subnet

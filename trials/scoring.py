@@ -9,10 +9,11 @@ from torch import Tensor
 
 from raynas.errors import InputError
 from raynas.goal import Row
+from raynas.scoped import seeded
 from raynas.trial import NetworkEvaluator
 from trials.data import Data
 from trials.shared_weights import device_for
-from trials.split import CPU, Split, seeded
+from trials.split import CPU, Split
 
 # The most examples and input values in a batch. On a CPU, activations then stay in its cache.
 VALIDATION_BATCH = {"cpu": (100, 300_000), "cuda": (1000, 40_000_000)}

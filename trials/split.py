@@ -1,7 +1,5 @@
 """One split of a data set: tensors in memory, or rows of a torch `Dataset` read on demand."""
 
-import contextlib
-import random
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -14,6 +12,7 @@ from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
 
 from raynas.errors import InputError
 from raynas.fingerprint import digest
+from raynas.scoped import seeded
 
 MOST_RESIDENT_BYTES = 2 << 30  # A larger `Dataset` is streamed.
 PROBED_ROWS = 64  # Of a `Dataset`, so many go into its fingerprint.
@@ -160,21 +159,6 @@ class _Seeded(Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         with seeded(index):
             return self.dataset[index]
-
-
-@contextlib.contextmanager
-def seeded(seed: int) -> Iterator[None]:
-    """Seed the CPU's generators for a while."""
-    states = random.getstate(), np.random.get_state(), torch.get_rng_state()
-    random.seed(seed)
-    np.random.seed(seed % 2**32)
-    torch.default_generator.manual_seed(seed % 2**63)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
-        torch.set_rng_state(states[2])
 
 
 def _collate(rows: list[Any]) -> Any:

@@ -1,55 +1,22 @@
-"""`Supernet`: training one set of weights for every network of a space."""
+"""`Supernet`: how to train one set of weights for every network of a space."""
 
-import contextlib
-import copy
-import math
-import random
-import shutil
-import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
-from raynas.errors import InputError, listing, require_number
-from raynas.files import replacing
-from raynas.fingerprint import digest
-from raynas.progress import Bar, duration, say
+from raynas.errors import InputError, one_of, require_number
 from raynas.spaces.family import Family
-from raynas.spaces.space import Candidate, Space
-from raynas.trial import Job, Origin, Step, StepEvaluator, Steps
 from raynas.weight_files import (
     as_weights,
-    from_bytes,
-    read_notes,
     read_weights,
-    to_bytes,
-    write_weights,
 )
-from trials import parallel
-from trials.data import Data, shuffled
-from trials.descent import decayed_and_not, finite, randomness
 from trials.given_weights import fitted
-from trials.methods import METHODS, Method
+from trials.methods import METHODS
 from trials.recipe import OPTIMIZERS
-from trials.shared_weights import SharedWeights, device_for, initial_weights
-from trials.split import seeded
-from trials.within import Within, limits_of
 
 FILE = "supernet.safetensors"
-WARM_UP = 0.03  # The share of all steps over which the learning rate rises.
-MOMENTUM = 0.9
-CLIP = 5.0
-# What the optimisers remember of each tensor, by its prefix in a checkpoint.
-_MEMORY = {
-    "momentum_buffer": "momentum/",
-    "exp_avg": "mean/",
-    "exp_avg_sq": "square/",
-    "step": "step/",
-}
 LR_WITHOUT_BATCH_NORM = 1e-4  # At AdamW's usual rate, a trained transformer forgets what it knew.
 
 
@@ -84,13 +51,8 @@ class Supernet:
         if self.seed is not None:
             require_number("seed", self.seed, 0, whole=True)
         for name, options in (("method", METHODS), ("optimizer", OPTIMIZERS)):
-            value = getattr(self, name)
-            if isinstance(value, str) and value.lower() in options:
-                object.__setattr__(self, name, value.lower())
-            elif value is not None:
-                raise InputError(
-                    f"{name}: {value!r} is not one of {listing(options)}", argument=name
-                )
+            if (value := getattr(self, name)) is not None:
+                object.__setattr__(self, name, one_of(name, value, options))
         if self.within_limits and self.method == "fair":
             raise InputError(
                 'method="fair" trains all options equally often, which limits rule out. With '
@@ -129,199 +91,3 @@ class Supernet:
 
 def _has_batch_norm(family: Family) -> bool:
     return any(name.endswith(".running_var") for name in family.survey.layout.slots)
-
-
-class Training:
-    """A recipe applied to one space and data set."""
-
-    file = FILE
-    extras: tuple[str, ...] = ()  # Tensors that the file holds beside the family's.
-
-    def __init__(self, recipe: Supernet, data: Data, job: Job) -> None:
-        self.family: Family = job.space.network
-        self.recipe, self.data, self.job = recipe.settled(self.family), data, job
-        self.seed = int(job.seed if recipe.seed is None else recipe.seed)
-        self.path = job.folder / self.file
-        self.steps = max(1, len(data.train) // recipe.batch)  # In one epoch.
-
-    @cached_property
-    def _method(self) -> Method:
-        return METHODS[str(self.recipe.method)](self.family, self.data, self._within)
-
-    @cached_property
-    def _within(self) -> Within | None:
-        return Within(self.job) if self.recipe.within_limits else None
-
-    @cached_property
-    def settings(self) -> dict[str, str]:
-        numbers = ("epochs", "batch", "lr", "weight_decay")
-        settings = {name: f"{getattr(self.recipe, name):g}" for name in numbers}
-        if self.recipe.optimizer != "sgd":
-            settings["optimizer"] = str(self.recipe.optimizer)
-        if self.recipe.start is not None:
-            settings["start"] = digest(self.recipe.start)
-        if self.recipe.within_limits:
-            goal = limits_of(self.job)
-            sides = (sorted(side.items()) for side in (goal.at_most, goal.at_least))
-            settings["the limits that it is trained within"] = digest(list(sides))
-        return settings | {"method": str(self.recipe.method), "seed": str(self.seed)}
-
-    @property
-    def identity(self) -> str:
-        data = [self.data.identity[part] for part in ("training examples", "loss")]
-        return digest([self.settings, Space(self.family).identity, data])
-
-    def find(self) -> Path | None:
-        """Finished weights of this very training, in this run or one beside it."""
-        identity, folder = self.identity, self.job.folder
-        beside = sorted(folder.parent.glob(f"*/{self.path.stem}*.safetensors"))
-        for path in (self.path, *beside):
-            notes = read_notes(path)
-            if notes.get("identity") == identity and notes.get("epochs") == str(self.recipe.epochs):
-                return path
-        return None
-
-    def ensure(self) -> Path:
-        """Leave the finished weights in the run directory, training them only if need be."""
-        found = self.find()
-        if found == self.path:
-            say(f"Using the super-net in {found}")
-            return found
-        if other := read_notes(self.path).get("identity"):  # It may have taken days.
-            kept = self.path.replace(self.path.with_stem(f"{self.path.stem}-{digest(other)}"))
-            say(f"The super-net of other settings that was here is now {kept}")
-        if found:
-            say(f"Using the super-net in {found}")
-            with replacing(self.path) as draft:
-                shutil.copyfile(found, draft)
-        else:
-            self._train()
-        return self.path
-
-    def rehearse(self) -> tuple[dict[str, Tensor], float]:
-        """Untrained weights, and the seconds that training would take, timed on a few steps."""
-        shared, optimizer = self._start()
-        times = []
-        for _ in self._epoch(shared, optimizer, 0):
-            times.append(time.perf_counter())
-            if len(times) > 40 or (len(times) > 5 and times[-1] - times[0] > 3):
-                break
-        times = times[len(times) // 2 - 1 :]  # The first steps build modules.
-        step = (times[-1] - times[0]) / max(len(times) - 1, 1)
-        weights = {name: tensor.detach().cpu() for name, tensor in shared.tensors.items()}
-        return weights, max(step, 1e-6) * self.steps * self.recipe.epochs
-
-    def _start(
-        self, saved: dict[str, Tensor] | None = None
-    ) -> tuple[SharedWeights, torch.optim.Optimizer]:
-        with seeded(self.seed):
-            weights = saved or self.recipe.trained(self.family) or initial_weights(self.family)
-        own = {name: weights[name].clone() for name in self.family.survey.layout.slots}
-        shared = SharedWeights(self.family, own, device_for(self.job.gpu))
-        if not shared.parameters:
-            raise InputError("the space's networks have no weights to train", argument="space")
-        groups, decay = decayed_and_not(shared.parameters), self.recipe.weight_decay
-        optimizer = (
-            torch.optim.SGD(groups, 0, MOMENTUM, weight_decay=decay, nesterov=True)
-            if self.recipe.optimizer == "sgd"
-            else torch.optim.AdamW(groups, 0, weight_decay=decay, fused=True)
-        )
-        for name, parameter in shared.parameters.items():
-            for key, prefix in _MEMORY.items():
-                if (value := weights.get(prefix + name)) is not None:
-                    like = value.to(shared.device) if key == "step" else parameter
-                    optimizer.state[parameter][key] = torch.empty_like(like).copy_(value)
-        return shared, optimizer
-
-    def _train(self) -> None:
-        epochs, identity = self.recipe.epochs, self.identity
-        checkpoint = self.path.with_name(f"checkpoint-{identity}.safetensors")
-        done = int(read_notes(checkpoint).get("epochs", 0))
-        state = to_bytes(read_weights(checkpoint)) if done else None
-        going_on = f", going on after epoch {done}" if done else ""
-        say(f"Training the super-net for {epochs} epoch{'s' * (epochs != 1)}{going_on}")
-        if not done:
-            self.recipe.trained(self.family, announce=True)
-        started, loss = time.monotonic(), math.nan
-        with Bar("Training") as bar:
-            for step in self._steps(Origin(step=done, state=state)) if done < epochs else ():
-                epoch, share, loss = (step.metrics[key] for key in ("epoch", "share", "loss"))
-                position = f"epoch {epoch + 1}/{epochs}"
-                bar.show((epoch + share) / epochs, position, f"loss {loss:.3f}")
-                if step.state:
-                    state = step.state
-                    write_weights(checkpoint, from_bytes(state), {"epochs": str(epoch + 1)})
-        tensors = from_bytes(state) if state else self._start()[0].tensors
-        weights = {name: tensors[name] for name in (*self.family.survey.layout.slots, *self.extras)}
-        write_weights(self.path, weights, {"identity": identity, "epochs": str(epochs)})
-        checkpoint.unlink(missing_ok=True)
-        if done < epochs:
-            say(f"Trained in {duration(time.monotonic() - started)}, to a loss of {loss:.3f}")
-
-    def _steps(self, origin: Origin) -> Steps:
-        job, member = self.job, _Member(copy.copy(self))
-        member.training._within = self._within  # Its costs may need files that only the driver has.
-        member.training.job = replace(job, team=None, costs={})
-        here = contextlib.nullcontext(member)
-        with job.team(job, member, self.recipe.workers) if job.team else here as team:
-            yield from team.steps(job.space.sample(random.Random(0)), origin)
-
-    def epochs(self, origin: Origin) -> Steps:
-        """The mean loss now and then and, after each epoch, all that it takes to go on."""
-        shared, optimizer = self._start(from_bytes(origin.state) if origin.state else None)
-        every = max(10, self.steps // 100)  # Reading the loss makes a GPU wait.
-        for epoch in range(origin.step, self.recipe.epochs):
-            total = torch.zeros((), device=shared.device)
-            for step, last in enumerate(self._epoch(shared, optimizer, epoch), 1):
-                total += last
-                if step % every == 0:
-                    loss = finite(float(total) / step, "the super-net", epoch)
-                    yield Step({"epoch": epoch, "share": step / self.steps, "loss": loss})
-            statistics = (x for name, x in shared.tensors.items() if name not in shared.parameters)
-            parallel.average([total, *statistics])
-            loss = finite(float(total) / self.steps, "the super-net", epoch)
-            memory = {
-                _MEMORY[key] + name: value
-                for name, parameter in shared.parameters.items()
-                for key, value in optimizer.state.get(parameter, {}).items()
-            }
-            state = None if parallel.rank() else to_bytes(shared.tensors | memory)
-            yield Step({"epoch": epoch, "share": 1, "loss": loss}, state)
-
-    def _epoch(
-        self, shared: SharedWeights, optimizer: torch.optim.Optimizer, epoch: int
-    ) -> Iterator[Tensor]:
-        """Yield each step's loss."""
-        seed = int(digest([self.seed, epoch])[:8], 16)
-        rng, train = random.Random(seed), self.data.train.to(shared.device)
-        batches, weights = parallel.shares(shuffled(len(train), seed).tensor_split(self.steps))
-        with randomness(seed, shared.device):
-            for step, (inputs, targets) in enumerate(train.batches(batches, shared.device)):
-                for group in optimizer.param_groups:
-                    group["lr"] = self._rate(epoch * self.steps + step)
-                # Tensors that no network of this step uses get no gradient, and so no decay.
-                optimizer.zero_grad()
-                loss = self._method.backward(shared, inputs, targets, rng)
-                if any(parameter.grad is not None for parameter in shared.parameters.values()):
-                    parallel.average((p.grad for p in shared.parameters.values()), weights[step])
-                    torch.nn.utils.clip_grad_norm_(shared.parameters.values(), CLIP)
-                    optimizer.step()
-                yield loss.detach()
-
-    def _rate(self, step: int) -> float:
-        share = (step + 0.5) / (self.steps * max(self.recipe.epochs, 1))
-        assert self.recipe.lr is not None
-        return self.recipe.lr * min(share / WARM_UP, 1) * (1 + math.cos(math.pi * share)) / 2
-
-
-@dataclass
-class _Member(StepEvaluator):
-    """One of the processes that train together. It draws its own networks, not the candidate."""
-
-    training: Training
-
-    def start(self, gpu: bool) -> None:
-        self.training.job = replace(self.training.job, gpu=gpu)
-
-    def steps(self, candidate: Candidate, origin: Origin) -> Steps:
-        return self.training.epochs(origin)

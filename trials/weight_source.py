@@ -12,7 +12,8 @@ from raynas.trial import Job
 from raynas.weight_files import as_weights, read_weights
 from trials.data import Data
 from trials.given_weights import fitted
-from trials.supernet import FILE, Supernet, Training
+from trials.supernet import FILE, Supernet
+from trials.supernet_training import Training
 
 Given = Supernet | Path | str | Mapping[str, Tensor]
 

@@ -5,7 +5,8 @@ import random
 from raynas.errors import InputError
 from raynas.goal import Goal
 from raynas.problem import COUNTS, Problem
-from raynas.spaces.space import Candidate, Space
+from raynas.spaces.candidate import Candidate
+from raynas.spaces.space import Space
 from raynas.trial import Job
 
 TRIES = 50

@@ -4,7 +4,7 @@ import argparse
 import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from raynas.attempt import Order, Stepping, attempt
 from raynas.cli.configured import configured
@@ -16,7 +16,8 @@ from raynas.progress import duration
 from raynas.resources import Resources
 from raynas.run_directory import RunDirectory
 from raynas.runtime.session import local_resources
-from raynas.spaces.space import Candidate
+from raynas.scoped import threads
+from raynas.spaces.candidate import Candidate
 from raynas.strategies.strategy import started
 from raynas.trial import Origin, StepEvaluator
 
@@ -31,6 +32,8 @@ def main(arguments: argparse.Namespace) -> None:
 
     with configured(arguments) as (_, search, out):
         folder = RunDirectory(out)
+        if folder.has_begun:
+            folder.about()
         plan = Plan(search, folder.path)
         finish = Finish(plan) if search.finish else None
         latencies = [predictor.rehearse() for predictor in plan.latencies.values()]
@@ -86,7 +89,7 @@ def _try(
     """The seconds of one evaluation or step, and those of training the super-net."""
     evaluator, training = plan.trial.rehearse(plan.job)
     evaluator.start(plan.job.gpu)
-    with _threads(resources.cpus):
+    with threads(max(1, int(resources.cpus))):  # As many as a worker has.
         if plan.stepwise and isinstance(evaluator, StepEvaluator):
             order = Order(candidate.genes, Origin(), 0, 0.0)
             stepping = Stepping(plan.space, evaluator, order, plan.search.trial_seconds)
@@ -137,16 +140,3 @@ def _describe(plan: Plan) -> list[str]:
         for name in idle_choices(space.family):
             lines.append(f"warning: {name} has no effect: all its options give the same network")
     return lines
-
-
-@contextlib.contextmanager
-def _threads(cpus: float) -> Iterator[None]:
-    """Time the candidate with a worker's threads."""
-    if torch := sys.modules.get("torch"):
-        before = torch.get_num_threads()
-        torch.set_num_threads(max(1, int(cpus)))
-    try:
-        yield
-    finally:
-        if torch:
-            torch.set_num_threads(before)

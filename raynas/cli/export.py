@@ -1,20 +1,14 @@
 """`raynas export`"""
 
 import argparse
-import math
 import os
-import re
 import shlex
 from pathlib import Path
 
-from raynas.cli.shape import parsed
+from raynas.cli.flags import input_shape, limit
 from raynas.config import Config
 from raynas.errors import InputError, figure
-from raynas.goal import Goal, Row
-from raynas.progress import say
 from raynas.results import Results
-
-_SCALES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9}
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -31,7 +25,7 @@ def _of_name(arguments: argparse.Namespace) -> None:
     from raynas.cli import named
 
     name, path = arguments.run, Path(arguments.output).expanduser()
-    given = None if arguments.shape is None else parsed(arguments.shape)
+    given = None if arguments.shape is None else input_shape(arguments.shape)
     is_file = name.lower().endswith(".onnx")  # It may leave its shape open.
     shape = given if given and is_file else named.shape_of(name, arguments.arch)
     if arguments.at_most or arguments.config:
@@ -56,7 +50,7 @@ def _of_run(arguments: argparse.Namespace) -> None:
         raise InputError("--shape and --classes are for a named network; a run has its data's")
     at_most = dict(map(limit, arguments.at_most or ()))
     results = Results.load(arguments.run)
-    wanted = _default(results, at_most) if arguments.arch is None else arguments.arch
+    wanted = results._wanted(at_most) if arguments.arch is None else arguments.arch
     from raynas import export
     from raynas.latency.measuring import before_export
 
@@ -89,29 +83,3 @@ def _of_run(arguments: argparse.Namespace) -> None:
     print(
         f"It takes floats of shape ({shape})" + (f": {notes['input']}" if "input" in notes else "")
     )
-
-
-def _default(results: Results, at_most: dict[str, float]) -> Row:
-    """The best finalist within the limits or, failing that, the best of the search."""
-    limits = Goal(at_most=at_most)
-    if final := next((r for r in results.final if r["status"] == "ok" and limits.met_by(r)), None):
-        return final
-    row = results.pick(at_most=at_most)
-    if results.final:
-        say("No finalist is within the limits, so this is the search's best network that is")
-    return row
-
-
-def limit(text: str) -> tuple[str, float]:
-    """`macs=2500000`, also as `2.5e6`, `2.5M` or, as tables print it, `2,500,000`."""
-    name, _, number = (part.strip() for part in text.partition("="))
-    if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", number):
-        number = number.replace(",", "")
-    scale = number[-1:].lower() if number[-1:].lower() in _SCALES else ""
-    try:
-        value = float(number[: len(number) - len(scale)]) * _SCALES[scale]
-    except ValueError:
-        value = math.nan
-    if not name or not math.isfinite(value):
-        raise InputError(f"--at-most: {text!r} is not of the form macs=2500000 or macs=2.5M")
-    return name, value

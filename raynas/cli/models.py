@@ -1,20 +1,16 @@
 """Finding the network that a user names: in a file, in a run, or among the published ones."""
 
-import contextlib
-import importlib.util
 import inspect
-import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from torch import nn
 
-from raynas.cli.export import _default
 from raynas.config import Config
 from raynas.errors import InputError, listing, suggestion
 from raynas.progress import say
 from raynas.results import Results
-from raynas.spaces.space import Arch
+from raynas.spaces.candidate import Arch
 
 Shape = tuple[int, ...]
 
@@ -25,9 +21,9 @@ def of_run(
     results: Results, arch: Arch | None, at_most: Mapping[str, float] | None
 ) -> tuple[nn.Module, Any]:
     """One network of a run, and either a real input or the shape of one."""
-    wanted = _default(results, dict(at_most or {})) if arch is None else arch
+    wanted = results._wanted(at_most or {}) if arch is None else arch
     trained = results._trained
-    plan = trained._plan
+    plan = trained.plan
     if plan.space.family is None and not plan.trial.keeps_weights:
         raise InputError(f"{results.path} has no networks: its space is only a Tune dict")
     try:
@@ -47,8 +43,7 @@ def of_run(
 def of_file(path: str, name: str, shape: Shape | None, classes: int | None) -> nn.Module:
     """A module in a Python file, or what a class or function there makes."""
     source = Config.read(path)
-    with _traced_to(source):
-        names = _run(source)
+    names = source.run(MODULE)
     makers = [k for k, x in names.items() if _makes_a_module(x) and not k.startswith("_")]
     if name not in names:
         wrong = f"{path} has no {name!r}" if name else f"add a name, as in {path}:NAME"
@@ -60,7 +55,7 @@ def of_file(path: str, name: str, shape: Shape | None, classes: int | None) -> n
             raise InputError(f"classes: {path}:{name} is made already, so it has its own")
     elif callable(found):
         arguments = _arguments(f"{path}:{name}", found, shape, classes)
-        with _traced_to(source):
+        with source.running():
             found = found(**arguments)
     if not isinstance(found, nn.Module):
         raise InputError(f"{path}:{name} gives a {type(found).__name__}, not an nn.Module")
@@ -70,30 +65,6 @@ def of_file(path: str, name: str, shape: Shape | None, classes: int | None) -> n
 def _makes_a_module(value: Any) -> bool:
     is_own = callable(value) and getattr(value, "__module__", None) == MODULE
     return is_own or isinstance(value, nn.Module)
-
-
-def _run(source: Config) -> dict[str, Any]:
-    spec = importlib.util.spec_from_loader(MODULE, None)
-    assert spec
-    module = sys.modules[MODULE] = importlib.util.module_from_spec(spec)
-    module.__file__ = str(source.path)
-    if str(source.path.parent) not in sys.path:
-        sys.path.append(str(source.path.parent))
-    importlib.invalidate_caches()
-    exec(compile(source.source, source.path, "exec", dont_inherit=True), vars(module))
-    return vars(module)
-
-
-@contextlib.contextmanager
-def _traced_to(source: Config) -> Iterator[None]:
-    argv, sys.argv = sys.argv, [str(source.path)]
-    try:
-        yield
-    except (Exception, SystemExit) as error:
-        line = source.explain(error)
-        raise InputError(line or f"{source.path.name}: {type(error).__name__}: {error}") from error
-    finally:
-        sys.argv = argv
 
 
 def _arguments(name: str, make: Any, shape: Shape | None, classes: int | None) -> dict[str, Any]:

@@ -5,7 +5,7 @@ from torch import nn
 
 import searchspaces
 from raynas.errors import InputError
-from raynas.spaces.space import Arch
+from raynas.spaces.candidate import Arch
 from searchspaces import named
 
 SPACES = {

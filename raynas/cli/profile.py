@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from raynas.cli.configured import configured
-from raynas.errors import InputError, figure, listing, suggestion
+from raynas.errors import InputError, figure, gist, listing, suggestion
 from raynas.latency.cost import Latency
 from raynas.own.trial import as_trial
 from raynas.run_directory import RunDirectory
@@ -46,8 +46,7 @@ def _time_file(path: Path, latency: Latency) -> None:
     except InputError:
         raise
     except Exception as error:  # Each runtime has errors of its own.
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise InputError(f"{latency.runtime} cannot run {path}: {cause}") from error
+        raise InputError(f"{latency.runtime} cannot run {path}: {gist(error)}") from error
     size = "x".join(map(str, shape))
     print(f"measured_latency_ms {figure(ms)} ({latency.setting}, input {size}, on {device})")
 

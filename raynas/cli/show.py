@@ -7,7 +7,9 @@ from collections import Counter
 from pathlib import Path
 from typing import Any, TextIO
 
-from raynas.errors import InputError, figure, listing
+from raynas.cli.flags import plot_path
+from raynas.columns import aligned, printable
+from raynas.errors import figure
 from raynas.goal import Row, measured
 from raynas.latency.notes import notes
 from raynas.plain import to_text
@@ -16,7 +18,6 @@ from raynas.results import Results
 from raynas.run_directory import RunDirectory
 
 MOST_TIES = 20
-PLOT_SUFFIXES = (".png", ".pdf", ".svg")
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -31,17 +32,6 @@ def main(arguments: argparse.Namespace) -> None:
         print_front(results, sys.stdout)
     if plot:
         _save_plot(results._run, plot)
-
-
-def plot_path(text: str) -> Path:
-    path = Path(text).expanduser()
-    if path.suffix.lower() not in PLOT_SUFFIXES:
-        raise InputError(f"--plot: {text!r} does not end in one of {listing(PLOT_SUFFIXES)}")
-    if path.is_dir():
-        raise InputError(f"--plot: {text} is a folder")
-    if not path.parent.is_dir():
-        raise InputError(f"--plot: there is no folder {path.parent}")
-    return path
 
 
 def _save_plot(folder: RunDirectory, path: Path) -> None:
@@ -64,7 +54,7 @@ def print_front(results: Results, file: TextIO) -> None:
         print("\nThe original:", file=file)
         print_rows(results, [original], file)
     for note in notes(results._history):
-        print(_printable(note), file=file)
+        print(printable(note), file=file)
     if any("schedule" in result for result in results._history.results[:1]):
         schedule = results.schedule(best)
         print("\nThe best was trained with, from each step on:", file=file)
@@ -85,7 +75,7 @@ def print_rows(results: Results, rows: list[Row], file: TextIO) -> None:
     wanted = [lead, *results._goal.metrics, *results._history.latencies, "macs", "params"]
     pairs = (name for key in wanted for name in (key, f"test_{key}", measured(str(key))))
     metrics = [name for name in dict.fromkeys(pairs) if name in present]
-    in_arch = results._in_arch if "arch" in present else []
+    in_arch = results._history.network_choices if "arch" in present else set()
     names = [key for key in ("arch", *results._choices) if key in present and key not in in_arch]
     names += ["status"] if any(row["status"] != "ok" for row in rows) else []
     print_table(
@@ -96,12 +86,7 @@ def print_rows(results: Results, rows: list[Row], file: TextIO) -> None:
 def print_table(rows: list[Row], numbers: list[str], texts: list[str], file: TextIO) -> None:
     columns = [(name, _numbers([row.get(name) for row in rows])) for name in numbers]
     columns += [(name, [_choice(row.get(name, "")) for row in rows]) for name in texts]
-    padded = []
-    for name, cells in columns:  # No cell is cut to fit the terminal: a text form must paste back.
-        width, pad = max(map(len, [name, *cells])), str.rjust if name in numbers else str.ljust
-        padded.append([pad(cell, width) for cell in (_printable(name), "-" * width, *cells)])
-    for line in zip(*padded, strict=True):
-        print("  ".join(line).rstrip(), file=file)
+    print(aligned(columns, numbers), file=file)
 
 
 def _numbers(values: list[Any]) -> list[str]:
@@ -112,8 +97,4 @@ def _numbers(values: list[Any]) -> list[str]:
 
 
 def _choice(value: Any) -> str:
-    return f"{value:.6g}" if isinstance(value, float) else _printable(to_text(value))
-
-
-def _printable(text: str) -> str:
-    return text if text.isprintable() else repr(text)
+    return f"{value:.6g}" if isinstance(value, float) else to_text(value)

@@ -9,14 +9,15 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from raynas.cli.export import limit
-from raynas.cli.show import plot_path, print_table
+from raynas.cli.flags import limit, plot_path
+from raynas.cli.show import print_table
 from raynas.errors import InputError, SearchError, listing, require_number
 from raynas.files import write_csv
 from raynas.goal import Goal, Row
 from raynas.progress import say
 from raynas.results import Results
-from raynas.tables.reading import Table, loose, read_table
+from raynas.tables.reading import read_table
+from raynas.tables.table import Table, loose
 
 MOST_PANELS = 30
 

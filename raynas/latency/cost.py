@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from raynas.errors import InputError, listing, require_number, suggestion
+from raynas.errors import InputError, one_of, require_number
 
 RUNTIMES = ("onnxruntime", "torch")
 
@@ -23,12 +23,7 @@ class Latency:
     table: Path | str | None = None
 
     def __post_init__(self) -> None:
-        if self.runtime not in RUNTIMES:
-            raise InputError(
-                f"runtime: {self.runtime!r} is not one of {listing(RUNTIMES)}."
-                + suggestion(self.runtime, RUNTIMES),
-                argument="runtime",
-            )
+        object.__setattr__(self, "runtime", one_of("runtime", self.runtime, RUNTIMES))
         require_number("threads", self.threads, 1, most=1024, whole=True)
         require_number("batch", self.batch, 1, most=65536, whole=True)
         object.__setattr__(self, "device", str(self.device).lower())

@@ -12,7 +12,8 @@ from raynas.errors import InputError, SearchError, figure
 from raynas.fingerprint import digest
 from raynas.finish import finalists
 from raynas.goal import Row, measured
-from raynas.journal import Event, History, Journal, row_of
+from raynas.history import Event, History, row_of
+from raynas.journal import Journal
 from raynas.latency import timing
 from raynas.latency.predictor import Predictor
 from raynas.latency.profiling import yardstick

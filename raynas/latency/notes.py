@@ -2,7 +2,7 @@
 
 from raynas.errors import figure
 from raynas.goal import Goal, measured
-from raynas.journal import History
+from raynas.history import History
 
 
 def notes(history: History) -> list[str]:

@@ -11,7 +11,8 @@ from raynas.errors import InputError, listing, suggestion
 from raynas.files import replacing
 from raynas.latency.estimate import Estimate
 from raynas.latency.pieces import Piece, Sizes
-from raynas.tables import reading
+from raynas.tables.reading import read_table
+from raynas.tables.table import loose
 
 NEEDED = ("stage", "input", "latency_ms", "device")
 SIZES = ("macs", "params", "numbers")
@@ -116,8 +117,8 @@ def read(path: Path) -> Table:
         raise InputError(
             f"there is no table {path}. `raynas profile CONFIG -o FILE` makes one", argument="table"
         )
-    cells = reading.read_table(path, NEEDED)
-    names = {re.sub(r"[()\[\]]", "", reading.loose(name)): name for name in cells.columns}
+    cells = read_table(path, NEEDED)
+    names = {re.sub(r"[()\[\]]", "", loose(name)): name for name in cells.columns}
     for name in NEEDED:
         if name not in names:
             raise InputError(

@@ -1,13 +1,12 @@
 """Running a module or an exported file in a runtime, and timing that."""
 
-import contextlib
 import io
 import platform
 import statistics
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from raynas import export
-from raynas.errors import InputError, SearchError
+from raynas.errors import InputError, SearchError, gist
 from raynas.latency.cost import Latency
 from raynas.progress import say
+from raynas.scoped import threads
 
 Call = Callable[[], object]
 
@@ -47,7 +47,7 @@ class Stopwatch:
     def ratio(self, call: Call, seconds: float) -> float:
         """How many times as long as the yardstick the call takes, from about `seconds` of both."""
         ratios: list[float] = []
-        with _threads(self._latency.threads), torch.inference_mode():
+        with threads(self._latency.threads), torch.inference_mode():
             end = self._clock() + seconds
             while self._clock() < end or len(ratios) < LEAST_ROUNDS:
                 self._own_ms.append(self._warm_ms(self._yardstick))
@@ -124,7 +124,7 @@ def quick(module: nn.Module, inputs: Sequence[Tensor], latency: Latency) -> Call
             try:
                 program = torch.onnx.export(module, tuple(inputs), input_names=names, verbose=False)
             except Exception as error:
-                cause = str(error.__cause__ or error).strip().splitlines()[0]
+                cause = gist(error.__cause__ or error)
                 raise SearchError(f"torch cannot write it as ONNX: {cause}") from error
             assert program is not None
             model = program.model_proto.SerializeToString()
@@ -234,13 +234,3 @@ def _in_session(session: Any, inputs: dict[str, Tensor], latency: Latency) -> Ca
 
 def _gpu(latency: Latency) -> int:
     return int(latency.device.partition(":")[2] or 0)
-
-
-@contextlib.contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import random
 import sys
 import zlib
 from collections.abc import Callable, Mapping
@@ -15,7 +14,8 @@ from raynas.errors import InputError
 from raynas.fingerprint import digest, parts_of
 from raynas.own import classes, functions, wrappers
 from raynas.plain import plain
-from raynas.spaces.space import Candidate
+from raynas.scoped import seed_all
+from raynas.spaces.candidate import Candidate
 from raynas.trial import Fingerprint, Job, Origin, StepEvaluator, Steps, Trial
 
 
@@ -66,16 +66,11 @@ class _Evaluator(StepEvaluator):
     folder: Path
 
     def steps(self, candidate: Candidate, origin: Origin) -> Steps:
-        import numpy as np
-
         # A score then depends on neither the worker nor what ran before.
         seed = zlib.crc32(f"{self.seed} {candidate.key}".encode(), origin.step)
-        random.seed(seed)
-        np.random.seed(seed)
-        if torch := sys.modules.get("torch"):
-            torch.default_generator.manual_seed(seed)
-            if torch.cuda.is_available():
-                torch.cuda.manual_seed_all(seed)
+        seed_all(seed)
+        if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
+            torch.cuda.manual_seed_all(seed)
         folder = f"{self.folder}/trials/{origin.trial or digest(candidate.key)}"
         return self.run(self.code, _copied(candidate.config), self.parameters, origin, folder)
 

@@ -4,20 +4,15 @@ import math
 from array import array
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 from raynas import journal
 from raynas.errors import InputError
 from raynas.goal import Goal
-from raynas.journal import Event, History, row_of
+from raynas.history import Event, History, row_of
+from raynas.plain import is_finite
 
 STATUSES = ("ok", "infeasible", "pruned", "failed")
 MARK_BYTES = 200
-
-
-def is_finite(value: Any) -> bool:
-    """Whether an axis can show it. The bound leaves room to subtract any two."""
-    return isinstance(value, int | float) and abs(value) < 1e300
 
 
 class Tally(History):

@@ -11,7 +11,7 @@ def nondominated(losses: np.ndarray, ties: bool = True) -> np.ndarray:
     if len(losses) == 0:
         return np.zeros(0, dtype=bool)
     if losses.shape[1] == 1:
-        return losses[:, 0] == losses.min()
+        return losses[:, 0] == losses.min() if ties else np.arange(len(losses)) == losses.argmin()
     return moocore.is_nondominated(losses, keep_weakly=ties)
 
 
@@ -33,7 +33,7 @@ def hypervolumes(
     else:  # The worst of all rows may be a diverged loss, beside which no gain would show.
         low, high = front.min(0), np.maximum(front.max(0), np.median(losses, axis=0))
     span = np.where(high > low, high - low, np.where(low == 0, 1, abs(low)))
-    whole = _volume((true_front - low) / span) if len(true_front) else REFERENCE**objectives
+    whole = volume((true_front - low) / span) if len(true_front) else REFERENCE**objectives
     marks = 100 if objectives <= MOST_EXACT else 12
     ends = np.unique(np.round([np.linspace(1, count, marks), np.geomspace(1, count, marks)]))
     rows, volumes, kept, start = [], [], np.empty((0, objectives)), 0
@@ -41,11 +41,12 @@ def hypervolumes(
         kept = np.concatenate([kept, losses[start:end]])
         kept, start = kept[nondominated(kept, ties=False)], end
         rows.append(end - 1)
-        volumes.append(_volume((kept - low) / span) / whole)
+        volumes.append(volume((kept - low) / span) / whole)
     return rows, volumes
 
 
-def _volume(points: np.ndarray) -> float:
+def volume(points: np.ndarray) -> float:
+    """Of points that are scaled to 0..1."""
     points = points[(points < REFERENCE).all(1)]
     if len(points) == 0:
         return 0.0

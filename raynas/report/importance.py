@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from raynas.errors import figure
-from raynas.plain import to_text
-from raynas.report.follower import is_finite
+from raynas.plain import is_finite, to_text
 
 FEWEST_ROWS = 12
 SWEEPS = 12

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Callable, Collection
 from typing import Any
 
-from raynas.journal import Event
+from raynas.history import Event
 from raynas.plain import to_text
 
 

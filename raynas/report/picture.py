@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 
 from raynas.files import replacing
 from raynas.goal import Goal
-from raynas.journal import Event
+from raynas.history import Event
 from raynas.report.view import View
 
 STYLES: dict[str, dict[str, Any]] = {

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from raynas.goal import Goal
-from raynas.journal import Event, History
-from raynas.report.follower import STATUSES, Tally, is_finite
+from raynas.history import Event, History
+from raynas.plain import is_finite
+from raynas.report.follower import STATUSES, Tally
 from raynas.report.naming import label, short
 
 MOST_CURVES = 200

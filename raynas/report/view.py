@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from raynas.goal import Goal
-from raynas.journal import Event
+from raynas.history import Event
 from raynas.latency.notes import notes
+from raynas.plain import is_finite
 from raynas.report import audit, facts, fronts, stepwise
-from raynas.report.follower import STATUSES, Tally, is_finite
+from raynas.report.follower import STATUSES, Tally
 from raynas.report.importance import importance
 from raynas.report.naming import export_command, label
 from raynas.run_directory import RunDirectory
@@ -28,7 +29,7 @@ def view(folder: RunDirectory, tally: Tally) -> View:
     goal = tally.goal or Goal()
     known = facts.recorded(folder, goal)
     has_config = bool(tally.goal and folder.about().get("config"))
-    in_arch = {name for part in (tally, *tally.finishes.values()) for name in part.in_arch}
+    in_arch = tally.network_choices
 
     def point(result: Event, kind: str, has_weights: bool = False, **more: Any) -> Event:
         metrics = {key: float(x) for key, x in result["metrics"].items() if is_finite(x)}

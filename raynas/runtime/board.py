@@ -5,21 +5,20 @@ import time
 from pathlib import Path
 from typing import Any
 
-import moocore
 import numpy as np
 from tensorboardX import SummaryWriter, summary
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import RecordWriter
 
 from raynas.goal import Row
-from raynas.journal import row_of
+from raynas.history import row_of
 from raynas.ledger import Ledger
 from raynas.plain import to_text
+from raynas.report import fronts
 
 UPDATE_SECONDS = 1.0
 MOST_POINTS = 20  # In one update. A point costs more than a table's look-up.
 MOST_REPLAYED = 200
-MOST_OBJECTIVES = 4  # With more, a hypervolume can take seconds.
 MOST_RUNS = 500  # TensorBoard reads a folder for each candidate.
 SCALE_ROWS = 20
 
@@ -62,13 +61,11 @@ class Board:
     def _log(self, rows: list[Row], place: int) -> None:
         if losses := [self._goal.losses(row) for row in rows if row["status"] == "ok"]:
             both = np.vstack([self._front, losses])
-            self._front = both[moocore.is_nondominated(both)]
+            self._front = both[fronts.nondominated(both, ties=False)]
         metrics = _numbers(self._ledger.history.results[place]["metrics"])
         values = {f"metrics/{name}": value for name, value in metrics.items()}
         if self._scale and len(self._front):
-            points = (self._front - self._scale[0]) / self._scale[1]
-            if points.shape[1] <= MOST_OBJECTIVES:
-                values["hypervolume"] = moocore.hypervolume(points, ref=1.1)
+            values["hypervolume"] = fronts.volume((self._front - self._scale[0]) / self._scale[1])
             for name, best in zip(self._goal.objectives, self._front.min(axis=0), strict=True):
                 values[f"best/{name}"] = -best if name in self._goal.maximize else best
         for tag, value in values.items():

@@ -10,7 +10,7 @@ from ray.tune.experiment import Trial
 
 from raynas.errors import SearchError
 from raynas.goal import Goal
-from raynas.journal import Event, row_of
+from raynas.history import Event, row_of
 
 
 class PerCandidate:

@@ -21,8 +21,8 @@ from raynas.resources import Resources
 from raynas.runtime import mail
 from raynas.runtime.board import Board
 from raynas.runtime.cluster import Cluster
-from raynas.runtime.session import environment
 from raynas.runtime.shipping import LOG, Parcel
+from raynas.scoped import environment
 
 FALSE_STARTS = 3  # For each worker, in a row.
 FORGIVEN_NODES = 3

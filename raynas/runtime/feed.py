@@ -16,7 +16,7 @@ from raynas.ledger import Ledger
 from raynas.runtime.callbacks import PerCandidate
 from raynas.runtime.experiment import Experiment, Setting
 from raynas.runtime.worker import Worker
-from raynas.spaces.space import Candidate
+from raynas.spaces.candidate import Candidate
 
 BATCH_SECONDS = 0.25  # At this length a worker takes about 2% of the driver.
 LARGEST_BATCH = 1000

@@ -21,6 +21,7 @@ from raynas.errors import InputError
 from raynas.resources import Node, Resources, for_trial
 from raynas.runtime import address, reaper
 from raynas.runtime.cluster import Cluster
+from raynas.scoped import environment
 from raynas.search import Search
 from raynas.trial import Trial
 
@@ -137,18 +138,3 @@ def _left_as_found() -> Iterator[None]:
         sys.excepthook = hook
         with contextlib.suppress(ValueError, TypeError):  # Off the main thread, Ray set none.
             signal.signal(signal.SIGTERM, on_term)
-
-
-@contextlib.contextmanager
-def environment(**values: str) -> Iterator[None]:
-    """Set variables for a while. Unlike `mock.patch.dict`, it leaves the others alone."""
-    before = {name: os.environ.get(name) for name in values}
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value

@@ -20,7 +20,7 @@ from raynas.resources import Resources
 from raynas.runtime import mail as post
 from raynas.runtime.experiment import silenced
 from raynas.runtime.shipping import LOG, Parcel
-from raynas.spaces.space import Candidate
+from raynas.spaces.candidate import Candidate
 from raynas.trial import Origin, StepEvaluator, Steps
 
 PARTING_SECONDS = 3.0  # For a member to leave in good order, once its team has ended.

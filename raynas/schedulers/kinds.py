@@ -15,7 +15,8 @@ from raynas.spaces.tune_dict import within
 if TYPE_CHECKING:
     from raynas.plan import Plan
     from raynas.problem import Problem
-    from raynas.spaces.space import Candidate, Space
+    from raynas.spaces.candidate import Candidate
+    from raynas.spaces.space import Space
     from raynas.trial import Trial
 
 

@@ -10,8 +10,8 @@ from ray.tune.schedulers import PopulationBasedTraining
 from raynas.errors import InputError, require_number
 from raynas.problem import Problem
 from raynas.schedulers.ranking import ranks, standing
+from raynas.spaces.candidate import Candidate
 from raynas.spaces.choices import Choice, Options, Range
-from raynas.spaces.space import Candidate
 
 TRIES = 20  # To find a mutation within the limits on known costs.
 

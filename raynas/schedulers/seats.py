@@ -16,11 +16,11 @@ from types import SimpleNamespace
 from typing import Any
 
 from raynas.errors import InputError, listing, suggestion
-from raynas.journal import Course, History
+from raynas.history import Course, History
 from raynas.plan import Plan
 from raynas.problem import Problem
 from raynas.schedulers import kinds
-from raynas.spaces.space import Candidate
+from raynas.spaces.candidate import Candidate
 
 PENDING, RUNNING, PAUSED, TERMINATED, ERROR = "PENDING RUNNING PAUSED TERMINATED ERROR".split()  # noqa: SIM905
 

@@ -7,8 +7,9 @@ from typing import Any
 
 from raynas.errors import InputError, suggestion
 from raynas.plain import plain
+from raynas.spaces.candidate import Arch
 from raynas.spaces.family import OF_DATA, Family
-from raynas.spaces.space import Arch, Space
+from raynas.spaces.space import Space
 from raynas.spaces.stage import Stage
 
 

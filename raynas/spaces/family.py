@@ -5,12 +5,13 @@ from __future__ import annotations
 import inspect
 import random
 from collections import OrderedDict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from raynas.errors import InputError
+from raynas.limits import MOST_NETWORK_OPTIONS, MOST_STAGES, check_choices
 from raynas.plain import flatten
 from raynas.spaces.choices import Options, unknown_choice
 from raynas.spaces.stage import Stage
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
     from raynas.spaces.pretrained import Pretrained
     from raynas.spaces.tensors import Layout
 
-MOST_STAGES = 10_000
 RANDOM_WALKS = 200
 OF_DATA = ("shape", "classes")
 
@@ -155,7 +155,10 @@ class Family:
             if stage.name in names:
                 raise InputError(f"the stage name {stage.name!r} occurs twice in one network")
             if len(names) == MOST_STAGES:
-                raise InputError(f"a network of {self.name} has over {MOST_STAGES:,} stages")
+                raise InputError(
+                    f"a network of {self.name} has over {MOST_STAGES:,} stages. Let a stage hold "
+                    "several layers"
+                )
             names.add(stage.name)
             yield stage
         if not names:
@@ -229,9 +232,17 @@ class Family:
         return survey
 
     def _admit(self, survey: Survey, name: str, options: Sequence[Any]) -> None:
-        if not isinstance(name, str) or isinstance(options, str | set | frozenset | Iterator):
+        is_list = isinstance(options, Sized) and not isinstance(options, str | set | frozenset)
+        if not (isinstance(name, str) and is_list):
             raise InputError(f"choose takes a name and a list, not {name!r} and {options!r}")
+        if len(options) > MOST_NETWORK_OPTIONS:
+            raise InputError(
+                f"{name} has {len(options):,} options, and a network's choice takes at most "
+                f"{MOST_NETWORK_OPTIONS:,}. List fewer, as in range(8, 4097, 8)",
+                argument="space",
+            )
         survey.offered[name] = list(options)
+        check_choices(len(survey.offered), sum(map(len, survey.offered.values())))
         choice = Options(name, options)
         survey.choices[name] = choice.only(self.masks[name]) if name in self.masks else choice
 

@@ -8,13 +8,14 @@ import itertools
 import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from raynas.errors import InputError, listing
 from raynas.fingerprint import digest
+from raynas.limits import check_choices, check_depth
 from raynas.plain import flatten, plain
+from raynas.spaces.candidate import Arch, Candidate
 from raynas.spaces.choices import Choice, Options, Pick, unknown_choice
 from raynas.spaces.family import Decide, Family
 from raynas.spaces.stage import Stage
@@ -25,31 +26,6 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from raynas.spaces.pretrained import Pretrained
-
-Arch = Mapping[str, Any] | str
-
-
-@dataclass(eq=False)
-class Candidate:
-    """One point of a space. It holds only the choices that were read."""
-
-    genes: dict[str, Any]
-    values: dict[str, Any]  # Flat and plain, as in a row.
-    config: dict[str, Any]  # Nested, as a trial receives it.
-    arch: str | None
-    costs: dict[str, float] | None = field(default=None, repr=False)
-    rival: bytes | None = field(default=None, repr=False)  # In a race, the marks that it must beat.
-
-    @cached_property
-    def key(self) -> str:
-        return key_of(self.values)
-
-    def __str__(self) -> str:
-        return format_text(self.values, None) if self.arch is None else self.arch
-
-
-def key_of(values: Mapping[str, Any]) -> str:
-    return repr(sorted(values.items()))
 
 
 class Space:
@@ -144,15 +120,15 @@ class Space:
     def choices(self) -> list[Choice]:
         """Every choice that some candidate reads."""
         hyper = [leaf for _, leaf in leaves(self._tree) if isinstance(leaf, Choice)]
-        if self.family is None:
-            return hyper
-        for name in self.family.widest.survey.choices.keys() & self.hyper.keys():
+        for name in self.family.widest.survey.choices.keys() & self.hyper if self.family else ():
             raise InputError(
                 f"{name} is a choice of the network and a key of the dict; "
                 f"to narrow the choice, use .only({name}=[...])",
                 argument="space",
             )
-        return [*self.family.survey.choices.values(), *hyper]
+        choices = [*(self.family.survey.choices.values() if self.family else ()), *hyper]
+        check_choices(len(choices), sum(c.size for c in choices if isinstance(c, Options)))
+        return choices
 
     @cached_property
     def places(self) -> dict[str, int]:
@@ -325,13 +301,14 @@ class Space:
 _DEFINING = ("value", "options", "low", "high", "step", "log", "normal", "function")
 
 
-def _given(values: Mapping[str, Any]) -> dict[str, Any]:
+def _given(values: Mapping[str, Any], depth: int = 1) -> dict[str, Any]:
     """A dict's values under their flat keys: containers whole, and item by item."""
     flat = {str(key): value for key, value in values.items()}
     for key, value in list(flat.items()):
+        check_depth(key, depth)
         if isinstance(value, Mapping | list | tuple):
             items = value.items() if isinstance(value, Mapping) else enumerate(value)
-            flat |= _given({f"{key}/{name}": item for name, item in items})
+            flat |= _given({f"{key}/{name}": item for name, item in items}, depth + 1)
     return flat
 
 

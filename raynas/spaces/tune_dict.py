@@ -1,6 +1,5 @@
 """Tune's parameter dicts, as trees whose leaves are choices and constants."""
 
-import contextlib
 import math
 import random
 import zlib
@@ -9,7 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from raynas.errors import InputError, listing
+from raynas.limits import check_choices, check_depth
 from raynas.plain import flatten, from_text, plain
+from raynas.scoped import seeded
 from raynas.spaces.choices import Choice, Computed, Options, Pick, Range
 
 
@@ -78,14 +79,18 @@ def _join(parent: str, child: Any) -> str:
     return f"{parent}/{child}" if parent else str(child)
 
 
-def tree_of(node: Any, name: str = "", key: str = "") -> Any:
+def tree_of(node: Any, name: str = "", key: str = "", depth: int = 1) -> Any:
     """Put a `Choice` in place of each Tune domain, and a `Constant` around all else."""
     from ray.tune.search import sample
 
+    check_depth(key, depth)
     if isinstance(node, dict) and node.keys() == {"grid_search"}:
         node = sample.Categorical(node["grid_search"])
     if isinstance(node, sample.Categorical):
-        trees = [tree_of(item, f"{name}[{i}]", key) for i, item in enumerate(node.categories)]
+        check_choices(1, len(node.categories))
+        trees = [
+            tree_of(item, f"{name}[{i}]", key, depth + 1) for i, item in enumerate(node.categories)
+        ]
         if all(isinstance(tree, Constant) and not isinstance(tree.value, dict) for tree in trees):
             return Options(name, node.categories, key)
         return Branch(name, key, trees)
@@ -95,7 +100,9 @@ def tree_of(node: Any, name: str = "", key: str = "") -> Any:
         return _range(node, name, key)
     if isinstance(node, sample.Domain):
         return Computed(name, key, lambda _: node.sample())
-    children = [(k, tree_of(item, _join(name, k), _join(key, k))) for k, item in _children(node)]
+    children = [
+        (k, tree_of(item, _join(name, k), _join(key, k), depth + 1)) for k, item in _children(node)
+    ]
     if all(isinstance(child, Constant) for _, child in children):
         return Constant(node)
     return _like(node, children)
@@ -187,7 +194,7 @@ class Reading:
                 raise InputError(f"{choice.key}: sample_from depends on its own value")
             self._computing.add(choice.name)
             seeds = [gene for gene in self.genes.values() if not isinstance(gene, tuple)]
-            with _seeded(zlib.crc32(repr((choice.name, seeds)).encode())):
+            with seeded(zlib.crc32(repr((choice.name, seeds)).encode())):
                 value = choice.function(_View(config, self, config))
                 inner = Reading(lambda other: other.gene(random.random()))  # It may be a domain.
                 value = inner.finish(inner.read(tree_of(value, choice.name, choice.key)))
@@ -219,17 +226,3 @@ class _View(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(self._node)
-
-
-@contextlib.contextmanager
-def _seeded(seed: int) -> Iterator[None]:
-    import numpy as np
-
-    states = random.getstate(), np.random.get_state()
-    random.seed(seed)
-    np.random.seed(seed)
-    try:
-        yield
-    finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])

@@ -10,8 +10,7 @@ Factor = list[tuple[float, dict[str, Any]]]  # Ways to set some choices, with th
 
 
 class Twin(NamedTuple):
+    """A space offers it as the attribute `twin` of its generator."""
+
     generator: Callable[..., Iterator[Stage]]  # It takes the space's own arguments.
     factors: Callable[[LogChances], list[Factor]]  # From its choices back to the space's.
-
-
-TWINS: dict[Callable[..., Any], Twin] = {}  # By the space's generator.

@@ -1,10 +1,8 @@
 """The inputs that a network is shown: arrays from a file or from memory, or only a shape."""
 
-import math
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
-from numbers import Integral
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,17 +11,6 @@ import numpy as np
 from raynas.errors import InputError
 
 Arrays = dict[str, np.ndarray]
-
-MOST_ELEMENTS = 2**26  # Of one input: a 4K video frame has 25 million.
-
-
-def checked_shape(shape: Any) -> tuple[int, ...]:
-    is_whole = isinstance(shape, Sequence) and all(isinstance(x, Integral) for x in shape)
-    if not (is_whole and min(shape, default=1) > 0):
-        raise InputError(f"shape: {shape!r} is not a tuple of sizes, such as (3, 224, 224)")
-    if math.prod(shape) > MOST_ELEMENTS:
-        raise InputError(f"an input of shape {list(shape)} has over {MOST_ELEMENTS:,} elements")
-    return tuple(map(int, shape))
 
 
 def read(given: Any) -> Arrays:

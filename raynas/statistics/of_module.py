@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from raynas.errors import InputError
+from raynas.limits import checked_shape
 from raynas.macs import Counts, MacCounter, short_name, tensors_in
 from raynas.statistics import arrays, fields, torch_fields
 from raynas.statistics.arrays import Arrays
@@ -31,7 +32,7 @@ def measure(network: nn.Module, inputs: Arrays, is_real: bool, counts: Counts) -
         for layer, _ in modes:  # An exported program refuses `eval()`.
             layer.training = False
         one = next(arrays.batches(inputs, 1))
-        arrays.checked_shape([sum(array.size for array in one.values())])
+        checked_shape([sum(array.size for array in one.values())])
         first = _Recorder(network, counts, with_values=False)
         layers = first.record(one)
         by_name = {layer.name: layer for layer in layers}

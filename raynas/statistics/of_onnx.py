@@ -11,6 +11,7 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from raynas.errors import InputError, listing
+from raynas.limits import checked_shape
 from raynas.macs import Counts, supplied
 from raynas.onnx_graph import Graph, dims_of, dtype_of, every, operator, type_name
 from raynas.progress import say
@@ -104,7 +105,7 @@ def _blank(graph: Graph, shape: Shape | None) -> Arrays:
         symbols |= {
             d: s for d, s in zip(dims or (), sizes, strict=False) if d and isinstance(d, str)
         }
-        arrays.checked_shape(sizes[1:])
+        checked_shape(sizes[1:])
         given[value.name] = np.broadcast_to(np.zeros((), dtype_of(value)), sizes)
     return given
 

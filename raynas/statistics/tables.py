@@ -6,6 +6,8 @@ import itertools
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
+from raynas.columns import aligned, printable
+
 if TYPE_CHECKING:
     from raynas.statistics.records import Row, Statistics
 
@@ -40,10 +42,6 @@ def size(count: float | None) -> str:
     return f"{count / 1024**power:.2f} {'KMG'[power - 1]}iB" if power else f"{count} B"
 
 
-def _printable(name: str) -> str:
-    return name if name.isprintable() else repr(name)
-
-
 def _dims(values: list[Any] | None, unknown: str = "?") -> str:
     if values is None:
         return unknown
@@ -58,7 +56,7 @@ def _shapes(shapes: list[list[int] | None]) -> str:
 
 
 def _column(rows: list[Row], key: str) -> dict[str, list[str]]:
-    return {key: [*(_printable(row[key]) for row in rows), "total" if key == "name" else ""]}
+    return {key: [*(row[key] for row in rows), "total" if key == "name" else ""]}
 
 
 def _tensors(rows: list[Row], *, bits: bool) -> dict[str, list[str]]:
@@ -98,12 +96,7 @@ def _table(title: str, columns: dict[str, list[str]], rows: list[Row], key: str,
         "%": [*(f"{100 * amount / whole:.1f}" for amount in amounts), ""],
         "": [*("#" * round(bar * amount / most) for amount in amounts), ""],
     }
-    padded = []
-    for name, cells in columns.items():
-        width = max(map(len, [name, *cells]))
-        rule, pad = "-" * width if name else "", str.rjust if name in _NUMBERS else str.ljust
-        padded.append([pad(cell, width) for cell in (name, rule, *cells[:-1], rule, cells[-1])])
-    return "\n".join([title, *("  ".join(line).rstrip() for line in zip(*padded, strict=True))])
+    return f"{title}\n{aligned(columns.items(), _NUMBERS, totals=True)}"
 
 
 def _summary(found: Statistics) -> str:
@@ -116,7 +109,7 @@ def _summary(found: Statistics) -> str:
     }
     if found.uncounted:
         lines["not counted"] = ", ".join(
-            f"{_printable(name)} ({calls} call{'s' * (calls > 1)})"
+            f"{printable(name)} ({calls} call{'s' * (calls > 1)})"
             for name, calls in found.uncounted.items()
         )
     return "\n".join(["Summary", *(f"{name:<13}{value}" for name, value in lines.items())])

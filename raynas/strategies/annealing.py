@@ -5,7 +5,7 @@ from dataclasses import KW_ONLY, dataclass
 
 from raynas.errors import require_number
 from raynas.problem import Outcome
-from raynas.spaces.space import Candidate
+from raynas.spaces.candidate import Candidate
 from raynas.strategies.strategy import Strategy, require_objectives
 
 

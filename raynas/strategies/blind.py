@@ -6,7 +6,8 @@ from typing import Any
 
 from raynas.errors import InputError
 from raynas.problem import MOST_LISTED
-from raynas.spaces.space import Candidate, Space
+from raynas.spaces.candidate import Candidate
+from raynas.spaces.space import Space
 from raynas.strategies.strategy import Strategy
 
 

@@ -8,7 +8,8 @@ from collections import deque
 import torch
 
 from raynas.problem import Outcome
-from raynas.spaces.space import Candidate
+from raynas.scoped import threads
+from raynas.spaces.candidate import Candidate
 from raynas.strategies.strategy import Strategy, require_objectives
 
 MOST_LESSONS = 500  # Of a long journal, the newest so many are learnt from on resuming.
@@ -51,9 +52,7 @@ class Learner(Strategy):
     def ask(self) -> Candidate | None:
         if not self.problem.space.choices:
             return self.problem.draw()
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)  # The networks are tiny, and the cores belong to the workers.
-        try:
+        with threads(1):  # The networks are tiny, and the cores belong to the workers.
             with torch.enable_grad():
                 while self._lessons:
                     self.learn(*self._lessons.popleft())
@@ -61,6 +60,4 @@ class Learner(Strategy):
                 for attempt in range(ATTEMPTS):
                     if self.problem.admits(candidate := self.problem.at(self.act(attempt))):
                         break
-        finally:
-            torch.set_num_threads(threads)
         return self.problem.near(candidate)

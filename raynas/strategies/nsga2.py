@@ -1,7 +1,7 @@
 """NSGA-II (Deb et al., 2002) from pymoo's operators, with no barrier between generations."""
 
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from pymoo.core.individual import Individual
@@ -11,9 +11,9 @@ from pymoo.operators.crossover.ux import UniformCrossover
 from pymoo.operators.selection.tournament import TournamentSelection
 from pymoo.operators.survival.rank_and_crowding import RankAndCrowding
 
-from raynas.errors import InputError, listing, require_number
+from raynas.errors import one_of, require_number
 from raynas.problem import Outcome
-from raynas.spaces.space import Candidate
+from raynas.spaces.candidate import Candidate
 from raynas.strategies.genetic import Nudge, shape_of
 from raynas.strategies.strategy import Strategy
 
@@ -34,7 +34,7 @@ class NSGA2(Strategy):
     _: KW_ONLY
     survivors: int | None = None
     tournament: int = 2
-    crossover: Literal["uniform", "single_point"] = "uniform"
+    crossover: str = "uniform"
     mutation: float = 0.1
 
     def __post_init__(self) -> None:
@@ -43,8 +43,7 @@ class NSGA2(Strategy):
         require_number("mutation", self.mutation, 0, most=1)
         if self.survivors is not None:
             require_number("survivors", self.survivors, 2, whole=True)
-        if self.crossover not in CROSSOVERS:
-            raise InputError(f"crossover: {self.crossover!r} is not one of {listing(CROSSOVERS)}")
+        self.crossover = one_of("crossover", self.crossover, CROSSOVERS)
 
     def start(self) -> None:
         problem = self.problem

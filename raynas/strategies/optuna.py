@@ -15,8 +15,8 @@ from optuna.trial import TrialState
 from raynas.errors import InputError
 from raynas.plain import plain, to_text
 from raynas.problem import Outcome
+from raynas.spaces.candidate import Candidate
 from raynas.spaces.choices import Choice, Options, Range
-from raynas.spaces.space import Candidate
 from raynas.strategies.strategy import Strategy, require_objectives
 
 ATTEMPTS = 10
@@ -123,14 +123,17 @@ class Optuna(Strategy):
                 self._study.add_trial(self._as_trial(candidate, outcome))
 
     def _finish(self, trial: optuna.Trial, outcome: Outcome | None) -> None:
-        # Samplers that have visited everything call `study.stop()`, which only `optimize` allows.
-        with contextlib.suppress(RuntimeError):
+        try:
             if outcome is None or outcome.losses is None:
                 self._study.tell(trial, state=TrialState.FAIL)
                 return
             if self.problem.goal.limited:
                 trial.set_constraint("limits", outcome.violation)
             self._study.tell(trial, outcome.losses)
+        except RuntimeError as error:
+            # Samplers that have visited everything call it, which only `optimize` allows.
+            if "Study.stop" not in str(error):
+                raise
 
     def _as_trial(self, candidate: Candidate, outcome: Outcome) -> optuna.trial.FrozenTrial:
         params = {}

@@ -20,7 +20,7 @@ from pymoo.util.nds.non_dominated_sorting import NonDominatedSorting
 from raynas.errors import InputError
 from raynas.plain import plain
 from raynas.problem import Outcome
-from raynas.spaces.space import Candidate
+from raynas.spaces.candidate import Candidate
 from raynas.strategies.genetic import Nudge, shape_of
 from raynas.strategies.strategy import Strategy, require_objectives
 

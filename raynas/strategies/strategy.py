@@ -7,7 +7,7 @@ from typing import Any
 from raynas.errors import InputError, listing
 from raynas.plain import plain
 from raynas.problem import Outcome, Problem
-from raynas.spaces.space import Arch, Candidate
+from raynas.spaces.candidate import Arch, Candidate
 
 PATIENCE = 100  # After so many proposals in a row that are not admitted, chance makes one.
 

@@ -7,11 +7,13 @@ from typing import Any
 
 from raynas.errors import InputError, suggestion
 from raynas.progress import say
+from raynas.spaces.candidate import key_of
 from raynas.spaces.choices import Options, is_number
-from raynas.spaces.space import Space, key_of
+from raynas.spaces.space import Space
 from raynas.spaces.text_form import parse_text
 from raynas.spaces.tune_dict import Branch
-from raynas.tables.reading import Table, loose, read_table
+from raynas.tables.reading import read_table
+from raynas.tables.table import Table, loose
 
 Genes = dict[str, Any]
 

@@ -6,7 +6,7 @@ import numpy as np
 from scipy import stats
 
 from raynas.errors import InputError
-from raynas.tables.reading import Table
+from raynas.tables.table import Table
 
 
 def arch_key(text: str) -> str:
@@ -46,7 +46,7 @@ class Pairs:
     @classmethod
     def of(cls, a: Table, x: str, b: Table, y: str, rows: tuple[list[int], list[int]]) -> "Pairs":
         xs, ys = np.array(a.scores(x), float)[rows[0]], np.array(b.scores(y), float)[rows[1]]
-        whole = ~np.isnan(xs + ys)
+        whole = ~(np.isnan(xs) | np.isnan(ys))
         return cls((x, y), xs[whole], ys[whole], int((~whole).sum()))
 
     def flaw(self, a: Table, b: Table) -> str | None:

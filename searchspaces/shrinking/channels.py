@@ -10,8 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from raynas.macs import tensors_in
 
 _VIEWS = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "as_strided")
 _ELEMENTWISE = (
@@ -187,7 +188,3 @@ class Flow(TorchDispatchMode):
         for width in before.values():
             width.fix(reason)
         return after
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raynas.errors import InputError, listing
+from raynas.errors import InputError, gist, listing
 from raynas.fingerprint import digest
 from raynas.spaces.stage import Stage
 from searchspaces.shrinking.block import CLASSES, Block
 from searchspaces.shrinking.cutting import blocks_of, unused
 from searchspaces.shrinking.groups import Group, groups_of, reordered
-from searchspaces.shrinking.tracing import gist, untraceable
+from searchspaces.shrinking.tracing import untraceable
 
 TOLERANCE = 1e-4  # Of the largest output. Sums in another order round differently.
 SKIP = 0  # The option that leaves a block out.

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
-from torch.utils import _pytree as pytree
+
+from raynas.macs import tensors_in
 
 MOST_LAYERS = 5  # A module with more is not one block. An MBConv with squeeze-excite has five.
 
@@ -46,7 +47,7 @@ def localise_sizes(root: nn.Module, graph: fx.Graph, values: dict[fx.Node, Any])
 
     for node in nodes:
         value = values[node]
-        if not has_tensors(value):
+        if not tensors_in(value):
             born[node] = min((born[given] for given in node.all_input_nodes), default=layers)
             continue
         with graph.inserting_before(node):
@@ -56,10 +57,6 @@ def localise_sizes(root: nn.Module, graph: fx.Graph, values: dict[fx.Node, Any])
         born[node] = layers
         if isinstance(value, Tensor) and value.shape[:1] == (batch,):
             latest = node if len(doubled.env[node]) == 2 * batch else latest
-
-
-def has_tensors(value: Any) -> bool:
-    return any(isinstance(leaf, Tensor) for leaf in pytree.tree_leaves(value))
 
 
 def _is_size(value: Any) -> bool:

@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from raynas.errors import InputError, require_number, suggestion
+from raynas.errors import InputError, gist, require_number, suggestion
+from raynas.macs import tensors_in
 from raynas.spaces.family import Family
 from raynas.spaces.space import Space
 from raynas.spaces.stage import Stage
-from searchspaces.shrinking.channels import tensors_in
 from searchspaces.shrinking.elastic import Elastic
-from searchspaces.shrinking.tracing import gist, untraceable
+from searchspaces.shrinking.tracing import untraceable
 
 # Weights that decay has all but erased give denormal products, on which CPUs are very slow.
 NEGLIGIBLE = 1e-15

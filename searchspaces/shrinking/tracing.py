@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from raynas.errors import InputError
-from searchspaces.shrinking.sizes import has_tensors, localise_sizes
+from raynas.errors import InputError, gist
+from raynas.macs import tensors_in
+from searchspaces.shrinking.sizes import localise_sizes
 
 # Their subclasses are not looked into either, or a trace would fix them in `eval` mode.
 LAYERS = (nn.modules.conv._ConvNd, nn.Linear, nn.modules.batchnorm._NormBase, nn.LayerNorm)
@@ -36,7 +37,7 @@ def trace(model: nn.Module, example: Tensor) -> tuple[fx.Graph, dict[fx.Node, An
         if _flattens(node, tracer.values):
             node.target, node.args = "flatten", (node.args[0], 1)
         # Assertions about sizes would hold the sizes fast.
-        is_plain = not has_tensors(tracer.values.get(node))
+        is_plain = not tensors_in(tracer.values.get(node))
         is_pure = node.op == "call_function" and node.target is not operator.setitem
         if is_plain and not node.users and (is_pure or node.op == "call_method"):
             graph.erase_node(node)
@@ -58,10 +59,6 @@ def _flattens(node: fx.Node, values: dict[Any, Any]) -> bool:
 def untraceable(path: str, layer: nn.Module, reason: str) -> InputError:
     where = f"{path} ({type(layer).__name__})" if path else f"{type(layer).__name__}.forward"
     return InputError(f"shrink cannot trace {where}: {reason}", argument="space")
-
-
-def gist(error: BaseException) -> str:
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:200]
 
 
 def path_of(target: Any) -> str:

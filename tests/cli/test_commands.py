@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from raynas import InputError, Results
-from raynas.cli.export import limit
+from raynas.cli.flags import limit
 
 GOOD = """
 from ray import tune

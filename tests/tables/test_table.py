@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from raynas import Grid, InputError, Search
-from raynas.tables import reading
+from raynas.tables.table import _number, _plain_numbers
 from searchspaces import macro
 from trials import Lookup
 
@@ -132,7 +132,7 @@ def test_the_quick_way_to_numbers_agrees_with_the_careful_one():
     taken = 0
     for _ in range(5000):
         cells = ["".join(rng.choices(pieces, k=rng.randint(1, 3))) for _ in range(2)]
-        if quick := reading._plain_numbers(cells):
+        if quick := _plain_numbers(cells):
             taken += 1
-            assert repr(quick) == repr([reading._number(cell, ".") for cell in cells])
+            assert repr(quick) == repr([_number(cell, ".") for cell in cells])
     assert taken > 100

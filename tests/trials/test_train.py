@@ -15,11 +15,12 @@ from torch.nn import functional
 from raynas import ASHA, PBT, Grid, InputError, Search, Stage, space
 from raynas.fingerprint import digest
 from raynas.plan import Plan
+from raynas.scoped import seeded
 from raynas.trial import Origin
 from trials import Data, Subnet, Supernet, Train
 from trials.data import shuffled
 from trials.recipe import Recipe
-from trials.split import CPU, seeded
+from trials.split import CPU
 
 
 def mlp(config):

@@ -15,7 +15,8 @@ from trials.data import hold_out, shuffled
 from trials.differentiable.mixture import Mixture
 from trials.methods import Method, descend
 from trials.shared_weights import SharedWeights
-from trials.supernet import Supernet, Training
+from trials.supernet import Supernet
+from trials.supernet_training import Training
 
 if TYPE_CHECKING:
     from trials.differentiable.strategy import Differentiable

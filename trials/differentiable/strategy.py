@@ -12,10 +12,11 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from raynas.errors import InputError, listing, require_number
+from raynas.errors import InputError, listing, one_of, require_number
 from raynas.problem import COUNTS, Outcome
-from raynas.spaces.space import Candidate, Space
-from raynas.spaces.twins import TWINS, Factor
+from raynas.spaces.candidate import Candidate
+from raynas.spaces.space import Space
+from raynas.spaces.twins import Factor
 from raynas.strategies.strategy import Strategy
 from raynas.trial import Job
 from raynas.weight_files import read_weights
@@ -51,11 +52,7 @@ class Differentiable(Strategy):
         require_number("batch", self.batch, 2, whole=True)
         for name in ("penalty", "lr", "arch_lr"):
             require_number(name, getattr(self, name), 0)
-        if str(self.method).lower() not in METHODS:
-            raise InputError(
-                f"method: {self.method!r} is not one of {listing(METHODS)}", argument="method"
-            )
-        self.method = self.method.lower()
+        self.method = one_of("method", self.method, METHODS)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         return copy.copy(self)  # The data may be large, and is only read.
@@ -64,7 +61,7 @@ class Differentiable(Strategy):
         if self.problem.space.family is None:
             raise InputError("Differentiable needs a space of networks", argument="strategy")
         family = self.problem.space.family.fitted(self.data.shape, self.data.classes)
-        if twin := TWINS.get(family.generator):
+        if twin := getattr(family.generator, "twin", None):
             family = type(family)(twin.generator, family.arguments)
         self._twin, self._mixture = twin, Mixture(family)
         self._mixture.check_shapes(torch.zeros(2, *self.data.shape))

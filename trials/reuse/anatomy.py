@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
+from raynas.scoped import seeded
 from raynas.spaces.stage import Stage
 from trials.layout import in_order, is_layout_fault
 from trials.norms import norms_of
 from trials.reuse.fusion import ACTIVATIONS, Chain, fuse
-from trials.split import laid_out, seeded
+from trials.split import laid_out
 
 EXAMPLES = 2
 ELEMENT_WORK = 10  # Writing one element takes about as long as so many multiply-adds.

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from raynas.scoped import seeded
 from raynas.spaces.stage import Stage
 from raynas.spaces.tensors import part_of, slots
 from trials.layout import in_order
@@ -13,7 +14,6 @@ from trials.norms import norms_of, start_averaging
 from trials.reuse.anatomy import UNREAD, lay_out
 from trials.reuse.fusion import fuse
 from trials.reuse.graph import Call, Key
-from trials.split import seeded
 
 Outputs = list[Tensor]  # `UNREAD` in place of an input that is handed on.
 

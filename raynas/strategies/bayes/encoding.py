@@ -8,6 +8,7 @@ import numpy as np
 from raynas.spaces.choices import Choice, Options
 
 MOST_STEPS = 12  # An ordered choice with no more settings also gets a feature for each step.
+MOST_COUNTS = 200
 STEP_SIZES = (0.01, 0.03, 0.1, 0.3)
 
 
@@ -44,7 +45,7 @@ class Encoding:
             for group in alike.values()
             if len(group) > 2
             for column in zip(*group, strict=True)
-        ]
+        ][:MOST_COUNTS]
         self._counts = np.zeros((len(spans), len(groups)), dtype=np.float32)
         for index, members in enumerate(groups):
             self._counts[members, index] = len(members) ** -0.5

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from raynas.problem import Problem
-from raynas.spaces.space import Candidate
+from raynas.spaces.candidate import Candidate
 from raynas.strategies.bayes.encoding import Encoding
 
 SIZE = 250
@@ -59,7 +59,10 @@ class Pool:
             points, costs = self.arrays(drawn)
             x = self._encoding.features(points).astype(float)
             x -= x.mean(0)
-            self._slopes = np.linalg.solve(x.T @ x + 1e-2 * np.eye(x.shape[1]), x.T @ costs)
+            # Ridge regression, solved for each candidate: the features may be a hundred thousand.
+            self._slopes = x.T @ np.linalg.solve(
+                x @ x.T + 1e-2 * np.eye(len(x)), costs - costs.mean(0)
+            )
             self._cost_unit = np.median(abs(costs), axis=0) / 10
             self._cost_unit[self._cost_unit == 0] = 1
             deviation = np.arcsinh(costs / self._cost_unit).std(0)

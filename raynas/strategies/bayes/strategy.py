@@ -8,7 +8,7 @@ from threadpoolctl import ThreadpoolController
 
 from raynas.errors import require_number
 from raynas.problem import Outcome
-from raynas.spaces.space import Candidate
+from raynas.spaces.candidate import Candidate
 from raynas.strategies.bayes.encoding import Encoding
 from raynas.strategies.bayes.improvement import OpenRegion
 from raynas.strategies.bayes.pool import Pool

@@ -11,11 +11,12 @@ from torchvision import datasets, transforms
 from torchvision.transforms import v2
 
 from raynas import InputError
+from raynas.scoped import seeded
 from trials import Data, cifar10, fashion_mnist
 from trials.images import augmentation, autoaugment
 from trials.images.augmentation import Augmentation
 from trials.images.resident import Augmented
-from trials.split import CPU, seeded
+from trials.split import CPU
 
 
 @pytest.fixture(scope="module")

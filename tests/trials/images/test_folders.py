@@ -18,9 +18,10 @@ from PIL import Image
 from torchvision import datasets, transforms
 
 from raynas import InputError
+from raynas.scoped import seeded
 from trials import image_folder, imagenet
 from trials.images import pillow, streamed
-from trials.split import CPU, Tensors, seeded
+from trials.split import CPU, Tensors
 
 MEAN, STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 

@@ -1,0 +1,161 @@
+"""What the events of a journal add up to."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from raynas.goal import Goal, Row, measured
+
+Event = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Course:
+    """How far one stepwise trial has come."""
+
+    trial: int
+    choices: dict[str, Any]
+    schedule: list[Event]  # From which step it had which choices, and as which trial.
+    step: int = 0
+    metrics: dict[str, Any] = field(default_factory=dict)
+    checkpoint: str | None = None
+    saved: int = 0  # The step of that checkpoint.
+    last: bool = False
+
+    def after(self, event: Event) -> "Course":
+        saved = (
+            {"checkpoint": event["checkpoint"], "saved": event["step"]}
+            if "checkpoint" in event
+            else {}
+        )
+        metrics = self.metrics | event["metrics"]
+        return replace(self, step=event["step"], metrics=metrics, last="last" in event, **saved)
+
+
+@dataclass
+class History:
+    """What the events add up to."""
+
+    goal: Goal | None = None
+    in_arch: list[str] = field(default_factory=list)  # The choices that the text form covers.
+    original: str | None = None  # The text form of the model that `shrink` was given.
+    results: list[Event] = field(default_factory=list)
+    elapsed: float = 0.0
+    reason: str | None = None
+    begun: int = 0  # The number of the newest stepwise trial.
+    courses: dict[int, Course] = field(default_factory=dict)  # Those without a result yet.
+    steps: list[Event] = field(default_factory=list)
+    finishes: dict[str, "History"] = field(default_factory=dict)  # By the digest of `finish`.
+    finalists: Event | None = None
+    latencies: dict[str, Event] = field(default_factory=dict)  # By metric: how it is predicted.
+    measured: dict[str, dict[str, float]] = field(default_factory=dict)  # Timings, by text form.
+
+    def apply(self, event: Event) -> None:
+        if "finish" in event:
+            self.part(event["finish"]).apply({k: v for k, v in event.items() if k != "finish"})
+            return
+        goal = Goal(**event["goal"]) if event["event"] == "start" else self.goal
+        if event["event"] in ("start", "begin", "result") and not (goal and goal.objectives):
+            raise ValueError("there is no objective")
+        match event["event"]:
+            case "start":
+                self.goal, self.reason = goal, None
+                self.in_arch, self.original = event["in_arch"], event.get("original")
+                if event.get("afresh"):
+                    self.results, self.courses, self.steps, self.elapsed = [], {}, [], 0.0
+                    self.measured.clear()
+            case "begin":
+                self.begun, choices = event["trial"], event["choices"]
+                schedule = [{"step": 0, "trial": self.begun, "choices": choices}]
+                self.courses[self.begun] = Course(self.begun, choices, schedule)
+            case "step":
+                self.courses[event["trial"]] = self.courses[event["trial"]].after(event)
+                self.steps.append(event)
+            case "exploit":
+                self.courses |= {copy["trial"]: Course(**copy) for copy in event["copies"]}
+            case "result":
+                self.results.append(event)
+                if event.get("arch") in self.measured:
+                    event["metrics"].update(self.measured[event["arch"]])
+                self.courses.pop(event.get("trial", 0), None)
+            case "costs":
+                self.results[event["row"]]["metrics"].update(event["metrics"])
+            case "latencies":
+                for metric, known in self.latencies.items():
+                    if event["of"].get(metric, {}).get("digest") != known["digest"]:
+                        for metrics in (*self.measured.values(), *self._metrics(self.measured)):
+                            metrics.pop(measured(metric), None)
+                self.latencies = event["of"]
+            case "measured":
+                timings = self.measured.setdefault(event["arch"], {})
+                for metrics in (timings, *self._metrics([event["arch"]])):
+                    metrics.update(event["metrics"])
+            case "finalists":
+                self.finalists = event
+            case "stop":
+                self.reason = event["reason"]
+        self.elapsed = max(self.elapsed, event.get("elapsed", 0.0))
+
+    def _metrics(self, archs: Collection[str]) -> list[dict[str, Any]]:
+        """Those of every result with one of these networks, finalists included."""
+        return [r["metrics"] for part in self.parts for r in part.results if r.get("arch") in archs]
+
+    @property
+    def parts(self) -> list["History"]:
+        return [self, *self.finishes.values()]
+
+    @property
+    def network_choices(self) -> set[str]:
+        """`in_arch`, also of a run that has only trained single networks."""
+        return {name for part in self.parts for name in part.in_arch}
+
+    def part(self, finish: str | None) -> "History":
+        """The history of one `finish`, or of the search itself."""
+        if finish and finish not in self.finishes:
+            self.finishes[finish] = History(measured=self.measured)
+        return self.finishes[finish] if finish else self
+
+    def rows(self, goal: Goal | None = None) -> list[Row]:
+        """Statuses follow from the goal, so other limits give old results new ones."""
+        goal = goal or self.goal or Goal()
+        return [row_of(result, goal) for result in self.results]
+
+    def latest(self, choices: dict[str, Any]) -> Event | None:
+        return next((r for r in reversed(self.results) if r["choices"] == choices), None)
+
+    def final(self) -> list[tuple[Event, Row]]:
+        """The results of today's finalists, the best first."""
+        if not self.finalists:
+            return []
+        part = self.part(self.finalists["of"])
+        goal, found = part.goal or Goal(), map(part.latest, self.finalists["choices"])
+        pairs = [(result, row_of(result, goal)) for result in found if result]
+        scored = [pair for pair in pairs if pair[1]["status"] != "failed"]
+        scored.sort(key=lambda pair: (pair[1]["status"] != "ok", goal.losses(pair[1])))
+        return scored + [pair for pair in pairs if pair[1]["status"] == "failed"]
+
+    @property
+    def has_checkpoints(self) -> bool:
+        return any(course.checkpoint for course in self.courses.values())
+
+    @property
+    def has_scores(self) -> bool:
+        """Whether it holds work that a changed trial would spoil."""
+        if not self.results:
+            return self.has_checkpoints
+        goal = self.goal or Goal()
+        return any(not (r.get("error") or goal.flaw(r["metrics"])) for r in self.results)
+
+
+def row_of(result: Event, goal: Goal) -> Row:
+    row = {"arch": result["arch"]} if "arch" in result else {}
+    row |= result["choices"]
+    row |= result["metrics"]
+    if result.get("step"):
+        row["step"] = result["step"]
+    row["status"], error = goal.status(result["metrics"], result.get("error"))
+    if result.get("pruned") and "error" not in result:
+        row["status"] = "pruned"
+    elif error:
+        row["error"] = error
+    return row

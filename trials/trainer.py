@@ -1,0 +1,126 @@
+"""`Train` on its worker: one network, an epoch at a time."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from raynas.errors import InputError
+from raynas.fingerprint import digest
+from raynas.scoped import seeded
+from raynas.spaces.candidate import Arch, Candidate
+from raynas.spaces.space import Space
+from raynas.spaces.tensors import load_slices
+from raynas.trial import Job, Origin, Step, StepEvaluator, Steps
+from raynas.weight_files import from_bytes, to_bytes
+from trials import parallel
+from trials.data import shuffled
+from trials.descent import Descent, load_weights
+from trials.layout import lay_out, standalone
+from trials.recipe import Recipe
+from trials.scoring import Validator
+
+if TYPE_CHECKING:
+    from trials.train import Train
+
+SETTINGS = [field.name for field in dataclasses.fields(Recipe)]
+REHEARSED_BATCHES = 10
+
+
+def recipe_of(recipe: Recipe, space: Space, candidate: Candidate) -> Recipe:
+    chosen = {name: candidate.config[name] for name in SETTINGS if name in space.hyper}
+    return dataclasses.replace(recipe, **chosen)
+
+
+def built(model: Callable[[dict[str, Any]], nn.Module], candidate: Candidate) -> nn.Module:
+    network = model(dict(candidate.config))
+    if not isinstance(network, nn.Module):
+        raise InputError(f"`model` returned a {type(network).__name__}, not an nn.Module")
+    return network
+
+
+class Trainer(Validator, StepEvaluator):
+    def __init__(self, trial: Train, job: Job, inherited: dict[str, Tensor] | None) -> None:
+        super().__init__(trial.data)
+        self.space, self.seed, self.inherited = job.space, job.seed, inherited
+        self.data, self.train = trial.data, trial.data.train
+        self.recipe, self.build, self.until = trial.recipe, trial.model, trial.until
+        if "lr" in job.mutated and not (self.recipe.schedule or self.recipe.milestones):
+            self.recipe = dataclasses.replace(self.recipe, schedule="constant")  # PBT makes one.
+        self.test = trial.data.test if job.final else None
+
+    def start(self, gpu: bool) -> None:
+        super().start(gpu)
+        self.train = self.train.to(self.device)
+
+    def steps(self, candidate: Candidate, origin: Origin) -> Steps:
+        recipe = recipe_of(self.recipe, self.space, candidate)
+        seed = int(self.seed if recipe.seed is None else recipe.seed)
+        with seeded(seed):
+            descent = Descent(self._network(candidate), recipe, self.data, self.device)
+        if origin.state:
+            descent.load(from_bytes(origin.state))
+        for epoch in range(origin.step, recipe.epochs):
+            shuffle = int(digest([seed, epoch])[:8], 16)
+            batches = shuffled(len(self.train), shuffle).tensor_split(
+                max(1, len(self.train) // recipe.batch)
+            )
+            metrics = self._epoch(descent, batches, epoch, shuffle)
+            if parallel.rank():  # The first process speaks for all.
+                yield Step({})
+                continue
+            last = epoch + 1 == recipe.epochs or bool(self.until and self.until.met_by(metrics))
+            if last and self.test is not None:
+                tested = self.measure(descent.network, self.test.fixed())
+                metrics |= {f"test_{name}": value for name, value in tested.items()}
+            yield Step(metrics, to_bytes(descent.state(whole=not last)), last)
+
+    def _epoch(
+        self, descent: Descent, batches: Sequence[Tensor], epoch: int, seed: int
+    ) -> dict[str, float]:
+        loss = descent.epoch(self.train, batches, epoch, seed)
+        metrics = {} if parallel.rank() else self.measure(descent.network)
+        return metrics | {"train_loss": loss, "last_lr": descent.optimizer.param_groups[0]["lr"]}
+
+    def _network(self, candidate: Candidate) -> nn.Module:
+        if self.build:  # A copy, as `model` may return the same pretrained network every time.
+            network = copy.deepcopy(built(self.build, candidate))
+        else:
+            network = self.space.build(candidate.values)
+        if self.inherited:
+            load_slices(network, self.inherited)
+        return lay_out(network.to(self.device), self.probe)
+
+    def model(self, arch: Arch, state: bytes | None = None) -> nn.Module:
+        assert state is not None
+        with seeded(0):
+            network = self._network(self.space.candidate(arch))
+        load_weights(network, from_bytes(state))
+        return standalone(network)
+
+
+class Rehearsal(Trainer):
+    """Trains on a few batches, and gives as `seconds` what the whole epoch would take."""
+
+    def _epoch(
+        self, descent: Descent, batches: Sequence[Tensor], epoch: int, seed: int
+    ) -> dict[str, float]:
+        few, some = (
+            batches[:REHEARSED_BATCHES],
+            self.valid.rows(torch.arange(min(len(self.valid), 500))),
+        )
+        descent.epoch(self.train, few[:2], epoch, seed)  # The first steps are slow.
+        started = time.perf_counter()
+        loss = descent.epoch(self.train, few, epoch, seed)
+        trained = time.perf_counter()
+        metrics = self.measure(descent.network, some)
+        seconds = (trained - started) * len(batches) / len(few)
+        seconds += (time.perf_counter() - trained) * len(self.valid) / len(some)
+        self.test = None
+        return metrics | {"train_loss": loss, "seconds": seconds}
