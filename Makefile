@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup pretrained demo test test-cluster test-long lint
+.PHONY: setup pretrained demo test test-cluster test-long fuzz lint
 
 setup: .venv/installed
 
@@ -27,6 +27,10 @@ test-cluster: setup
 # Faults that take too long for CI. Those on two hosts build on the other tests of their cluster.
 test-long: setup
 	$(BIN)/pytest -m 'cluster or long'
+
+# Ten minutes of new inputs for each parser. `make test` gives them a few seeded ones.
+fuzz: setup
+	RAYNAS_FUZZ_SECONDS=600 $(BIN)/pytest --numprocesses 3 --timeout 0 -rP tests/test_fuzz.py
 
 lint: setup
 	$(BIN)/ruff check .

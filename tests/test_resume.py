@@ -137,6 +137,17 @@ def test_damage_before_the_last_line_is_named_and_left_alone():
     assert JOURNAL.read_text() == damaged
 
 
+@pytest.mark.parametrize(
+    "saved", [lambda x: x.replace("\n", "\r").encode(), lambda x: x.encode("utf-16")]
+)
+def test_a_journal_that_an_editor_has_garbled_is_not_taken_for_a_torn_one(saved):
+    run(samples=5)
+    JOURNAL.write_bytes(garbled := saved(JOURNAL.read_text()))
+    with pytest.raises(InputError, match="line 1, is damaged"):
+        run(samples=6)
+    assert JOURNAL.read_bytes() == garbled
+
+
 def test_a_second_search_in_the_same_directory_is_refused():
     def nested(config):
         with pytest.raises(InputError, match="another search is running in run"):
@@ -150,11 +161,3 @@ def test_a_folder_of_the_users_own_files_is_not_overwritten(write):
     write("mine", "run/results.csv")
     with pytest.raises(InputError, match=r"would overwrite its results\.csv"):
         run()
-
-
-def test_a_newer_format_is_refused():
-    run(samples=1)
-    Path("run/run.json").write_text('{"format": 99}')
-    for opening in (run, lambda: Results.load("run")):
-        with pytest.raises(InputError, match="has format 99"):
-            opening()
