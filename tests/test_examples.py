@@ -118,10 +118,20 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_a_pages_code_runs_and_its_links_lead_somewhere(cli, write, page, request):
+def test_a_pages_code_runs_and_its_links_lead_somewhere(cli, write, page, request, monkeypatch):
     """A block that sets `search` is a config; any other goes on from the blocks before it."""
     text, names = page.read_text(), {}
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        if "photos" in block:
+            request.getfixturevalue("resnet18")
+            monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+            monkeypatch.setattr(profiling, "ROUGH", profiling.Effort(1, 2, 1, True))
+            Path("photos").symlink_to(request.getfixturevalue("cifar_folder") / "train")
+            assert (
+                cli("check", write(block.replace("=64", "=32").replace(": 3}", ": 30}"))).status
+                == 0
+            )
+            continue
         if "fashion_mnist" in block:
             request.getfixturevalue("fashion_folder")
             assert cli("check", write(reduced(block))).status == 0
@@ -129,5 +139,5 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(cli, write, page, reques
         exec(block, names)
         if "search = " in block and ".run(" not in block:
             assert names["search"].run(f"run{len(block)}", inline=True).front
-    for link in re.findall(r"]\((?!http)([^)#]+)", text):
+    for link in re.findall(r'(?:]\(|src=")(?!http)([^)#"]+)', text):
         assert (page.parent / link).exists()
