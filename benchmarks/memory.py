@@ -21,11 +21,12 @@ def main():
     parser.add_argument("--samples", type=int, default=200)
     parser.add_argument("--images", type=int, default=500, help="to validate")
     parser.add_argument("--cache", type=float, default=2e8, help="bytes")
+    parser.add_argument("--only-cached", action="store_true")
     arguments = parser.parse_args()
     images = fashion_mnist().train
     valid = images.rows(torch.arange(arguments.images))
     data = Data(images, valid, metrics={"mb": resident_mb})
-    for cache in (0, arguments.cache):
+    for cache in (0, arguments.cache)[arguments.only_cached :]:
         calibrate = min(2000, arguments.images)
         trial = Subnet(data, weights=Supernet(epochs=0), calibrate=calibrate, cache_bytes=cache)
         search = Search(

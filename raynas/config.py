@@ -141,4 +141,6 @@ def _reworded(error: BaseException) -> tuple[str, str | None]:
         name, package = match.groups()
         hint = suggestion(name, vars(sys.modules[package]).get("__all__", ()))
         text = f"{package} has no {name!r}; `raynas list` shows what there is.{hint}"
+    elif isinstance(error, ModuleNotFoundError):
+        text += ". Install its package, or put its file beside the config"
     return text, None

@@ -205,6 +205,7 @@ class Problem:
         where = "The table has" if self.catalogue else "The space has"
         where = "A search for one reached" if self._left is None else where
         raise InputError(
-            f"no candidate has {' and '.join(asked)}. {where} {', '.join(spans)}",
+            f"no candidate has {' and '.join(asked)}. {where} {', '.join(spans)}. "
+            "Loosen the limit, or change the space",
             argument="at_most" if self.goal.at_most.keys() & self._limited else "at_least",
         )

@@ -48,7 +48,8 @@ def divide(search: Search, cpus: float, gpus: float) -> Resources:
         if asked and (search.workers or 1) > _fitting(there, asked, name):
             each = f" for each of {search.workers} workers" if (search.workers or 1) > 1 else ""
             raise InputError(
-                f"{name}={asked:g}{each} is more than there is: {there:g} {name[:3].upper()}s",
+                f"{name}={asked:g}{each} is more than there is: {there:g} {name[:3].upper()}s. "
+                "Ask for less, or leave it out",
                 argument=name,
             )
     on_gpu = gpus and search.gpus != 0

@@ -152,7 +152,7 @@ class Results:
         nearest = min(rows, key=limits.violation)
         return (
             f"no result is within the limits. The nearest, {self._name(nearest)}, "
-            f"has {limits.broken(nearest)}"
+            f"has {limits.broken(nearest)}. Loosen the limit, or search further"
         )
 
     @cached_property

@@ -16,6 +16,7 @@ from raynas.forms import fits
 
 FORMAT = 1
 PACKAGES = ("raynas", "ray", "torch", "numpy", "pymoo")
+_ELSEWHERE = "another --out (in Python, `out`)"
 _PARTS = {str: {str: str}}
 _ABOUT = {
     "seed": int,
@@ -58,7 +59,7 @@ class RunDirectory:
                 raise ValueError("a field is missing or of another kind")
         except (ValueError, TypeError, KeyError, RecursionError) as error:
             raise InputError(
-                f"{self._about} is damaged ({error}). Put back a copy of it, or give another --out"
+                f"{self._about} is damaged ({error}). Put back a copy of it, or give {_ELSEWHERE}"
             ) from None
         if newer:
             raise InputError(
@@ -106,7 +107,7 @@ class RunDirectory:
             lock.acquire(blocking=False)
         except filelock.Timeout:
             raise InputError(
-                f"another search is running in {self.name}. Wait for it, or give another --out"
+                f"another search is running in {self.name}. Wait for it, or give {_ELSEWHERE}"
             ) from None
         try:
             yield
@@ -120,7 +121,7 @@ class RunDirectory:
             if file.exists() and not (config and config.path == file.resolve()):
                 raise InputError(
                     f"{self.name} is not a run directory, and a run would overwrite its {name}. "
-                    "Give another --out"
+                    f"Give {_ELSEWHERE}"
                 )
 
     def verify(self, fingerprint: Parts) -> None:
@@ -137,7 +138,7 @@ class RunDirectory:
                 raise InputError(
                     f"the {subject} has changed ({', '.join(changed[:5]) or 'its kind'}) since "
                     f"{self.name} was made, so its scores would not hold. Undo the change, or "
-                    "give another --out",
+                    f"give {_ELSEWHERE}",
                     argument="space" if subject == "space" else "trial",
                 )
 

@@ -92,7 +92,10 @@ class Audit:
 
     def _enough(self, count: int, where: str) -> None:
         if count < FEWEST:
-            raise InputError(f"an audit takes {FEWEST} networks or more, and {where} has {count}")
+            raise InputError(
+                f"an audit takes {FEWEST} networks or more, and {where} has {count}. Raise "
+                "`samples`, and run the search again"
+            )
 
     def _looked_up(self) -> tuple[str, bool, dict[str, float], None]:
         table = read_table(Path(self.given.table).expanduser(), ["arch"])

@@ -60,7 +60,7 @@ def _top(arguments: argparse.Namespace) -> None:
     if goal.limited:
         rows = [row for row in rows if not goal.violation({k: x[row] for k, x in scores.items()})]
     if not rows:
-        raise SearchError(f"no row of {table.name} is left")
+        raise SearchError(f"no row of {table.name} is left. Loosen the filters")
     best = heapq.nsmallest if is_lowest else heapq.nlargest
     found = table.rows(best(arguments.rows, rows, key=scores[name].__getitem__))
     if arguments.json:

@@ -92,6 +92,7 @@ class Experiment(tune.Callback):
                         stop=_Stop(self),
                         checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
                         verbose=0,
+                        progress_reporter=tune.CLIReporter(),  # A notebook's would wipe the cell.
                     ),
                 ).fit()
         except Exception as error:
@@ -190,6 +191,13 @@ class Experiment(tune.Callback):
             yield
         finally:
             signal.signal(signal.SIGINT, before)
+
+
+def cannot_start(problem: str) -> SearchError:
+    return SearchError(
+        f"a worker could not load the trial: {problem}\nMend that, and the same command goes on. "
+        "--inline runs without workers"
+    )
 
 
 class _Stop(tune.Stopper):

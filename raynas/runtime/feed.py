@@ -11,10 +11,9 @@ from ray import cloudpickle
 from ray.tune.search import Searcher
 
 from raynas.attempt import DIED_TWICE, Report, overtime
-from raynas.errors import SearchError
 from raynas.ledger import Ledger
 from raynas.runtime.callbacks import PerCandidate
-from raynas.runtime.experiment import Experiment, Setting
+from raynas.runtime.experiment import Experiment, Setting, cannot_start
 from raynas.runtime.worker import Worker
 from raynas.spaces.candidate import Candidate
 
@@ -71,7 +70,7 @@ class Feed(Experiment):
         reports, problem = result.pop("reports", None), result.pop("cannot_start", None)
         with self._guarded():
             if problem:
-                raise SearchError(f"a worker could not load the trial: {problem}")
+                raise cannot_start(problem)
             if reports is None or self.closed:
                 return
             self._false_starts = 0

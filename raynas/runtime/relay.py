@@ -15,8 +15,7 @@ from ray.tune.search import Searcher
 
 from raynas.attempt import Order
 from raynas.courses import CourseLedger
-from raynas.errors import SearchError
-from raynas.runtime.experiment import Experiment, Setting
+from raynas.runtime.experiment import Experiment, Setting, cannot_start
 from raynas.runtime.worker import Runner
 
 
@@ -91,7 +90,7 @@ class Relay(Experiment):
         self._false_starts = 0
         with self._guarded():
             if problem := result.get("cannot_start"):
-                raise SearchError(f"a worker could not load the trial: {problem}")
+                raise cannot_start(problem)
             self._known = self.ledger.known(number) if number in self.ledger.running else {}
             if not self.closed and self.ledger.report(number, result["report"]):
                 self._go(number, trial)

@@ -153,7 +153,10 @@ class Family:
                     "yield Stage(name, callable, *arguments)"
                 )
             if stage.name in names:
-                raise InputError(f"the stage name {stage.name!r} occurs twice in one network")
+                raise InputError(
+                    f"the stage name {stage.name!r} occurs twice in one network. Number "
+                    "the stages of a loop, as in f'block{i}'"
+                )
             if len(names) == MOST_STAGES:
                 raise InputError(
                     f"a network of {self.name} has over {MOST_STAGES:,} stages. Let a stage hold "
@@ -162,7 +165,10 @@ class Family:
             names.add(stage.name)
             yield stage
         if not names:
-            raise InputError(f"the space {self.name} yields no stage", argument="space")
+            raise InputError(
+                f"the space {self.name} yields no stage. Give it a `yield Stage(...)`",
+                argument="space",
+            )
 
     def build(self, decide: Decide) -> nn.Sequential:
         from torch import nn

@@ -34,7 +34,10 @@ class Stage:
             )
         module = self.make(*self.args, **self.kwargs)
         if not isinstance(module, nn.Module):
-            raise InputError(f"stage {self.name!r} made {type(module).__name__}, not an nn.Module")
+            raise InputError(
+                f"stage {self.name!r} made {type(module).__name__}, not an nn.Module. "
+                "Have its function return the layer"
+            )
         return module
 
     @property

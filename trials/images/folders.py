@@ -59,7 +59,11 @@ def find_splits(path: Path | str) -> dict[str, Path]:
     """The folders of `train`, and of `val` and `test` where there are such."""
     root = Path(path).expanduser().resolve()
     if not root.is_dir():
-        problem = "is a file. Give a folder, unpacked" if root.exists() else "does not exist"
+        problem = (
+            "is a file. Give a folder, unpacked"
+            if root.exists()
+            else "does not exist. Give a folder with a folder of images for each class"
+        )
         raise InputError(f"{root} {problem}")
     folders = _with_images(root)
     splits: dict[str, Path] = {}

@@ -12,6 +12,7 @@ from torch import Tensor
 from raynas.spaces.stage import Stage
 from trials.reuse.cache import Cache
 from trials.reuse.graph import DATA, Call, Graph, Key
+from trials.reuse.heap import Heap
 from trials.reuse.unit import Outputs, Unit, built
 from trials.split import Split
 
@@ -38,6 +39,7 @@ class Passes:
     ) -> None:
         self._mixed_precision = mixed_precision
         self._weights, self._device, self.cache = weights, device, cache
+        self._heap = Heap(cache.budget)
         self._splits = {VALIDATION: validation} | (
             {CALIBRATION: calibration} if calibration else {}
         )
@@ -117,6 +119,7 @@ class Passes:
         are_read = [any(DATA in call.sources for call in calls) for calls in plans]
         inputs = split.batches(list(itertools.compress(batches, are_read)), self._device)
         for is_read in are_read:
+            self._heap.check()
             yield {DATA: [next(inputs)[0]]} if is_read else {}
 
     def _run(
