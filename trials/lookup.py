@@ -16,6 +16,7 @@ from raynas.spaces.choices import is_number
 from raynas.spaces.space import Space
 from raynas.tables.candidates import candidates, table_for
 from raynas.trial import Evaluator, Fingerprint, Job, Trial
+import numpy as np
 
 
 class Lookup(Trial):
@@ -40,8 +41,11 @@ class Lookup(Trial):
 
     def fingerprint(self, job: Job) -> Fingerprint:
         assert job.catalogue is not None
-        rows = [job.catalogue.metrics[at] for _, at in sorted(job.catalogue.places.items())]
-        return {"data": {"the table": digest(repr([sorted(row.items()) for row in rows]))}}
+        table = job.catalogue
+        rows = [table.metrics[table.places[key]] for key in sorted(table.places)]
+        names = [*table.known, *table.measured]
+        columns = {name: np.array([row.get(name) for row in rows], float) for name in names}
+        return {"data": {"the table": digest(columns)}}
 
     def prepare(self, job: Job) -> Evaluator:
         assert job.catalogue is not None

@@ -52,7 +52,9 @@ def _true_front(plan: Plan) -> list[Row]:
         rows = [row | more for row, more in zip(rows, costs, strict=True)]
     genes = {id(row): entry for row, entry in zip(rows, table.genes, strict=True)}
     front = []
-    for row in {goal.losses(r): r for r in goal.front([*filter(goal.met_by, rows)])}.values():
+    is_plain = not goal.limited and {*goal.metrics} <= {*table.known, *table.measured}
+    within = rows if is_plain else [*filter(goal.met_by, rows)]
+    for row in {goal.losses(r): r for r in goal.front(within)}.values():
         candidate = space.from_genes(genes[id(row)])
         front.append({"choices": candidate.values, "arch": candidate.arch, "metrics": row})
     return front

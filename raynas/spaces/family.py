@@ -81,6 +81,8 @@ class Family:
         """Call `parse` or `format`, with those of the generator's arguments that it names."""
         code = getattr(function, "__code__", None)
         names = code.co_varnames[1 : code.co_argcount] if code else ()
+        if not names:
+            return function(value)
         return function(value, **{n: self._settings[n] for n in names if n in self._parameters})
 
     def _lacks(self, name: str) -> InputError:
