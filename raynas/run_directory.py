@@ -87,7 +87,8 @@ class RunDirectory:
             for p in was
         ]
         here = Path.cwd() / was[0].name, Path.cwd()
-        path, cwd = next((pair for pair in (alike, was) if pair[0].is_file()), here)
+        by_folder = was if was[0].parent.is_dir() else here  # The config may have been renamed.
+        path, cwd = next((pair for pair in (alike, was, here) if pair[0].is_file()), by_folder)
         return Config(path, self.config.read_bytes(), cwd if cwd.is_dir() else Path.cwd())
 
     @contextlib.contextmanager

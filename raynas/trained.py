@@ -111,6 +111,6 @@ def _loaded(config: Config) -> Search:
         if config.path.is_file():
             raise
         raise InputError(
-            f"{error}\nThe run's project is not here. Put what its config needs into the current "
-            "folder, or give --config"
+            f"{error}\nThe run's project is not here. Put what its config needs into "
+            f"{config.path.parent}, or give --config"
         ) from error

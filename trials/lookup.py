@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from raynas.catalogue import Catalogue
 from raynas.errors import InputError, listing, suggestion
 from raynas.fingerprint import digest
@@ -16,7 +18,6 @@ from raynas.spaces.choices import is_number
 from raynas.spaces.space import Space
 from raynas.tables.candidates import candidates, table_for
 from raynas.trial import Evaluator, Fingerprint, Job, Trial
-import numpy as np
 
 
 class Lookup(Trial):

@@ -19,12 +19,14 @@ class Written:
 
     def append(self, text):
         self.folder.path.mkdir(exist_ok=True)
-        (self.folder.path / "run.json").write_text('{"format": 1, "fingerprint": {}}')
+        about = {"format": 1, "seed": 0, "fingerprint": {}, "config": None}
+        (self.folder.path / "run.json").write_text(json.dumps(about))
         with self.folder.journal.open("a") as file:
             file.write(text)
 
     def start(self, afresh=False, **goal):
         goal = goal or {"maximize": ["score"], "minimize": ["cost"]}
+        goal = {"maximize": [], "minimize": [], "at_most": {}, "at_least": {}} | goal
         self.add("start", time=0, goal=goal, in_arch=[], afresh=afresh)
 
     def result(self, score, cost=1, **fields):

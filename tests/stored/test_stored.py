@@ -125,7 +125,9 @@ def test_a_run_moved_out_of_its_project_finds_that_or_else_looks_here(project, c
     assert Results.load("archived").model(Results.load("archived").best).in_features == 2
     del sys.modules["layers"]
     project.rename("gone")
-    with pytest.raises(InputError, match=r"No module named 'layers'.*\n.*current folder"):
+    with pytest.raises(
+        InputError, match=r"No module named 'layers'.*\n.*Put what its config needs into"
+    ):
         Results.load("archived").model(Results.load("archived").best)
     for name in ("layers.py", "data.pt"):
         shutil.copy(Path("gone", name), name)

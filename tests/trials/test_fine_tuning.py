@@ -12,7 +12,7 @@ from torchvision.models.resnet import BasicBlock
 
 from raynas import InputError, Results, Search, Stage, runner, space
 from searchspaces import shrink
-from trials import Data, Subnet, Supernet, layout, supernet
+from trials import Data, Subnet, Supernet, layout, supernet_training
 
 CPU = torch.device("cpu")
 
@@ -118,7 +118,10 @@ def test_a_start_of_another_model_is_refused(model, data):
 
 
 def test_fine_tuning_cut_short_ends_with_the_very_same_weights(model, data, monkeypatch):
-    fine_tuning, write = search(shrunk(model), data, Supernet(2, batch=400)), supernet.write_weights
+    fine_tuning, write = (
+        search(shrunk(model), data, Supernet(2, batch=400)),
+        supernet_training.write_weights,
+    )
     whole = load_file(runner.train(fine_tuning, "a/run"))
 
     def write_and_stop(path, tensors, notes):
@@ -126,7 +129,7 @@ def test_fine_tuning_cut_short_ends_with_the_very_same_weights(model, data, monk
         if notes["epochs"] == "1":
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(supernet, "write_weights", write_and_stop)
+    monkeypatch.setattr(supernet_training, "write_weights", write_and_stop)
     with pytest.raises(KeyboardInterrupt):
         runner.train(fine_tuning, "b/run")
     resumed = load_file(runner.train(fine_tuning, "b/run"))

@@ -11,7 +11,7 @@ from torch import nn
 
 from raynas import InputError, Search, SearchError, Stage, runner, space
 from raynas.spaces.tensors import load_slices
-from trials import Data, Subnet, Supernet, supernet
+from trials import Data, Subnet, Supernet, supernet_training
 from trials.shared_weights import SharedWeights, initial_weights
 
 
@@ -80,14 +80,14 @@ def test_each_step_draws_one_path_uniformly():
 
 def test_training_cut_short_ends_with_the_very_same_weights(convnet, data, monkeypatch, capsys):
     whole = load_file(train(convnet(), data, "a/run", Supernet(4)))
-    write = supernet.write_weights
+    write = supernet_training.write_weights
 
     def write_and_stop(path, tensors, notes):
         write(path, tensors, notes)
         if notes["epochs"] == "2":
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(supernet, "write_weights", write_and_stop)
+    monkeypatch.setattr(supernet_training, "write_weights", write_and_stop)
     with pytest.raises(KeyboardInterrupt):
         train(convnet(), data, "b/run", Supernet(4))
     resumed = load_file(train(convnet(), data, "b/run", Supernet(4)))
