@@ -9,11 +9,13 @@ from pathlib import Path
 
 from raynas.errors import InputError, listing
 from raynas.plain import to_text
+from raynas.progress import say
 from raynas.results import Results
 from raynas.tables.table import Table, loose
 
 MOST_BYTES, MOST_CELLS = 512 << 20, 20_000_000
 MOST_TITLE_LINES, MOST_TITLE_CHARACTERS = 300, 1 << 20  # With the header.
+_TOTALS = ("total", "totals", "grand_total")  # Not "sum" or "mean", which may be options.
 _CUT = "Leave out the columns or rows that you do not need"
 
 
@@ -62,6 +64,10 @@ def _from_csv(name: str, text: str, keys: Collection[str]) -> Table:
         if count > 1:
             raise InputError(f"{name} has {count} columns named {column}")
     rows = [(line, row) for line, row in rows[1:] if any(row) and row != header]
+    if rows and loose(next(filter(None, rows[-1][1]))) in _TOTALS:
+        say(f"Left out line {rows.pop()[0]} of {name}, a row of totals")
+    if not rows:
+        raise InputError(f"{name} has no rows under its header")
     for number, row in rows:
         if any(row[len(header) :]):
             raise InputError(

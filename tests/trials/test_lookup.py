@@ -43,6 +43,7 @@ def run(text, space=None, out="run", costs=("macs", "params"), **arguments):
         CLEAN.replace("0.915", "91.5%").replace("1500000", "1.5E+06"),
         CLEAN.replace("00000000", "'00000000").replace("01201201", '="01201201"'),
         CLEAN + "11111111,NA,5,\n",
+        CLEAN + "Total,2.295,1535200,\n\n",
     ],
 )
 def test_tables_as_spreadsheets_save_them(text):
@@ -62,7 +63,7 @@ def test_tables_as_spreadsheets_save_them(text):
         (CLEAN.replace("note", "Accuracy"), "2 columns named accuracy"),
         (CLEAN.replace("arch", "network"), "no header with a column named arch"),
         (CLEAN.replace("accuracy", "accurracy"), "Did you mean 'accurracy'"),
-        ("arch,accuracy\n", "it is empty"),
+        ("arch,accuracy\n", "has no rows under its header"),
         (CLEAN.encode("utf-16"), "not UTF-8"),
     ],
 )
