@@ -43,7 +43,7 @@ def advice(
     if trained and own["overall"].high - own["overall"].low > 0.3:
         steps.append(f"Narrow the intervals: --networks {2 * trained}, if the run has so many.")
     if is_supernet:
-        steps.append('Train the super-net for more epochs, or with method="fair" or "sandwich".')
+        steps.append("Train the super-net for more epochs, or by another Supernet(method=...).")
         steps.append("Let it cover less: Supernet(within_limits=True), or space.only(...).")
     for name, other in others:
         if name != "macs" and other["lead"].value < 0:
