@@ -1,6 +1,7 @@
 """The journal: one JSON line for each event of a run, and the only source of truth."""
 
 import json
+import math
 import os
 import time
 from pathlib import Path
@@ -35,8 +36,13 @@ EVENTS: dict[str, Any] = {
 }
 
 
-def _refuse(constant: str) -> None:
-    raise ValueError(f"the journal holds null in place of {constant}")
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"the journal holds null in place of {text}")
+    return number
+
+
+_decode = json.JSONDecoder(parse_float=_finite, parse_constant=_finite).decode
 
 
 def read(path: Path, history: History | None = None, size: int = 0) -> tuple[History, int]:
@@ -44,7 +50,7 @@ def read(path: Path, history: History | None = None, size: int = 0) -> tuple[His
 
     Given what an earlier call returned, it goes on from there.
     """
-    history, decode = history or History(), json.JSONDecoder(parse_constant=_refuse).decode
+    history = history or History()
     if not path.exists():
         return history, size
     with path.open("rb") as file:
@@ -52,7 +58,7 @@ def read(path: Path, history: History | None = None, size: int = 0) -> tuple[His
         for number, line in enumerate(file, 1):
             try:
                 if line.strip():
-                    event = decode(line.decode("utf-8-sig" if number == 1 else "utf-8"))
+                    event = _decode(line.decode("utf-8-sig" if number == 1 else "utf-8"))
                     if not fits(event, EVENTS[event["event"]]):
                         raise ValueError
                     history.apply(event)

@@ -113,6 +113,12 @@ def test_text_forms():
     assert accepted > 50
 
 
+@pytest.mark.parametrize("number", ["9" * 400, "1e308"])
+def test_numbers_too_large_for_a_float_or_its_grid(number):
+    with pytest.raises(InputError, match="is not in"):
+        as_space({"noise": tune.qrandn(0, 1, 0.5)}).candidate(f"noise={number}")
+
+
 def saved(rows, rng):
     """As some spreadsheet might save them."""
     separator, end = rng.choice(",;\t"), rng.choice(["\n", "\r\n", "\r"])
@@ -152,6 +158,22 @@ def test_tables(cli):
         path.write_bytes(damaged(path.read_bytes().decode(), rng).encode())
         with contextlib.suppress(InputError):
             assert latency_table.read(path).can_estimate in (True, False)
+
+
+def test_an_accuracy_too_large_for_a_float():
+    Path("t.json").write_text(json.dumps({"0": {"mean_acc": 10**400, "flops": 1, "params": 1}}))
+    with pytest.raises(InputError, match="not NAS-Bench-Macro's JSON"):
+        read_table(Path("t.json"), ["arch"])
+
+
+@pytest.mark.parametrize("number", ["NaN", "-Infinity", "1e999"])
+def test_a_journal_holds_finite_numbers(number):
+    journal = shutil.copytree(RUNS[0], Path("run")) / "journal.jsonl"
+    start, *rest = journal.read_text().splitlines()
+    line = f'{{"event": "stop", "reason": "", "elapsed": {number}}}'
+    journal.write_text("\n".join([start, line, *rest]))
+    with pytest.raises(InputError, match="line 2, is damaged"):
+        Results.load("run")
 
 
 def test_journals():

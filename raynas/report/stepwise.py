@@ -85,7 +85,7 @@ def population(tally: Tally, front: Sequence[int]) -> Event | None:
         "members": [
             {
                 "trial": member["trial"],
-                "step": member["step"],
+                "step": member.get("step", 0),
                 "schedule": [
                     {"step": change["step"], "trial": change["trial"], "values": spelt(change)}
                     for change in member["schedule"]

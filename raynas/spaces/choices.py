@@ -4,6 +4,7 @@ A *gene* is a choice's exact setting: an option's index, or a number. Strategies
 instead, a position in 0..1 laid out so that uniform units give the choice's own distribution.
 """
 
+import contextlib
 import math
 import random
 from abc import ABC, abstractmethod
@@ -195,8 +196,9 @@ class Range(Choice):
 
     def find(self, value: Any) -> float:
         number = from_text(value) if isinstance(value, str) else plain(value)
-        if is_number(number) and math.isclose(self.snap(float(number)), number):
-            return self.snap(float(number))
+        with contextlib.suppress(OverflowError):
+            if is_number(number) and math.isclose(self.snap(float(number)), number):
+                return self.snap(float(number))
         raise InputError(f"{self.key}: {plain(value)} is not in {self}")
 
     def __str__(self) -> str:

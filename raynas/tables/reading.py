@@ -97,7 +97,7 @@ def _from_macro(name: str, text: str) -> Table:
             "macs": [repr(row["flops"]) for _, row in rows],
             "params": [repr(row["params"]) for _, row in rows],
         }
-    except (ValueError, TypeError, KeyError, RecursionError) as error:
+    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
         raise InputError(
             f"{name} is not NAS-Bench-Macro's JSON, which gives each architecture its mean_acc, "
             f"flops and params ({type(error).__name__}: {error})"
