@@ -110,6 +110,7 @@ class Hosts:
         self._all = self.launcher, self.head, self.worker = [Host(n, folder) for n in ADDRESSES]
 
     def __enter__(self):
+        assert not PATH.startswith("/tmp/"), "each host has its own /tmp, so clone elsewhere"
         folder, key = self._folder, self._folder / "key"
         subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key], check=True)
         users = f"me:*:0:0::{HOME}:/bin/bash\nsshd:*:100:65534::/run/sshd:/bin/false\n"
