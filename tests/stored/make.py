@@ -16,7 +16,15 @@ from raynas.run_directory import FORMAT
 HERE = Path(__file__).resolve().parent
 UNNEEDED = shutil.ignore_patterns("report.html", ".lock")  # The report has 5 MB.
 # The kind of event, and the one of that kind after which Ctrl-C comes.
-INTERRUPTED = {"supernet": ("step", 3), "asha": ("step", 11), "pbt": ("step", 14)}
+INTERRUPTED = {
+    "supernet": ("step", 3),
+    "asha": ("step", 11),
+    "pbt": ("step", 14),
+    "shrink": ("result", 4),
+    "latency": ("measured", 1),
+    "lookup": ("result", 4),
+    "own": ("step", 8),
+}
 
 
 def interrupted(kind, count):
@@ -34,8 +42,13 @@ def interrupted(kind, count):
 if __name__ == "__main__":
     (scratch := Path(sys.argv[1])).mkdir()
     with contextlib.chdir(scratch):
+        shutil.copy(HERE / "format1" / "lookup" / "table.csv", ".")
         for name, when in INTERRUPTED.items():
+            if (HERE / f"format{FORMAT}" / name / "run.json").exists():
+                continue
             shutil.copy(HERE / "format1" / name / "config.py", f"{name}.py")
             with interrupted(*when):
                 assert main(["search", f"{name}.py", "--inline"]) == 130
-        shutil.copytree("runs", HERE / f"format{FORMAT}", ignore=UNNEEDED)
+            if name == "lookup":
+                shutil.copy("table.csv", "runs/lookup")
+        shutil.copytree("runs", HERE / f"format{FORMAT}", ignore=UNNEEDED, dirs_exist_ok=True)

@@ -18,9 +18,15 @@ from raynas.run_directory import FORMAT
 
 HERE = Path(__file__).parent
 RUNS = sorted(HERE.glob("format*/*/"))
+KINDS = {"supernet", "asha", "pbt", "shrink", "latency", "lookup", "own"}
+WITH_NETWORKS = [path for path in RUNS if path.name not in ("lookup", "own")]
 
 
-@pytest.fixture(params=RUNS, ids=lambda path: f"{path.parent.name}-{path.name}")
+def name_of(path):
+    return f"{path.parent.name}-{path.name}"
+
+
+@pytest.fixture(params=RUNS, ids=name_of)
 def run(request):
     return shutil.copytree(request.param, Path("copied"))
 
@@ -34,8 +40,17 @@ def recorded(path):
     return [{key: cell for key, cell in row.items() if cell} for row in rows]
 
 
+def untimed(rows):
+    return [{k: x for k, x in row.items() if "latency" not in k} for row in rows]
+
+
+def work(results):
+    rows = results.rows + results.final
+    return len(rows) + sum("measured_latency_ms" in row for row in rows)
+
+
 def test_this_format_has_its_runs():
-    assert {path.name for path in HERE.glob(f"format{FORMAT}/*")} == {"supernet", "asha", "pbt"}
+    assert {path.name for path in HERE.glob(f"format{FORMAT}/*")} == KINDS
 
 
 def test_it_opens(run, cli):
@@ -46,6 +61,7 @@ def test_it_opens(run, cli):
     assert cli("show", run, "--plot", "front.svg").status == 0
 
 
+@pytest.mark.parametrize("run", WITH_NETWORKS, ids=name_of, indirect=True)
 def test_its_best_network_is_exported_and_earns_its_recorded_score(run, cli, data):
     best = (recorded(run / "final.csv") or recorded(run / "front.csv"))[0]
     assert cli("export", run, "-o", "best.onnx").status == 0
@@ -61,8 +77,8 @@ def test_it_goes_on_from_its_checkpoints_and_repeats_nothing(run, cli):
     done = cli("search", run / "config.py", "--out", run, "--inline")
     assert (done.status, "Training the super-net" in done.err) == (0, False), done.err
     after = Results.load(run)
-    assert after.rows[: len(before.rows)] == before.rows
-    assert len(after.rows + after.final) > len(before.rows + before.final)
+    assert untimed(after.rows)[: len(before.rows)] == untimed(before.rows)
+    assert work(after) > work(before)
     assert {row["status"] for row in after.rows + after.final} <= {"ok", "pruned"}
     longer = (run / "journal.jsonl").read_bytes()
     assert longer.startswith(journal)
