@@ -102,7 +102,7 @@ class Config:
 
     def explain(self, error: BaseException) -> str | None:
         """The error in one message that starts with its line, if it comes from the user's code."""
-        from raynas.fingerprint import is_users_file
+        from raynas.user_code import is_users_file
 
         if isinstance(error, SyntaxError):
             where = f"{Path(error.filename or self.path).name}, line {error.lineno or 1}"

@@ -13,10 +13,6 @@ import hashlib
 import importlib.util
 import inspect
 import linecache
-import os
-import site
-import sys
-import sysconfig
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path, PurePath
@@ -24,6 +20,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from raynas.shadowing import PACKAGES
+from raynas.user_code import is_users_file, is_users_module
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range, enum.Enum)
 _ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
@@ -41,27 +38,6 @@ def parts_of(function: Any) -> dict[str, str]:
         return {"its code": digest(function)}
     outside = {name: digest(value) for name, value in _outside(function)}
     return {"its code": digest(_own(function)), **outside}
-
-
-@functools.cache
-def is_users_file(path: str) -> bool:
-    if path.startswith("<"):
-        return not path.startswith("<frozen")
-    if "site-packages" in path:
-        return False
-    return not os.path.realpath(path).startswith(_libraries())
-
-
-@functools.cache
-def _libraries() -> tuple[str, ...]:
-    folders = [sysconfig.get_path("stdlib"), *site.getsitepackages()]
-    folders += [str(Path(__file__).parent.parent / package) for package in PACKAGES]
-    return tuple(os.path.realpath(folder) + os.sep for folder in folders)
-
-
-def is_users_module(name: str) -> bool:
-    file = vars(sys.modules[name]).get("__file__") if sys.modules.get(name) else None
-    return name == "__main__" or (file is not None and is_users_file(file))
 
 
 class _Hasher:

@@ -85,7 +85,8 @@ class Finish(Plan):
             trial_seconds=None,
         )
         super().__init__(second, plan.job.folder, plan.job.seed, plan.job.team, final=True)
-        self.job = dataclasses.replace(self.job, goal=goal)  # A super-net may depend on its limits.
+        # It keeps the search's goal, as a super-net may depend on its limits.
+        self.job = dataclasses.replace(self.job, goal=goal, finishing=search.finish is not None)
         self.finish, self.samples = digest(self.fingerprint()), None
         self.first = [self.space.candidate(result["choices"]) for result in results]
         self.carried = {

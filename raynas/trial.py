@@ -38,6 +38,12 @@ class Job:
     team: Team | None = None
     goal: Goal = field(default_factory=Goal)
     costs: Mapping[str, Callable[[dict[str, Any]], float]] = field(default_factory=dict)
+    finishing: bool = False  # Whether the trial is the search's `finish`.
+
+    @property
+    def trial_seed(self) -> int:
+        """Finalists get other random numbers, or they would repeat the search's luck."""
+        return self.seed + 1_000_003 if self.finishing else self.seed
 
 
 @dataclass

@@ -48,7 +48,7 @@ def built(model: Callable[[dict[str, Any]], nn.Module], candidate: Candidate) ->
 class Trainer(Validator, StepEvaluator):
     def __init__(self, trial: Train, job: Job, inherited: dict[str, Tensor] | None) -> None:
         super().__init__(trial.data)
-        self.space, self.seed, self.inherited = job.space, job.seed, inherited
+        self.space, self.seed, self.inherited = job.space, job.trial_seed, inherited
         self.data, self.train = trial.data, trial.data.train
         self.recipe, self.build, self.until = trial.recipe, trial.model, trial.until
         if "lr" in job.mutated and not (self.recipe.schedule or self.recipe.milestones):

@@ -2,21 +2,16 @@
 
 import functools
 import inspect
-import sys
-import zlib
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from pathlib import Path
 from types import CodeType
 from typing import Any
 
 from raynas.errors import InputError
 from raynas.fingerprint import digest, parts_of
 from raynas.own import classes, functions, wrappers
+from raynas.own.evaluator import OwnEvaluator
 from raynas.plain import plain
-from raynas.scoped import seed_all
-from raynas.spaces.candidate import Candidate
-from raynas.trial import Fingerprint, Job, Origin, StepEvaluator, Steps, Trial
+from raynas.trial import Fingerprint, Job, StepEvaluator, Steps, Trial
 
 
 class OwnTrial(Trial):
@@ -54,32 +49,7 @@ class OwnTrial(Trial):
         return {"trial": parts_of(self.code) | parameters}
 
     def prepare(self, job: Job) -> StepEvaluator:
-        return _Evaluator(self.code, self.parameters, self._run, job.seed, job.folder)
-
-
-@dataclass
-class _Evaluator(StepEvaluator):
-    code: Any
-    parameters: dict[str, Any]
-    run: Callable[..., Steps]
-    seed: int
-    folder: Path
-
-    def steps(self, candidate: Candidate, origin: Origin) -> Steps:
-        # A score then depends on neither the worker nor what ran before.
-        seed = zlib.crc32(f"{self.seed} {candidate.key}".encode(), origin.step)
-        seed_all(seed)
-        if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
-            torch.cuda.manual_seed_all(seed)
-        folder = f"{self.folder}/trials/{origin.trial or digest(candidate.key)}"
-        return self.run(self.code, _copied(candidate.config), self.parameters, origin, folder)
-
-
-def _copied(value: Any) -> Any:
-    """New dicts and lists, so that a trial which edits its config does not edit the space."""
-    if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    return [_copied(item) for item in value] if type(value) is list else value
+        return OwnEvaluator(self.code, self.parameters, self._run, job)
 
 
 def _innermost(function: Any) -> Any:

@@ -15,12 +15,12 @@ from ray import cloudpickle
 
 from raynas.config import MODULE, Config
 from raynas.errors import InputError
-from raynas.fingerprint import is_users_module
 from raynas.finish import Finish
 from raynas.plan import Plan
 from raynas.runtime import sources
 from raynas.spaces.space import Space
 from raynas.trial import Evaluator, Job
+from raynas.user_code import is_users_module
 
 LOG = "workers.log"
 

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from raynas.errors import InputError
-from raynas.fingerprint import is_users_file, is_users_module
+from raynas.user_code import is_users_file, is_users_module
 
 MOST_BYTES = 64 * 2**20
 
