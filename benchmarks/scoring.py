@@ -19,8 +19,9 @@ import raynas
 import searchspaces
 from raynas.attempt import attempt
 from raynas.journal import Journal
-from raynas.ledger import Ledger
+from raynas.ledger import Ledger, Terms
 from raynas.plan import Plan
+from raynas.reads import Watcher
 from trials import Data, Subnet, Supernet, cifar10, fashion_mnist
 from trials.shared_weights import initial_weights
 
@@ -51,7 +52,8 @@ class Run:
         goal = {"maximize": "accuracy", "minimize": "macs"}
         search = raynas.Search(space, trial, strategy=strategy, samples=samples, seed=seed, **goal)
         plan = Plan(search, Path(self._folder.name))
-        self.ledger = Ledger(plan, Journal(plan.job.folder / "journal.jsonl"), False)
+        self.watcher = Watcher()
+        self.ledger = Ledger(plan, Journal(plan.job.folder / "journal.jsonl"), Terms())
         self.ledger.open()
         self.scorer, self.seconds = plan.trial.prepare(plan.job), 0.0
         self.scorer.start(gpu=True)
@@ -60,7 +62,9 @@ class Run:
         while True:
             started = time.perf_counter()
             for candidate in (batch := self.ledger.ask()):
-                self.ledger.tell(candidate, report := attempt(self.scorer, candidate, None))
+                self.ledger.tell(
+                    candidate, report := attempt(self.scorer, candidate, None, self.watcher)
+                )
                 assert not report.error, report.error
             self.seconds += time.perf_counter() - started
             if not batch:

@@ -13,10 +13,11 @@ from typing import Any
 from raynas.errors import InputError, SearchError
 from raynas.goal import RESERVED
 from raynas.plain import flatten, metric_value
+from raynas.reads import Reads, Watcher
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.space import Space
 from raynas.storage import Storage
-from raynas.trial import Evaluator, Origin, Step, StepEvaluator, Steps
+from raynas.trial import Evaluator, HasSteps, Origin, Step, StepEvaluator, Steps
 
 MOST_ERROR_CHARACTERS = 8000
 DIED_TWICE = "its worker died twice: it crashed, exited or ran out of memory. See workers.log"
@@ -32,6 +33,8 @@ class Report:
     stored: str | None = None  # In place of `state`, its name in the search's storage.
     marks: bytes | None = None
     pruned: bool = False
+    has_steps: bool = False  # It was run in one go, and must be run again step by step.
+    reads: Reads = field(default_factory=dict)
 
 
 @dataclass
@@ -54,22 +57,33 @@ def overtime(seconds: float) -> str:
     return f"timed out: it ran for more than trial_seconds={seconds:g}"
 
 
-def attempt(evaluator: Evaluator, candidate: Candidate, limit: float | None) -> Report:
+def attempt(
+    evaluator: Evaluator, candidate: Candidate, limit: float | None, watcher: Watcher
+) -> Report:
     def evaluate() -> Report:
-        returned = evaluator(candidate)
+        try:
+            returned = evaluator(candidate)
+        except HasSteps:
+            return Report(has_steps=True)
         step = returned if isinstance(returned, Step) else Step(returned)
         metrics = _metrics(step.metrics, candidate)
         return Report(metrics, None, step.number, step.state, marks=step.marks, pruned=step.pruned)
 
-    return _timed(evaluate, limit)
+    return _timed(evaluate, watcher, limit)
 
 
 class Stepping:
     """A stepwise trial on its worker."""
 
     def __init__(
-        self, space: Space, evaluator: StepEvaluator, order: Order, limit: float | None
+        self,
+        space: Space,
+        evaluator: StepEvaluator,
+        order: Order,
+        limit: float | None,
+        watcher: Watcher,
     ) -> None:
+        self._watcher = watcher
         self._candidate, self._limit = space.from_genes(order.genes), limit
         if order.storage and order.stored:  # A fault here is not the candidate's.
             state = order.storage.get(order.stored)
@@ -90,7 +104,7 @@ class Stepping:
 
     def advance(self) -> Report:
         """The next step. If there turns out to be none, the report repeats the last number."""
-        report = _timed(self._next, self._limit, self._spent)
+        report = _timed(self._next, self._watcher, self._limit, self._spent)
         if isinstance(seconds := report.metrics["seconds"], int | float):
             self._spent = seconds
         if (storage := self._order.storage) and report.state is not None:
@@ -116,11 +130,15 @@ class Stepping:
             traceback.print_exc()
 
 
-def _timed(work: Callable[[], Report], limit: float | None, spent: float = 0.0) -> Report:
+def _timed(
+    work: Callable[[], Report], watcher: Watcher, limit: float | None, spent: float = 0.0
+) -> Report:
     started = time.perf_counter()
     try:
-        with _alarm(None if limit is None else max(limit - spent, 1e-3)):
-            report = work()
+        with watcher:
+            started = time.perf_counter()
+            with _alarm(None if limit is None else max(limit - spent, 1e-3)):
+                report = work()
     except _Overtime as error:
         report = Report(error=f"{overtime(limit or 0)}\n{_frames(error)}")
     except (InputError, SearchError) as error:
@@ -131,6 +149,7 @@ def _timed(work: Callable[[], Report], limit: float | None, spent: float = 0.0) 
     if limit is not None and took > limit and not report.error:  # The alarm was not heard.
         report = Report(error=overtime(limit))
     report.metrics.setdefault("seconds", round(took, 6))
+    report.reads = watcher.take()
     return report
 
 

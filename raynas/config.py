@@ -55,13 +55,13 @@ class Config:
         return cls(file.resolve(), source, Path.cwd())
 
     def load(self) -> Search:
+        from raynas.scoped import seeded
         from raynas.search import Search
 
-        if b"shrink" in self.source:  # A model's random head must come out the same for `export`.
-            importlib.import_module("torch").manual_seed(0)
         token = loading.set(True)
         try:
-            names = self.run(MODULE)
+            with seeded(0):  # A random split or a fresh head must be the same at each start.
+                names = self.run(MODULE)
         finally:
             loading.reset(token)
         search = names.get("search")
@@ -81,7 +81,7 @@ class Config:
         importlib.invalidate_caches()
         with self.running():
             code = compile(self.source, self.path, "exec", dont_inherit=True)
-            # Tracebacks and fingerprints must see this text, whatever the file holds by now.
+            # Tracebacks must see this text, whatever the file holds by now.
             lines = importlib.util.decode_source(self.source).splitlines(keepends=True)
             linecache.cache[str(self.path)] = (len(self.source), None, lines, str(self.path))
             exec(code, vars(module))

@@ -11,17 +11,21 @@ from raynas.attempt import DIED_TWICE, Order, Report, overtime
 from raynas.errors import InputError
 from raynas.history import Course, Event
 from raynas.journal import Journal
-from raynas.ledger import Ledger
-from raynas.plan import Plan
+from raynas.ledger import Ledger, Terms
+from raynas.plan import ENDLESS, Plan
+from raynas.progress import say
 from raynas.schedulers.seats import Seats
 from raynas.spaces.candidate import Candidate
 from raynas.storage import Storage, is_stored
 from raynas.trial import Origin
 
+MANY_STEPS = 500
+
 
 class CourseLedger(Ledger):
-    def __init__(self, plan: Plan, journal: Journal, reusable: bool) -> None:
-        super().__init__(plan, journal, reusable)
+    def __init__(self, plan: Plan, journal: Journal, terms: Terms) -> None:
+        super().__init__(plan, journal, terms)
+        self._has_warned = False
         self.running: dict[int, Candidate] = {}  # Each unfinished trial, on a worker or not.
         self._seats = Seats(plan, self.problem, more=lambda: self.wanted > 0 and not self._spent)
         self._deaths: set[tuple[int, int]] = set()
@@ -38,7 +42,9 @@ class CourseLedger(Ledger):
     def _take_up_unfinished(self) -> None:
         listed = {candidate.key for candidate in self.plan.first}
         for number, course in self.history.courses.items():
-            candidate = self.plan.space.candidate(course.choices)
+            candidate = self.plan.space.recorded(course.choices)
+            if candidate is None or self.problem.violation(candidate):
+                continue  # It waits in the journal, for a space and limits that admit it.
             if not self.plan.finish or candidate.key in listed:  # Else it is a finalist no more.
                 self.problem.take(candidate)
                 self.running[number] = candidate
@@ -90,6 +96,7 @@ class CourseLedger(Ledger):
 
     def report(self, number: int, report: Report) -> bool:
         """Record a step, and say whether the trial goes straight on."""
+        self.note(report.reads)
         if report.stored:
             self._stored.add(report.stored)
         if number not in self.running:
@@ -104,6 +111,9 @@ class CourseLedger(Ledger):
         elif report.state is not None:
             event["checkpoint"] = self._checkpoints.write(number, report.step, report.state)
         self._write(event | {"elapsed": round(self.elapsed, 3)})
+        if self.plan.ends_only_if_done and report.step >= MANY_STEPS and not self._has_warned:
+            self._has_warned = True
+            say(f"warning: trial {number} is at step {report.step}; {ENDLESS}")
         self._judge(number)
         self._sweep()
         return self._seats.is_running(number)
@@ -140,22 +150,30 @@ class CourseLedger(Ledger):
         if flaw or reached or course.last or course.step >= (plan.steps or course.step + 1):
             self._end(number, flaw)
         elif self._cut_short:
-            self._end(number, pruned=plan.prunes)
+            self._leave_unfinished(number)
         else:
             self._seats.report(course, metrics, again)
             self._settle()
 
     def _wind_up(self) -> None:
-        """The search is over, so trials that are off their workers end where they are."""
+        """The search is over, so trials that are off their workers stay where they are."""
         for number in list(self.running):
-            if number not in self.running or self._seats.is_running(number):
-                continue
-            if self.history.courses[number].step:
-                self._end(number, pruned=self.plan.prunes)
-            else:
-                self._seats.remove(number, None)
-                del self.running[number]
-                self.pending -= 1
+            if not self._seats.is_running(number):
+                self._leave_unfinished(number)
+
+    def _leave_unfinished(self, number: int) -> None:
+        """It has no result, so it goes on when the search does."""
+        course, candidate = self.history.courses[number], self.running[number]
+        if course.step:
+            row: Event = {"choices": course.choices, "metrics": course.metrics | self.known(number)}
+            row |= {"trial": number, "step": course.step, "unfinished": True}
+            row |= {} if candidate.arch is None else {"arch": candidate.arch}
+            row |= {"checkpoint": course.checkpoint} if course.checkpoint else {}
+            row |= {"schedule": course.schedule} if self.plan.mutated else {}
+            self._cut_off.append(row)
+        self._seats.withdraw(number)
+        del self.running[number]
+        self.pending -= 1
 
     def _settle(self) -> None:
         """Record what the scheduler has done to any trial."""
@@ -206,7 +224,7 @@ class CourseLedger(Ledger):
         super()._sweep(aside := self._seats.checkpoints())
         needed = {*aside, *(course.checkpoint for course in self.history.courses.values())}
         if self.storage and (doomed := self._stored - needed):
-            self._journal.sync()
+            self.journal.sync()
             for name in doomed:
                 self.storage.delete(name)
             self._stored -= doomed

@@ -12,14 +12,16 @@ from typing import TYPE_CHECKING, Self
 
 from raynas import activity
 from raynas.attempt import Stepping, attempt
+from raynas.changes import TRAINED, refusal
 from raynas.config import Config
 from raynas.courses import CourseLedger
 from raynas.display import Display
 from raynas.journal import Journal
-from raynas.ledger import Ledger
+from raynas.ledger import Ledger, Terms
 from raynas.own.trial import OwnTrial
 from raynas.plan import Plan
 from raynas.progress import say
+from raynas.reads import Watcher
 from raynas.resources import for_trial, on_nodes
 from raynas.run_directory import RunDirectory
 from raynas.search import Search
@@ -54,29 +56,41 @@ class Evaluation:
         self._stack.close()
 
     @staticmethod
-    def ledger(plan: Plan, journal: Journal, reusable: bool) -> Ledger:
-        return (CourseLedger if plan.stepwise else Ledger)(plan, journal, reusable)
+    def ledger(plan: Plan, journal: Journal, terms: Terms) -> Ledger:
+        if plan.trial.can_step and journal.history.part(plan.finish).steps:
+            plan.stepwise = True
+        return (CourseLedger if plan.stepwise else Ledger)(plan, journal, terms)
 
-    def run(self, ledger: Ledger, title: str) -> str:
-        """Evaluate until the ledger wants no more, and return its reason."""
+    def run(self, ledger: Ledger, title: str) -> Ledger:
+        """Evaluate until no more is wanted. Returns the ledger that ended the search."""
+        ledger.open()
+        if ledger.count or ledger.pending:
+            unfinished = f" and {ledger.pending:,} unfinished trials" if ledger.pending else ""
+            if not ledger.plan.finish:
+                say(f"Going on from {ledger.count:,} results{unfinished} in {self._folder.name}")
         if ledger.has_work():
             (self._here if self._inline else self._on_tune)(ledger, title)
-        reason = ledger.reason or "the workers have stopped"
-        ledger.close(reason)
-        return reason
+        if ledger.found_steps:
+            say("The trial reports several steps, so it starts again with each step recorded")
+            ledger.plan.stepwise = True
+            terms = replace(ledger.terms, scores_hold=True)
+            return self.run(CourseLedger(ledger.plan, ledger.journal, terms), title)
+        ledger.close(ledger.reason or "the workers have stopped")
+        return ledger
 
     def _here(self, ledger: Ledger, title: str) -> None:
         plan = ledger.plan
-        evaluator = self._prepared(plan)
+        evaluator, watcher = self._prepared(ledger), Watcher()
         if isinstance(ledger, CourseLedger):
             with self._started(evaluator, plan) as started, Display(ledger, title) as display:
-                _step_through(ledger, started, display.refresh)
+                _step_through(ledger, started, watcher, display.refresh)
             return
         evaluator.start(plan.job.gpu)
         with Display(ledger, title) as display:
             while batch := ledger.ask():
                 activity.current().busy(HERE, "", batch[0])
-                ledger.tell(batch[0], attempt(evaluator, batch[0], plan.search.trial_seconds))
+                report = attempt(evaluator, batch[0], plan.search.trial_seconds, watcher)
+                ledger.tell(batch[0], report)
                 display.refresh()
 
     def _started(self, evaluator: Evaluator, plan: Plan) -> AbstractContextManager[StepEvaluator]:
@@ -114,7 +128,7 @@ class Evaluation:
         most = min(ledger.wanted + ledger.pending, plan.size if not plan.population else 1e9)
         few = most if plan.stepwise else None
         for_trial(plan.search, plan.trial, few, cluster.nodes())  # Before hours of training.
-        evaluator = self._prepared(plan)
+        evaluator = self._prepared(ledger)
         resources = for_trial(plan.search, plan.trial, few, cluster.nodes())
         # On another node, the config would not find the weights in the run directory.
         remade = isinstance(plan.trial, OwnTrial) or not cluster.is_spread
@@ -128,11 +142,18 @@ class Evaluation:
             else:
                 feed.run(ledger, setting)
 
-    def _prepared(self, plan: Plan) -> Evaluator:
-        evaluator = plan.trial.prepare(plan.job)
-        if not plan.finish and (fingerprint := evaluator.fingerprint()):
-            self._folder.verify(fingerprint)
-            self._folder.amend("fingerprint", fingerprint)
+    def _prepared(self, ledger: Ledger) -> Evaluator:
+        plan = ledger.plan
+        with Watcher() as watcher:
+            evaluator = plan.trial.prepare(plan.job)
+        ledger.note(watcher.take())
+        if not plan.finish and (trained := evaluator.fingerprint()):
+            recorded = self._folder.about()["fingerprint"].get("weights", {}).get(TRAINED)
+            if recorded not in (None, trained["weights"][TRAINED]) and ledger.history.has_scores:
+                # The next start must see a change too, or `rescore` would find nothing to do.
+                self._folder.amend({"weights": {"their file": "replaced"}})
+                raise refusal({"weights": [TRAINED]}, self._folder.name)
+            self._folder.amend(trained)
         return evaluator
 
     @contextlib.contextmanager
@@ -155,10 +176,12 @@ class Evaluation:
             yield members
 
 
-def _step_through(ledger: CourseLedger, evaluator: StepEvaluator, show: Callable[[], None]) -> None:
+def _step_through(
+    ledger: CourseLedger, evaluator: StepEvaluator, watcher: Watcher, show: Callable[[], None]
+) -> None:
     plan = ledger.plan
     while order := ledger.assign():
-        stepping = Stepping(plan.space, evaluator, order, plan.search.trial_seconds)
+        stepping = Stepping(plan.space, evaluator, order, plan.search.trial_seconds, watcher)
         with contextlib.closing(stepping):
             activity.current().busy(HERE, "", ledger.running[order.origin.trial])
             while ledger.report(order.origin.trial, stepping.advance()):

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from raynas.fingerprint import digest
 from raynas.goal import Goal
 from raynas.history import Event, row_of
 from raynas.own.trial import as_trial
@@ -41,7 +40,7 @@ class _NoMore(Strategy):
 class Finish(Plan):
     """A search of its own, over given candidates, within the journal of the first."""
 
-    def __init__(self, plan: Plan, results: Sequence[Event] = ()) -> None:
+    def __init__(self, plan: Plan, results: Sequence[Event] = (), name: str = "finish") -> None:
         search, goal = plan.search, plan.goal
         given = (
             plan.trial.alone(plan.space)
@@ -84,13 +83,15 @@ class Finish(Plan):
             until=None,
             trial_seconds=None,
         )
-        super().__init__(second, plan.job.folder, plan.job.seed, plan.job.team, final=True)
+        job = plan.job
+        super().__init__(second, job.folder, job.seed, job.team, final=True, config=job.config)
         # It keeps the search's goal, as a super-net may depend on its limits.
         self.job = dataclasses.replace(self.job, goal=goal, finishing=search.finish is not None)
-        self.finish, self.samples = digest(self.fingerprint()), None
+        self.finish, self.samples = name, None
         self.first = [self.space.candidate(result["choices"]) for result in results]
+        shown = set(goal.metrics) - set(measured or ())
         self.carried = {
-            candidate.key: {k: x for k, x in result["metrics"].items() if k in goal.metrics}
+            candidate.key: {k: x for k, x in result["metrics"].items() if k in shown}
             for candidate, result in zip(self.first, results, strict=True)
         }
 

@@ -116,6 +116,20 @@ class Goal:
     def met_by(self, metrics: Mapping[str, Any]) -> bool:
         return self.status(metrics, None)[0] == "ok"
 
+    def worth_keeping(self, rows: Sequence[Row]) -> list[Row]:
+        """Of scored rows, those that are on the front now or would be under other bounds."""
+        free = [name for name in self.limited if name not in self.objectives]
+        unlimited = Goal(
+            [*self.maximize, *(name for name in free if name in self.at_least)],
+            [*self.minimize, *(name for name in free if name in self.at_most)],
+        )
+        kept = self.front([row for row in rows if row["status"] == "ok"])
+        # A network that is measured over a latency limit hides none of the others.
+        timed = [row for row in rows if not any(measured(k) in row for k in self.at_most)]
+        for among in (rows, timed) if self.limited else ():
+            kept += unlimited.front(among)
+        return list({id(row): row for row in kept}.values())
+
     def front(self, rows: Sequence[Row]) -> list[Row]:
         """The rows that no other dominates, best on the first objective first."""
         losses = [self.losses(row) for row in rows]

@@ -50,6 +50,9 @@ class History:
     latencies: dict[str, Event] = field(default_factory=dict)  # By metric: how it is predicted.
     measured: dict[str, dict[str, float]] = field(default_factory=dict)  # Timings, by text form.
 
+    unfinished: list[Event] = field(default_factory=list)  # As results: what a stop rule cut off.
+    is_current: bool = True  # Of a `finish`: false if the search was rescored after it had run.
+
     def apply(self, event: Event) -> None:
         if "finish" in event:
             self.part(event["finish"]).apply({k: v for k, v in event.items() if k != "finish"})
@@ -61,9 +64,22 @@ class History:
             case "start":
                 self.goal, self.reason = goal, None
                 self.in_arch, self.original = event["in_arch"], event.get("original")
+                self.unfinished, self.is_current = [], True
                 if event.get("afresh"):
-                    self.results, self.courses, self.steps, self.elapsed = [], {}, [], 0.0
-                    self.measured.clear()
+                    self.results = [result for result in self.results if "stale" in result]
+                    self._begin_again()
+                outside = set(event.get("outside", ()))
+                for index, result in enumerate(self.results):
+                    result.pop("outside", None)
+                    if index in outside:
+                        result["outside"] = True
+            case "stale":
+                for result in self.results:
+                    result["stale"] = True
+                for part in self.finishes.values():
+                    part.is_current = False
+                self.finalists = None
+                self._begin_again()
             case "begin":
                 self.begun, choices = event["trial"], event["choices"]
                 schedule = [{"step": 0, "trial": self.begun, "choices": choices}]
@@ -74,7 +90,10 @@ class History:
             case "exploit":
                 self.courses |= {copy["trial"]: Course(**copy) for copy in event["copies"]}
             case "result":
-                self.results.append(event)
+                if "replaces" in event:
+                    self.results[event["replaces"]] = event
+                else:
+                    self.results.append(event)
                 if event.get("arch") in self.measured:
                     event["metrics"].update(self.measured[event["arch"]])
                 self.courses.pop(event.get("trial", 0), None)
@@ -93,8 +112,12 @@ class History:
             case "finalists":
                 self.finalists = event
             case "stop":
-                self.reason = event["reason"]
+                self.reason, self.unfinished = event["reason"], event.get("unfinished", [])
         self.elapsed = max(self.elapsed, event.get("elapsed", 0.0))
+
+    def _begin_again(self) -> None:
+        self.courses, self.steps, self.unfinished, self.elapsed = {}, [], [], 0.0
+        self.measured.clear()
 
     def _metrics(self, archs: Collection[str]) -> list[dict[str, Any]]:
         """Those of every result with one of these networks, finalists included."""
@@ -118,7 +141,12 @@ class History:
     def rows(self, goal: Goal | None = None) -> list[Row]:
         """Statuses follow from the goal, so other limits give old results new ones."""
         goal = goal or self.goal or Goal()
-        return [row_of(result, goal) for result in self.results]
+        return [row_of(result, goal) for result in self.evaluations]
+
+    @property
+    def evaluations(self) -> list[Event]:
+        """What `rows` are made from: the results, then the trials that a stop rule cut off."""
+        return [*self.results, *self.unfinished]
 
     def latest(self, choices: dict[str, Any]) -> Event | None:
         return next((r for r in reversed(self.results) if r["choices"] == choices), None)
@@ -129,10 +157,23 @@ class History:
             return []
         part = self.part(self.finalists["of"])
         goal, found = part.goal or Goal(), map(part.latest, self.finalists["choices"])
-        pairs = [(result, row_of(result, goal)) for result in found if result]
+        pairs = [(result, self.judged(result, goal)) for result in found if result]
         scored = [pair for pair in pairs if pair[1]["status"] != "failed"]
         scored.sort(key=lambda pair: (pair[1]["status"] != "ok", goal.losses(pair[1])))
         return scored + [pair for pair in pairs if pair[1]["status"] == "failed"]
+
+    def judged(self, result: Event, goal: Goal) -> Row:
+        """A finalist's row, held against the search's latest space and limits."""
+        row = row_of(result, replace(goal, at_most={}, at_least={}))
+        if row["status"] == "ok" and self.goal:
+            searched = self.latest(result["choices"]) or {"metrics": {}}
+            metrics = searched["metrics"] | result["metrics"]
+            metrics.pop("seconds", None)  # That limit is for the search's own trial.
+            if "outside" in searched:
+                row["status"] = "outside"
+            elif self.goal.violation(metrics):
+                row["status"] = "infeasible"
+        return row
 
     @property
     def has_checkpoints(self) -> bool:
@@ -141,10 +182,10 @@ class History:
     @property
     def has_scores(self) -> bool:
         """Whether it holds work that a changed trial would spoil."""
-        if not self.results:
+        goal, fresh = self.goal or Goal(), [r for r in self.evaluations if "stale" not in r]
+        if not fresh:
             return self.has_checkpoints
-        goal = self.goal or Goal()
-        return any(not (r.get("error") or goal.flaw(r["metrics"])) for r in self.results)
+        return any(not (r.get("error") or goal.flaw(r["metrics"])) for r in fresh)
 
 
 def row_of(result: Event, goal: Goal) -> Row:
@@ -154,7 +195,10 @@ def row_of(result: Event, goal: Goal) -> Row:
     if result.get("step"):
         row["step"] = result["step"]
     row["status"], error = goal.status(result["metrics"], result.get("error"))
-    if result.get("pruned") and "error" not in result:
+    if aside := next((key for key in ("stale", "outside", "unfinished") if key in result), None):
+        row["status"] = aside
+        row |= {"error": result["error"]} if "error" in result else {}
+    elif result.get("pruned") and "error" not in result:
         row["status"] = "pruned"
     elif error:
         row["error"] = error

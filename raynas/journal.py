@@ -20,19 +20,20 @@ _SCORED = {"choices": dict, "metrics": dict}
 _COPY = {**_TRIAL, **_SCORED, "schedule": _SCHEDULE, "checkpoint": str, "saved": int}
 _LATENCY = {"digest": str, "setting": str, "device": str, "local": bool, "check": str}
 EVENTS: dict[str, Any] = {
-    "start": {"goal": _GOAL, "in_arch": [str], "original?": str},
+    "start": {"goal": _GOAL, "in_arch": [str], "original?": str, "outside?": [int]},
+    "stale": {},
     "begin": {"trial": int, "choices": dict},
     "step": {**_TRIAL, "metrics": dict, "checkpoint?": str},
     "exploit": {"copies": [_COPY]},
     "result": _SCORED
     | dict.fromkeys(["arch?", "error?", "checkpoint?", "marks?"], str)
-    | dict.fromkeys(["worker?", "trial?", "step?"], int)
+    | dict.fromkeys(["worker?", "trial?", "step?", "replaces?"], int)
     | {"schedule?": _SCHEDULE},
     "costs": {"row": int, "metrics": {str: NUMBER}},
     "latencies": {"of": {str: _LATENCY | {"original?": str}}},
     "measured": {"arch": str, "metrics": {str: NUMBER}},
     "finalists": {"of": (None, str), "choices": [dict]},
-    "stop": {"reason": str},
+    "stop": {"reason": str, "unfinished?": [_SCORED | _TRIAL]},
 }
 
 

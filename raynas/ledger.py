@@ -9,36 +9,57 @@ import dataclasses
 import time
 from collections import deque
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
 from raynas.attempt import Report
+from raynas.changes import SEARCH, refuse_midway
 from raynas.checkpoints import Checkpoints
 from raynas.errors import InputError, SearchError, figure
 from raynas.goal import Row
 from raynas.history import Event, row_of
+from raynas.inputs import Inputs
 from raynas.journal import Journal
 from raynas.plan import Plan
 from raynas.progress import say
+from raynas.reads import Reads
 from raynas.rivals import Rivals
 from raynas.routing import MOST_WAITING, Routes
-from raynas.spaces.candidate import Candidate
+from raynas.spaces.candidate import Candidate, key_of
 from raynas.strategies.strategy import propose, started
 
 HOPELESS = 10  # If so many trials fail before any works, the fault is not the candidates'.
 
 
+SCORED = ("ok", "infeasible", "pruned")
+RESCORED = 5  # After `rescore`, the front and at least so many of the best are measured first.
+
+
+@dataclasses.dataclass(frozen=True)
+class Terms:
+    """How a search goes on from its journal."""
+
+    scores_hold: bool = False  # The journal is of this space, trial and data.
+    retry_failed: bool = False
+    keeps: bool = False  # The user has said that edits alter no score.
+
+
 class Ledger:
-    def __init__(self, plan: Plan, journal: Journal, reusable: bool) -> None:
-        """Check that the search can be run. `reusable`: the journal is of this space and trial."""
-        self.plan, self.goal, self._journal = plan, plan.goal, journal
+    def __init__(self, plan: Plan, journal: Journal, terms: Terms) -> None:
+        """Check that the search can be run."""
+        self.plan, self.goal, self.journal, self.terms = plan, plan.goal, journal, terms
         self.history = history = journal.history.part(plan.finish)
         # Failures alone say more about a fault, since mended perhaps, than about candidates.
         # If the fault was a misspelt metric, what they measured holds.
         rows = [] if history.has_scores else history.rows(self.goal)
-        of_use = history.has_checkpoints or any(row["status"] != "failed" for row in rows)
-        self._afresh = not history.has_scores and not (reusable and of_use)
-        self._recorded = [] if self._afresh else history.results
+        of_use = history.has_checkpoints or any(r["status"] in SCORED for r in rows)
+        self._afresh = not history.has_scores and not (terms.scores_hold and of_use)
+        self._recorded = [r for r in history.results if "stale" in r or not self._afresh]
         self._earlier = 0.0 if self._afresh else history.elapsed
+        self._retried: dict[str, int] = {}  # By candidate: the failed row that it will replace.
+        self.found_steps = False  # Whether a trial that was run in one go has reported steps.
+        self.newest: Event = {}
+        self._cut_off: list[Event] = []  # The trials that a stop rule has left unfinished.
         self.problem = plan.problem(told=len(self._recorded))
         self._strategy = started(plan.strategy, self.problem)
         self.count = self.failures = self.pending = 0
@@ -49,7 +70,7 @@ class Ledger:
         self._routes, self._rivals = Routes(), Rivals(self.goal)
         self._checkpoints = Checkpoints(plan.job.folder, plan.finish, plan.trial.state_suffix)
         self._kept: dict[str, Row] = {}  # The rows whose checkpoints stay, by file.
-        self._refuse_unmeasured(self._recorded)
+        self._refuse_unmeasured([r for r in self._recorded if "stale" not in r])
         plan.example()
 
     def open(self) -> None:
@@ -58,30 +79,79 @@ class Ledger:
         family = self.plan.space.family
         start["in_arch"] = list(family.survey.choices) if family else []
         start |= {"original": self.plan.original.arch} if self.plan.original else {}
-        discard = self._afresh and (self.history.results or self.history.courses)
-        self._write(start | ({"afresh": True} if discard else {}))
+        is_void = any("stale" not in result for result in self.history.results)
+        start |= {"afresh": True} if self._afresh and (is_void or self.history.courses) else {}
+        candidates = [self._candidate_of(result) for result in self._recorded]
+        outside = [index for index, candidate in enumerate(candidates) if candidate is None]
+        self._write(start | ({"outside": outside} if outside else {}))
         again: dict[str, Candidate] = {}
-        for index, result in enumerate(self._recorded):
-            if self.plan.finish and row_of(result, self.goal)["status"] == "failed":
+        stale: dict[str, tuple[Candidate, Event]] = {}
+        for index, (result, candidate) in enumerate(zip(self._recorded, candidates, strict=True)):
+            if candidate is None:
+                self.count += "stale" not in result and not self.plan.finish
+                continue
+            if "stale" in result:
+                stale[candidate.key] = candidate, result
+                continue
+            has_failed = row_of(result, self.goal)["status"] == "failed"
+            if has_failed and self.plan.finish:
                 continue  # There are few finalists, and each is worth another try.
-            candidate = self.plan.space.candidate(result["choices"])
             costs = self.problem.costs(candidate)
             if not costs.items() <= result["metrics"].items():
                 self._write({"event": "costs", "row": index, "metrics": costs})
             self.problem.take(candidate)
-            if self._lost_a_void_race(candidate, result):
+            if has_failed and self._tries_again(candidate):
+                again[candidate.key], self._retried[candidate.key] = candidate, index
+            elif self._lost_a_void_race(candidate, result):
                 again[candidate.key] = candidate
             else:
                 again.pop(candidate.key, None)
                 self._learn(candidate, result)
-        self._queue.extend(again.values())
+        unfinished = self._unfinished()
+        self._queue.extend(c for key, c in again.items() if key not in unfinished)
         # What was on the front of an earlier goal stays: a mistyped limit must not cost weights.
         self._spared = {r.get("checkpoint") for r in self._recorded} - self._kept.keys()
         self._take_up_unfinished()
+        self._use_stale(list(stale.values()))
         self._queue.extend(self._admitted(self.plan.first))
         if (original := self.plan.original) and self.problem.is_open(original):
             self.problem.take(original)  # Past a limit too: the others are judged beside it.
             self._queue.append(original)
+
+    def _candidate_of(self, result: Event) -> Candidate | None:
+        candidate = self.plan.space.recorded(result["choices"])
+        return candidate if candidate and self.problem.can_score(candidate) else None
+
+    def _unfinished(self) -> set[str]:
+        return {key_of(course.choices) for course in self.history.courses.values()}
+
+    def _tries_again(self, failed: Candidate) -> bool:
+        """A second try that was interrupted goes on without the flag."""
+        if self.problem.violation(failed):
+            return False
+        return self.terms.retry_failed or failed.key in self._unfinished()
+
+    def _use_stale(self, stale: list[tuple[Candidate, Event]]) -> None:
+        """Queue the best stale rows to be measured again, and tell the strategy the others."""
+        scored = []
+        for candidate, result in stale:
+            metrics = result["metrics"] | self.problem.costs(candidate)
+            if not (result.get("error") or self.goal.flaw(metrics)):
+                scored.append({"candidate": candidate, "result": result, "metrics": metrics})
+        within = [x["metrics"] for x in scored if not self.goal.violation(x["metrics"])]
+        stopped = {id(x["metrics"]) for x in scored if "pruned" in x["result"]}
+        left = [metrics for metrics in within if id(metrics) not in stopped]
+        best: dict[int, int] = {}  # By the id of its metrics: its place in the queue.
+        while left and len(best) < RESCORED:
+            best |= {id(metrics): len(best) + n for n, metrics in enumerate(self.goal.front(left))}
+            left = [metrics for metrics in left if id(metrics) not in best]
+        for entry in sorted(scored, key=lambda x: best.get(id(x["metrics"]), len(best))):
+            candidate = entry["candidate"]
+            if id(entry["metrics"]) in best and self.problem.admits(candidate):
+                self.problem.take(candidate)
+                self._queue.append(candidate)
+            elif self.problem.is_open(candidate):
+                self._strategy.tell(candidate, self.problem.outcome(entry["metrics"]))
 
     def _lost_a_void_race(self, candidate: Candidate, result: Event) -> bool:
         """New limits or objectives may have taken its rival away, or races have been ended."""
@@ -93,7 +163,7 @@ class Ledger:
         """Only stepwise trials leave any."""
 
     def _write(self, event: Event) -> None:
-        self._journal.write(event | {"finish": self.plan.finish} if self.plan.finish else event)
+        self.journal.write(event | {"finish": self.plan.finish} if self.plan.finish else event)
 
     def _refuse_unmeasured(self, results: list[Event]) -> None:
         measured = {name for result in results for name in result["metrics"]}
@@ -132,7 +202,7 @@ class Ledger:
     @property
     def wanted(self) -> float:
         """How many more candidates may be handed out."""
-        if self._rule_met:
+        if self._rule_met or self.found_steps:
             return 0
         return (self.plan.samples or float("inf")) - self.count - self.pending
 
@@ -211,6 +281,11 @@ class Ledger:
         self._queue.extendleft(reversed(candidates))
 
     def tell(self, candidate: Candidate, report: Report, worker: int = 0) -> None:
+        self.note(report.reads)
+        if report.has_steps:
+            self.found_steps = True
+            self.give_back([candidate])
+            return
         more: Event = {"worker": worker} | ({"step": report.step} if report.step else {})
         if report.state is not None:
             more["checkpoint"] = self._checkpoints.write(self.count + 1, report.step, report.state)
@@ -222,30 +297,51 @@ class Ledger:
                 more["marks"] = base64.b64encode(report.marks).decode()
         self._record(candidate, report.metrics, report.error, more)
 
+    def note(self, reads: Reads) -> None:
+        """Record what a trial has read. It is an error if that has changed under the search."""
+        changed = self._inputs.add(reads) if reads else []
+        if not self.terms.keeps:
+            refuse_midway(changed)
+
+    @cached_property
+    def _inputs(self) -> Inputs:
+        """Read late, as a `Review` first brings the file up to date."""
+        return self.plan.job.inputs(self.plan.finish or SEARCH)
+
     def _record(
         self, candidate: Candidate, metrics: dict[str, Any], error: str | None, more: Event
     ) -> None:
         result: Event = {"event": "result", "choices": candidate.values}
         if candidate.arch is not None:
             result["arch"] = candidate.arch
-        carried = self.plan.carried.get(candidate.key, {})
-        result["metrics"] = carried | metrics | self.problem.costs(candidate)
+        result["metrics"] = self._with_known(candidate, metrics, error)
         if error:
             result["error"] = error
-        self._write(result | more | {"elapsed": round(self.elapsed, 3)})
+        if candidate.key in self._retried:
+            result["replaces"] = self._retried.pop(candidate.key)
+        self.newest = result | more | {"elapsed": round(self.elapsed, 3)}
+        self._write(self.newest)
         self.pending -= 1
         self._learn(candidate, result | more)
         self._sweep()
         if self.failures == self.count >= HOPELESS:
-            error = row_of(self.history.results[0], self.goal)["error"]
+            error = next(r["error"] for r in self.history.rows() if r["status"] == "failed")
             raise SearchError(f"the first {HOPELESS} trials all failed. The first: {error}")
+
+    def _with_known(self, candidate: Candidate, metrics: Event, error: str | None) -> Event:
+        """A finalist also shows what only the search has measured, unless it has failed."""
+        costs, carried = self.problem.costs(candidate), self.plan.carried.get(candidate.key, {})
+        if error and self.plan.finish:  # Scores of its earlier steps are no result.
+            metrics = {name: value for name, value in metrics.items() if name == "seconds"}
+        has_failed = error or self.goal.flaw(carried | metrics | costs)
+        return ({} if has_failed else carried) | metrics | costs
 
     def _sweep(self, also: Iterable[str | None] = ()) -> None:
         """Delete the checkpoints of all but the front, finalists and unfinished trials."""
         if not self._checkpoints:
             return
         unfinished = (course.checkpoint for course in self.history.courses.values())
-        self._checkpoints.keep({*self._kept, *self._spared, *unfinished, *also}, self._journal.sync)
+        self._checkpoints.keep({*self._kept, *self._spared, *unfinished, *also}, self.journal.sync)
 
     def _learn(self, candidate: Candidate, result: Event) -> None:
         row = row_of(result, self.goal)
@@ -258,12 +354,13 @@ class Ledger:
             self._rivals.add(row, result["marks"])
         if "checkpoint" in result and self.plan.finish:
             self._kept[result["checkpoint"]] = row
-        elif "checkpoint" in result and row["status"] == "ok":
+        elif "checkpoint" in result and row["status"] in ("ok", "infeasible"):
             self._kept[result["checkpoint"]] = row
-            front = set(map(id, self.plan.keeping.front(list(self._kept.values()))))
+            front = set(map(id, self.goal.worth_keeping(list(self._kept.values()))))
             self._kept = {name: row for name, row in self._kept.items() if id(row) in front}
         self._spent = False  # What it has learned may give the strategy more to propose.
         self._strategy.tell(candidate, self.problem.outcome(result["metrics"], result.get("error")))
 
     def close(self, reason: str) -> None:
-        self._write({"event": "stop", "reason": reason, "elapsed": round(self.elapsed, 3)})
+        stop = {"event": "stop", "reason": reason, "elapsed": round(self.elapsed, 3)}
+        self._write(stop | ({"unfinished": self._cut_off} if self._cut_off else {}))

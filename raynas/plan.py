@@ -25,11 +25,15 @@ if TYPE_CHECKING:
     from raynas.latency.predictor import Predictor
 
 DEFAULT_SAMPLES = 100
+ENDLESS = (
+    'a trial goes on until its step() returns "done": True. To end each after N steps, give '
+    "scheduler=ASHA(steps=N, grace=N)"
+)
 _LATENCY_HINT = ' To have it predicted, give costs={"latency_ms": Latency()}'
 
 
 class Plan:
-    finish: str | None = None  # In the plan of a search's `finish`, the digest of that trial.
+    finish: str | None = None  # In the plan of a search's `finish`, its name in the journal.
     carried: Mapping[str, dict[str, Any]] = {}  # By candidate: its metrics in that search.
 
     def __init__(
@@ -39,6 +43,7 @@ class Plan:
         seed: int | None = None,
         team: Team | None = None,
         final: bool = False,
+        config: Path | None = None,
     ) -> None:
         self.search, self.goal, self.trial = search, goal_of(search), as_trial(search.trial)
         self.space = self.trial.fit(as_space(search.space))
@@ -66,7 +71,7 @@ class Plan:
         gpu = search.gpus != 0
         self._bind_costs(folder)
         job = Job(self.space, seed, folder, gpu, self.catalogue, self.mutated, final or alone, team)
-        self.job = replace(job, goal=self.goal, costs=self.costs)
+        self.job = replace(job, goal=self.goal, costs=self.costs, config=config)
         self.known = self.problem().known
         self.counted = [name for name in COUNTS if self.space.family and name in self.known]
         self._check_names(self.known)
@@ -86,11 +91,6 @@ class Plan:
                     metric, cost, self.space, folder
                 )
             self.costs[metric] = cost
-        # Weights are kept for this goal's front: a faster network joins the true front once those
-        # above it are measured over a limit.
-        goal = self.goal
-        limited = [k for k in self.latencies if k in goal.at_most and k not in goal.objectives]
-        self.keeping = replace(goal, minimize=[*goal.minimize, *limited])
 
     def _schedule(self, scheduler: Any) -> None:
         trial, scheduled = self.trial, not kinds.is_idle(scheduler)
@@ -116,11 +116,7 @@ class Plan:
                 f"{trial.steps} epochs and of their learning rate's schedule"
             )
         unbounded = not (scheduled or self.search.seconds or self.search.trial_seconds)
-        if unbounded and isinstance(trial, OwnTrial) and trial.is_endless:
-            self.notes.append(
-                'a trial goes on until its step() returns "done": True. To end each after N steps, '
-                "give scheduler=ASHA(steps=N, grace=N)"
-            )
+        self.ends_only_if_done = unbounded and isinstance(trial, OwnTrial) and trial.is_class
 
     @cached_property
     def size(self) -> float:
@@ -140,7 +136,8 @@ class Plan:
         return next(filter(problem.admits, self.first), None) or problem.example()
 
     def fingerprint(self) -> Fingerprint:
-        parts = {"space": self.space.identity, **self.trial.fingerprint(self.job)}
+        parts = {"space": self.space.identity, "options": self.space.option_identities}
+        parts |= {"trial": {}} | self.trial.fingerprint(self.job)
         if self.steps and self.steps < (self.trial.steps or self.steps + 1):
             parts["trial"]["the scheduler's steps"] = str(self.steps)
         if self.mutated:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from raynas import journal
+from raynas import journal, selection
 from raynas.checkpoints import Checkpoints
 from raynas.errors import InputError, SearchError, listing, suggestion
 from raynas.goal import Goal, Row
@@ -60,7 +61,8 @@ class Results:
     def _original(self) -> Row | None:
         """The row of the model that `shrink` was given."""
         arch = self._history.original
-        return next((row for row in self.rows if arch and row.get("arch") == arch), None)
+        rows = (row for row in self.rows if row["status"] != "stale")
+        return next((row for row in rows if arch and row.get("arch") == arch), None)
 
     @cached_property
     def final(self) -> list[Row]:
@@ -111,21 +113,31 @@ class Results:
         return [{"step": c["step"], "trial": c["trial"]} | c["choices"] for c in changes]
 
     def _wanted(self, at_most: Mapping[str, float]) -> Row:
-        """The best finalist within the limits or, failing that, the best of the search."""
-        limits = Goal(at_most=at_most)
-        if final := next((r for r in self.final if r["status"] == "ok" and limits.met_by(r)), None):
-            return final
+        """The best network within the limits, be it a finalist or a row of the search."""
+        if self._search is not None:  # A config that is given may have tighter limits.
+            given = self._search.at_most or {}
+            at_most = {**given, **{k: min(x, given.get(k, x)) for k, x in at_most.items()}}
+        if best := selection.best_network(self._run, self._history, at_most):
+            if best.finish is None:
+                say("The search has a better network than any finalist within the limits")
+            elif best.row not in self.final and self.final:
+                say("An earlier training in this run gave a better network than today's finalists")
+            return best.row
+        limits = replace(self._goal, at_most={**self._goal.at_most, **at_most})
+        cut_off = [row for row in self.rows if row["status"] == "unfinished" and limits.met_by(row)]
+        if cut_off and not self.front:
+            row = min(cut_off, key=self._goal.losses)
+            say(f"No trial has finished. This is the best so far, at step {row['step']}")
+            return row
         row = self.pick(at_most=at_most)
         if self.final:
             say("No finalist is within the limits, so this is the search's best network that is")
         return row
 
     def _result(self, row: Row) -> tuple[str | None, Event]:
-        for finish in (None, *self._history.finishes):
-            part = self._history.part(finish)
-            for result, other in zip(part.results, part.rows(), strict=True):
-                if other == row:
-                    return finish, result
+        for finish, result, other in selection.entries(self._history):
+            if other == row:
+                return finish, result
         raise InputError(f"that is not a row of {self._run.name}")
 
     @cached_property
@@ -139,6 +151,17 @@ class Results:
             return f"{self._run.name} has no results yet"
         if judged := [row for row in self.rows if row["status"] == "infeasible"]:
             return self._nearest_miss(self._goal, judged)
+        if cut_off := [row for row in self.rows if row["status"] == "unfinished"]:
+            return (
+                f"no trial has finished: the search stopped with the furthest at step "
+                f"{max(row['step'] for row in cut_off)}. Raise `seconds`, and the same command "
+                "goes on with them"
+            )
+        if all(row["status"] in ("stale", "outside") for row in self.rows):
+            return (
+                f"all {len(self.rows)} rows are stale or outside the space. Raise `samples`, and "
+                "run the search again"
+            )
         if all(row["status"] != "failed" for row in self.rows):
             return f"all {len(self.rows)} trials were pruned, and none ran to its end"
         first = next(row["error"] for row in self.rows if row["status"] == "failed")
@@ -157,7 +180,7 @@ class Results:
 
     @cached_property
     def _choices(self) -> list[str]:
-        results = (result for part in self._history.parts for result in part.results)
+        results = (result for part in self._history.parts for result in part.evaluations)
         return list({key: None for result in results for key in result["choices"]})
 
     def _name(self, row: Row) -> str:

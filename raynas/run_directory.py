@@ -1,10 +1,11 @@
-"""A run's folder: its lock, its `run.json`, and the check that old scores still hold."""
+"""A run's folder: its lock, its `run.json` and its copy of the config."""
 
 import contextlib
 import importlib.metadata
 import json
 import os
 import platform
+import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,14 @@ from raynas.errors import InputError, listing, suggestion
 from raynas.files import replacing
 from raynas.forms import fits
 
-FORMAT = 1
+FORMAT = 2
 PACKAGES = ("raynas", "ray", "torch", "numpy", "pymoo")
 _ELSEWHERE = "another --out (in Python, `out`)"
 _PARTS = {str: {str: str}}
 _ABOUT = {
     "seed": int,
     "fingerprint": _PARTS,
-    "fingerprint_at_stop?": _PARTS,
+    "finishes?": {str: _PARTS},
     "config": (None, {"path": str, "cwd": str, "run": str}),
 }
 
@@ -91,6 +92,12 @@ class RunDirectory:
         path, cwd = next((pair for pair in (alike, was, here) if pair[0].is_file()), by_folder)
         return Config(path, self.config.read_bytes(), cwd if cwd.is_dir() else Path.cwd())
 
+    def home_of(self, config: Config | None) -> Path | None:
+        """Where the config lies in its project, also if the run's own copy was given."""
+        if config and config.path == self.config.resolve() and self.has_begun:
+            config = self.saved_config() or config
+        return config.path if config else None
+
     @contextlib.contextmanager
     def claimed(self, config: Config | None) -> Iterator[None]:
         """Make the folder, and keep other processes out. The lock ends with this process."""
@@ -102,7 +109,7 @@ class RunDirectory:
             self.about()
         else:
             self._spare_strangers(config)
-        self.path.mkdir(parents=True, exist_ok=True)
+        self.path.mkdir(_mode_like(config.path if config else _script()), True, exist_ok=True)
         lock = filelock.FileLock(self.path / ".lock")
         try:
             lock.acquire(blocking=False)
@@ -125,35 +132,10 @@ class RunDirectory:
                     f"Give {_ELSEWHERE}"
                 )
 
-    def verify(self, fingerprint: Parts) -> None:
-        """Refuse a search whose scores would differ from the recorded ones."""
-        about = self.about()
-        for subject, parts in fingerprint.items():
-            old = about["fingerprint"].get(subject, {})
-            if parts == about.get("fingerprint_at_stop", {}).get(subject):
-                continue
-            changed = [name for name, value in parts.items() if old.get(name, value) != value]
-            if subject != "weights":  # The digest of trained weights joins the others later.
-                changed += sorted(parts.keys() ^ old.keys())
-            if changed or subject not in about["fingerprint"]:
-                raise InputError(
-                    f"the {subject} has changed ({', '.join(changed[:5]) or 'its kind'}) since "
-                    f"{self.name} was made, so its scores would not hold. Undo the change, or "
-                    f"give {_ELSEWHERE}",
-                    argument="space" if subject == "space" else "trial",
-                )
-
-    def matches(self, fingerprint: Parts) -> bool:
-        try:
-            self.verify(fingerprint)
-        except InputError:
-            return False
-        return True
-
-    def begin(self, fingerprint: Parts, seed: int, config: Config | None, keep: bool) -> None:
-        """Record what this run is made of. With `keep`, the recorded fingerprint stands."""
+    def begin(self, fingerprint: Parts, seed: int, config: Config | None) -> None:
+        """Record what this run is made of."""
         old = self.about() if self.has_begun else {}
-        about: dict[str, Any] = dict(old) if keep else {"fingerprint": fingerprint}
+        about: dict[str, Any] = {"fingerprint": fingerprint, "finishes": old.get("finishes", {})}
         versions = {name: importlib.metadata.version(name) for name in PACKAGES}
         about |= {"format": FORMAT, "seed": seed}
         about["versions"] = {"python": platform.python_version(), **versions}
@@ -169,14 +151,31 @@ class RunDirectory:
         self._write(about)
         if config and not is_copy:
             with replacing(self.config) as draft:
+                draft.touch(config.path.stat().st_mode & 0o666 if config.path.exists() else 0o600)
                 draft.write_bytes(config.source)
 
-    def amend(self, section: str, fingerprint: Parts) -> None:
+    def amend(self, fingerprint: Parts) -> None:
+        """Add parts to the search's fingerprint."""
         about = self.about()
         for subject, parts in fingerprint.items():
-            about.setdefault(section, {}).setdefault(subject, {}).update(parts)
+            about["fingerprint"].setdefault(subject, {}).update(parts)
+        self._write(about)
+
+    def record_finish(self, name: str, fingerprint: Parts) -> None:
+        about = self.about()
+        about.setdefault("finishes", {})[name] = fingerprint
         self._write(about)
 
     def _write(self, about: Mapping[str, Any]) -> None:
         with replacing(self._about) as draft:
             draft.write_text(json.dumps(about, indent=2, sort_keys=True) + "\n")
+
+
+def _script() -> Path:
+    return Path(getattr(sys.modules["__main__"], "__file__", ""))
+
+
+def _mode_like(source: Path) -> int:
+    """Whoever may not read the config may not enter the run, whose logs can quote it."""
+    mode = source.stat().st_mode if source.is_file() else 0o777
+    return 0o700 | (0o070 if mode & 0o040 else 0) | (0o007 if mode & 0o004 else 0)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from raynas import activity
+from raynas.changes import Review
 from raynas.config import Config
 from raynas.errors import InputError, SearchError
 from raynas.evaluation import Evaluation
@@ -13,8 +14,7 @@ from raynas.finish import Finish, finalists
 from raynas.goal import Row
 from raynas.history import Event, History, row_of
 from raynas.journal import Journal, read
-from raynas.ledger import Ledger
-from raynas.own.trial import OwnTrial
+from raynas.ledger import SCORED, Ledger, Terms
 from raynas.plan import Plan
 from raynas.progress import duration, say
 from raynas.report import facts
@@ -32,40 +32,55 @@ def run(
     inline: bool = False,
     config: Config | None = None,
     finished: Callable[[Results], None] = lambda results: None,
+    changed: str | None = None,
+    retry_failed: bool = False,
 ) -> Results:
     """`finished` sees the results before they are held against `require`."""
     if inline and address:
         raise InputError("--inline runs without Ray, so it takes no --address")
     folder = RunDirectory(out)
     evaluation = Evaluation(search, folder, config, address, inline)
-    plan = Plan(search, folder.path, team=None if inline else evaluation.team)
+    team = None if inline else evaluation.team
+    plan = Plan(search, folder.path, team=team, config=folder.home_of(config))
     judge = Finish(plan) if search.finish else plan  # Its faults show before the search, too.
     if search.finish and search.storage:
         Storage.of(search.storage, folder.path, ".test")
     with _claimed(folder, config) as journal:
-        fingerprint = plan.fingerprint()
-        if keep := journal.history.has_scores:
-            folder.verify(fingerprint)
+        review = Review(plan, folder, journal.history, changed)
         for predictor in plan.latencies.values():
             predictor.prepare()
-        ledger = evaluation.ledger(plan, journal, reusable=keep or folder.matches(fingerprint))
-        folder.begin(fingerprint, plan.job.seed, config, keep)
+        plan.example()
+        _mark_stale(review, journal)
+        terms = Terms(review.scores_hold, retry_failed, review.keeps)
+        ledger = evaluation.ledger(plan, journal, terms)
+        folder.begin(review.record(), plan.job.seed, config)
+        finish = review.name_of(judge) if search.finish else None
         with _optional(folder.facts):
             facts.record(folder, plan, judge)
         try:
             with evaluation:
                 _record_latencies(plan, journal)
-                _search(ledger, evaluation, folder)
+                _search(ledger, evaluation)
                 _measure(plan, journal, folder)
-                _finish(plan, journal, evaluation)
-        except BaseException:
+                _save_networks(plan, folder, journal.history)
+                _finish(plan, finish, journal, evaluation, review)
+                _save_networks(judge, folder, journal.history, finish)
+        except BaseException as fault:
             with contextlib.suppress(OSError):  # The first fault is the one to report.
-                _conclude(plan, folder, read(folder.journal)[0], inline)
+                history = read(folder.journal)[0]
+                _conclude(plan, folder, history)
+                if isinstance(fault, KeyboardInterrupt):
+                    _save_networks(plan, folder, history)
+                    _save_networks(judge, folder, history, finish)
             raise
-        results = _conclude(plan, folder, journal.history, inline)
+        results = _conclude(plan, folder, journal.history)
     finished(results)
-    if search.finish and results.front and all(r["status"] == "failed" for r in results.final):
-        raise SearchError(f"every finalist failed. The first: {results.final[0]['error']}")
+    if results.final and all(row["status"] == "failed" for row in results.final):
+        raise SearchError(
+            f"every finalist failed. The first: {results.final[0]['error']}\n"
+            "The fault is in `finish`, and the search's results stand. Mend `finish` and its "
+            "settings, and the same command trains the finalists again"
+        )
     if search.require:
         best = results.final[0] if results.final else results.best
         if not judge.require.met_by(best):
@@ -85,16 +100,32 @@ def _claimed(folder: RunDirectory, config: Config | None) -> Iterator[Journal]:
         yield journal
 
 
-def _search(ledger: Ledger, evaluation: Evaluation, folder: RunDirectory) -> None:
+def _mark_stale(review: Review, journal: Journal) -> None:
+    if review.rescores:
+        count = sum("stale" not in result for result in journal.history.results)
+        journal.write({"event": "stale"})
+        journal.sync()
+        say(f"{count:,} rows are stale, as {review.description}")
+
+
+def _search(ledger: Ledger, evaluation: Evaluation) -> None:
     for note in ledger.plan.notes:
         say(f"warning: {note}")
-    ledger.open()
-    if ledger.count or ledger.pending:
-        unfinished = f" and {ledger.pending:,} unfinished trials" if ledger.pending else ""
-        say(f"Going on from {ledger.count:,} results{unfinished} in {folder.name}")
-    reason = evaluation.run(ledger, "Searching")
-    say(f"Stopped after {ledger.count:,} evaluations in {duration(ledger.elapsed)}: {reason}")
-    _warn(ledger.plan, ledger.history.rows())
+    ledger = evaluation.run(ledger, "Searching")
+    history, took = ledger.history, duration(ledger.elapsed)
+    say(f"Stopped after {ledger.count:,} evaluations in {took}: {history.reason}")
+    if history.unfinished:
+        say(f"Unfinished trials: {len(history.unfinished):,}. They go on when the search does")
+    _warn(ledger.plan, history.rows())
+
+
+def _save_networks(
+    plan: Plan, folder: RunDirectory, history: History, finish: str | None = None
+) -> None:
+    if plan.trial.keeps_weights and bool(plan.finish) == bool(finish):
+        from raynas.saving import save_networks
+
+        save_networks(plan, folder, history, finish)
 
 
 def _record_latencies(plan: Plan, journal: Journal) -> None:
@@ -114,16 +145,17 @@ def _measure(plan: Plan, journal: Journal, folder: RunDirectory) -> None:
         measuring.measure_front(plan, journal, folder)
 
 
-def _finish(plan: Plan, journal: Journal, evaluation: Evaluation) -> None:
-    history, search = journal.history, plan.search
-    chosen = finalists(history.results, plan.goal, search.finalists) if search.finish else []
-    finish = Finish(plan, chosen) if chosen else None
-    if finish or history.finalists:
+def _finish(
+    plan: Plan, name: str | None, journal: Journal, evaluation: Evaluation, review: Review
+) -> None:
+    history = journal.history
+    chosen = finalists(history.results, plan.goal, plan.search.finalists) if name else []
+    if chosen or history.finalists:
         choices = [result["choices"] for result in chosen]
-        journal.write({"event": "finalists", "of": finish and finish.finish, "choices": choices})
-    if finish:
-        ledger = evaluation.ledger(finish, journal, reusable=True)
-        ledger.open()
+        journal.write({"event": "finalists", "of": name if chosen else None, "choices": choices})
+    if name and chosen:
+        finish = Finish(plan, chosen, name)
+        ledger = evaluation.ledger(finish, journal, Terms(True, keeps=review.keeps))
         evaluation.run(ledger, f"Training {len(chosen)} finalist{'s' * (len(chosen) > 1)}")
         _warn(finish, [row for _, row in history.final()])
 
@@ -131,19 +163,18 @@ def _finish(plan: Plan, journal: Journal, evaluation: Evaluation) -> None:
 def _warn(plan: Plan, rows: list[Row]) -> None:
     if failed := [row for row in rows if row["status"] == "failed"]:
         say(f"warning: {len(failed):,} failed. The first: {failed[0]['error'].splitlines()[0]}")
-    for doubt in plan.trial.doubts(rows):
+        if not plan.finish and len(failed) < len(rows):
+            say("To try them again, add --retry-failed (in Python, retry_failed=True)")
+    for doubt in plan.trial.doubts([row for row in rows if row["status"] != "stale"]):
         say(f"warning: {doubt}")
 
 
-def _conclude(plan: Plan, folder: RunDirectory, history: History, inline: bool) -> Results:
+def _conclude(plan: Plan, folder: RunDirectory, history: History) -> Results:
     results = Results(folder, history, plan.search)
     write_csv(folder.path / "results.csv", results.rows)
     write_csv(folder.path / "front.csv", results.front)
     if history.finalists:
         write_csv(folder.path / "final.csv", results.final)
-    if inline and isinstance(plan.trial, OwnTrial):
-        # A function that counts its calls or fills a cache is still the same function.
-        folder.amend("fingerprint_at_stop", {"trial": plan.fingerprint()["trial"]})
     with _optional(folder.report):
         write_report(folder)
     return results
@@ -158,19 +189,24 @@ def _optional(path: Path) -> Iterator[None]:
         say(f"warning: {path.name} was not written: {error}")
 
 
-def train(search: Search, out: Path | str, config: Config | None = None) -> Path:
+def train(
+    search: Search, out: Path | str, config: Config | None = None, changed: str | None = None
+) -> Path:
     """Train the search's shared weights alone, into its run directory."""
-    with _opened(search, out, config) as (plan, _, _):
+    with _opened(search, out, config, changed) as (plan, *_):
         return plan.trial.train(plan.job)
 
 
-def train_alone(search: Search, out: Path | str, config: Config | None, arch: str) -> Row:
+def train_alone(
+    search: Search, out: Path | str, config: Config | None, arch: str, changed: str | None = None
+) -> Row:
     """Train one network as a finalist is trained, and keep it in the run directory."""
-    with _opened(search, out, config) as (plan, journal, evaluation):
-        finish = Finish(plan, [_named(arch, plan, journal.history)])
-        ledger = evaluation.ledger(finish, journal, reusable=True)
-        ledger.open()
-        evaluation.run(ledger, "Training")
+    with _opened(search, out, config, changed) as (plan, journal, evaluation, review):
+        name = review.name_of(Finish(plan))
+        finish = Finish(plan, [_named(arch, plan, journal.history)], name)
+        ledger = evaluation.ledger(finish, journal, Terms(True, keeps=review.keeps))
+        ledger = evaluation.run(ledger, "Training")
+        _save_networks(finish, RunDirectory(out), journal.history, name)
         result = ledger.history.latest(finish.first[0].values)
         assert result is not None
         row = row_of(result, finish.goal)
@@ -182,7 +218,7 @@ def train_alone(search: Search, out: Path | str, config: Config | None, arch: st
 def _named(arch: str, plan: Plan, history: History) -> Event:
     """The result that a text names. What it leaves open is as in the best row that fits it."""
     named = plan.space.named(arch)
-    rows = [r for r in history.results if row_of(r, plan.goal)["status"] != "failed"]
+    rows = [r for r in history.results if row_of(r, plan.goal)["status"] in SCORED]
     rows.sort(key=lambda r: ("pruned" in r, plan.goal.losses(r["metrics"])))
     if fitting := next((r for r in rows if named.items() <= r["choices"].items()), None):
         return fitting
@@ -194,15 +230,14 @@ def _named(arch: str, plan: Plan, history: History) -> Event:
 
 @contextlib.contextmanager
 def _opened(
-    search: Search, out: Path | str, config: Config | None
-) -> Iterator[tuple[Plan, Journal, Evaluation]]:
+    search: Search, out: Path | str, config: Config | None, changed: str | None
+) -> Iterator[tuple[Plan, Journal, Evaluation, Review]]:
     """For a training in this process, which needs Ray only if it has several workers."""
     folder = RunDirectory(out)
     evaluation = Evaluation(search, folder, config, None, inline=True)
-    plan = Plan(search, folder.path, team=evaluation.team)
+    plan = Plan(search, folder.path, team=evaluation.team, config=folder.home_of(config))
     with _claimed(folder, config) as journal, evaluation:
-        fingerprint = plan.fingerprint()
-        if keep := journal.history.has_scores:
-            folder.verify(fingerprint)
-        folder.begin(fingerprint, plan.job.seed, config, keep)
-        yield plan, journal, evaluation
+        review = Review(plan, folder, journal.history, changed)
+        _mark_stale(review, journal)
+        folder.begin(review.record(), plan.job.seed, config)
+        yield plan, journal, evaluation, review

@@ -102,13 +102,22 @@ class Search:
             goal_of(self).target(bounds(name, getattr(self, name)), name)
 
     def run(
-        self, out: Path | str | None = None, address: str | None = None, inline: bool = False
+        self,
+        out: Path | str | None = None,
+        address: str | None = None,
+        inline: bool = False,
+        *,
+        changed: str | None = None,
+        retry_failed: bool = False,
     ) -> Results:
         """Run the search, or go on with the one in `out` (default: `runs/<script name>`).
 
         It uses the Ray that the program has started, or joins `address` or the cluster that runs
         on this machine, and else starts its own.
         `inline` runs trials in this process, without Ray.
+
+        After an edit that may alter scores, `changed` says how to go on: "keep" if it alters
+        none, or "rescore". With `retry_failed`, failed candidates are tried again.
         """
         from raynas.runner import run
 
@@ -118,7 +127,8 @@ class Search:
                 '`if __name__ == "__main__":`'
             )
         script = getattr(sys.modules["__main__"], "__file__", "search")
-        return run(self, out or Path("runs", Path(script).stem), address, inline)
+        out = out or Path("runs", Path(script).stem)
+        return run(self, out, address, inline, changed=changed, retry_failed=retry_failed)
 
 
 _LEAST = {

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import dataclass, field
+from contextlib import AbstractContextManager, closing
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raynas.errors import InputError
 from raynas.goal import Goal, Row
+from raynas.inputs import Inputs
 from raynas.spaces.candidate import Arch, Candidate
 from raynas.spaces.space import Space
 
@@ -19,7 +20,7 @@ if TYPE_CHECKING:
 
     from raynas.catalogue import Catalogue
 
-# Under "space", "trial", "data" and "weights": the parts that scores depend on, by name.
+# By subject, such as "space" or "data": the parts that scores depend on, by name.
 Fingerprint = dict[str, dict[str, str]]
 
 
@@ -39,6 +40,11 @@ class Job:
     goal: Goal = field(default_factory=Goal)
     costs: Mapping[str, Callable[[dict[str, Any]], float]] = field(default_factory=dict)
     finishing: bool = False  # Whether the trial is the search's `finish`.
+    config: Path | None = None  # The config file, where there is one.
+
+    def inputs(self, name: str, run: Path | None = None) -> Inputs:
+        """A record of inputs in this run directory, or in another."""
+        return Inputs((run or self.folder) / "inputs" / f"{name}.jsonl", self.folder, self.config)
 
     @property
     def trial_seed(self) -> int:
@@ -69,6 +75,10 @@ Steps = Generator[Step, None, None]
 Team = Callable[[Job, "StepEvaluator", int], AbstractContextManager["StepEvaluator"]]
 
 
+class HasSteps(Exception):
+    """A trial that was run in one go has turned out to report several steps."""
+
+
 class Evaluator(ABC):
     """Scores candidates. It is made once, and a copy goes to each worker."""
 
@@ -91,11 +101,16 @@ class StepEvaluator(Evaluator):
     def steps(self, candidate: Candidate, origin: Origin) -> Steps: ...
 
     def __call__(self, candidate: Candidate) -> Step:
-        steps = list(self.steps(candidate, Origin()))
-        if len(steps) == 1 and steps[0].last:
-            return steps[0]
-        metrics = {name: value for step in steps for name, value in step.metrics.items()}
-        return Step(metrics, number=len(steps))
+        """The only step. If a second one comes, the trial is left, to be run step by step."""
+        with closing(self.steps(candidate, Origin())) as steps:
+            first = next(steps, None)
+            if first is None:
+                raise InputError("the trial ended without reporting a step")
+            if first.last:
+                return first
+            if next(steps, None) is not None:
+                raise HasSteps
+        return replace(first, number=1)
 
 
 class NetworkEvaluator(Evaluator):
@@ -112,6 +127,10 @@ class NetworkEvaluator(Evaluator):
     @abstractmethod
     def measure(self, forward: Callable[[Tensor], Tensor]) -> dict[str, float]:
         """The metrics of any function from inputs to outputs, such as an exported file."""
+
+    def shared_weights(self) -> Mapping[str, Tensor]:
+        """The tensors that its networks take slices of, if there are any."""
+        return {}
 
     def input_notes(self) -> dict[str, str]:
         """What someone who runs the network must know to prepare its inputs."""
@@ -140,6 +159,11 @@ class Trial(ABC):
         """What it measures besides, in a job that is `final`."""
         return ()
 
+    @property
+    def validation(self) -> str:
+        """A digest of the examples that it scores networks on."""
+        return ""
+
     def fit(self, space: Space) -> Space:
         """The space, completed from the trial's data."""
         return space
@@ -167,6 +191,9 @@ class Trial(ABC):
 
     @abstractmethod
     def fingerprint(self, job: Job) -> Fingerprint: ...
+
+    def adopt(self, job: Job, before: Fingerprint) -> None:  # noqa: B027
+        """Take what was trained under an earlier fingerprint as trained under the present one."""
 
     @abstractmethod
     def prepare(self, job: Job) -> Evaluator:

@@ -3,13 +3,14 @@
 import contextlib
 import dis
 import functools
+import itertools
 import os
 import site
 import sys
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 from raynas.shadowing import PACKAGES
@@ -73,3 +74,61 @@ def _globals_read(code: CodeType) -> tuple[str, ...] | None:
     loads = ("LOAD_GLOBAL", "LOAD_NAME")
     names = dict.fromkeys(step.argval for step in instructions(code) if step.opname in loads)
     return None if _DYNAMIC_LOOKUPS & names.keys() else tuple(names)
+
+
+def used_variables(function: FunctionType) -> dict[str, Any]:
+    """As `outside_variables`, with `helper.SCALE` in place of a module that is only read so."""
+    found: dict[str, Any] = {}
+    variables, attributes = outside_variables(function), _attributes_read(function.__code__)
+    for name in _imported(function.__code__):
+        if isinstance(module := function.__globals__.get(name), ModuleType):
+            variables[name] = module  # The config may have set its variables.
+    for name, value in variables.items():
+        is_module = isinstance(value, ModuleType) and is_users_module(value.__name__)
+        read = attributes.get(name) if is_module else None
+        if read and all(key in vars(value) for key in read):
+            found |= {f"{name}.{key}": vars(value)[key] for key in read}
+        else:
+            found[name] = value
+    return found
+
+
+@functools.lru_cache(4096)
+def _attributes_read(code: CodeType) -> dict[str, list[str] | None]:
+    """For each outside variable, the attributes that are read of it. None if it is passed on."""
+    found: dict[str, list[str] | None] = {}
+    steps = (step for step in instructions(code) if step.opname != "EXTENDED_ARG")
+    for step, following in itertools.pairwise(steps):
+        if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"):
+            known = found.setdefault(step.argval, [])
+            if known is not None and following.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+                known.append(following.argval)
+            else:
+                found[step.argval] = None
+    return found
+
+
+def _imported(code: CodeType) -> list[str]:
+    return [step.argval for step in instructions(code) if step.opname == "IMPORT_NAME"]
+
+
+def refers_to(function: Any, targets: list[Any]) -> bool:
+    """Whether the user's function, or one that it calls by name, holds one of those objects."""
+    waiting, seen = [function], set()
+    while waiting:
+        value = waiting.pop()
+        if any(value is target for target in targets):
+            return True
+        if id(value) in seen:
+            continue
+        seen.add(id(value))
+        if isinstance(value, functools.partial):
+            waiting.append(value.func)
+        elif is_users_function(value):
+            attributes = _attributes_read(value.__code__)
+            for name, variable in outside_variables(value).items():
+                if isinstance(variable, ModuleType):
+                    waiting += [vars(variable).get(key) for key in attributes.get(name) or ()]
+                else:
+                    waiting.append(variable)
+    return False

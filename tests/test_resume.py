@@ -40,8 +40,8 @@ def test_more_samples_another_strategy_and_other_limits_reuse_what_was_measured(
 def test_a_changed_space_is_refused_by_name():
     run(samples=3)
     journal = JOURNAL.read_bytes()
-    with pytest.raises(InputError, match=r"the space has changed \(x\)"):
-        run({"x": tune.randint(0, 60)})
+    with pytest.raises(InputError, match=r"the space has changed \(y\)"):
+        run(SPACE | {"y": tune.randint(0, 60)})
     with pytest.raises(InputError, match=r"the space has changed \(epochs\)"):
         run(SPACE | {"epochs": 3})
     assert JOURNAL.read_bytes() == journal
@@ -75,14 +75,16 @@ search = Search({"x": tune.randint(0, 9)}, trial, maximize="score", samples=3)
         ("config.py", "arange(9)", "ones(9)", "TABLE"),
         ("config.py", "x + 1", "x + 2", "Model"),
         ("config.py", "* SCALE", "/ SCALE", "its code"),
-        ("helper.py", "return 1", "return 100", "helper"),
-        ("late.py", "= 1", "= 100", "late"),
+        ("helper.py", "return 1", "return 100", "helper.bonus"),
+        ("late.py", "= 1", "= 100", "late.py"),
         ("config.py", "def trial(config):", "\n\ndef trial(config):\n    'Doc.'  # Note.", None),
         ("config.py", "samples=3", "samples=5, seed=1", None),
-        ("helper.py", "UNUSED = 1", "UNUSED = 100", None),
+        ("helper.py", "UNUSED = 1", "UNUSED = 100", "helper.py"),
+        ("helper.py", "def bonus():", "def bonus() -> int:  # Note.", None),
+        ("config.py", "def score(self, x):", "def score(self, x: int) -> int:", None),
     ],
 )
-def test_only_edits_that_change_scores_are_refused(cli, write, file, old, new, named):
+def test_only_edits_that_may_change_scores_are_refused(cli, write, file, old, new, named):
     write(CONFIG)
     write("UNUSED = 1\ndef bonus():\n    return 1\n", "helper.py")
     write("EXTRA = 1\n", "late.py")
@@ -92,7 +94,7 @@ def test_only_edits_that_change_scores_are_refused(cli, write, file, old, new, n
         del sys.modules[module]
     second = cli("search", "config.py", "--inline")
     assert second.status == (2 if named else 0), second.err
-    assert not named or f"the trial has changed ({named})" in second.err
+    assert not named or f" has changed ({named})" in second.err
 
 
 def test_editing_data_between_runs_in_one_process_is_refused():

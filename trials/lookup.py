@@ -33,20 +33,19 @@ class Lookup(Trial):
         if not self.path.exists():
             raise InputError(f"there is no table {path}")
         self._last: tuple[Any, Catalogue] | None = None
+        self._digest = ""
 
     def catalogue(self, space: Space, wanted: Sequence[str]) -> Catalogue:
-        request = space.identity, set(wanted), self.path.stat().st_mtime_ns
+        choices = [
+            (choice.name, str(choice), getattr(choice, "labels", None)) for choice in space.choices
+        ]
+        request = space.identity, choices, set(wanted), self.path.stat().st_mtime_ns
         if self._last is None or self._last[0] != request or self.path.is_dir():
             self._last = request, self._read(space, wanted)
         return self._last[1]
 
     def fingerprint(self, job: Job) -> Fingerprint:
-        assert job.catalogue is not None
-        table = job.catalogue
-        rows = [table.metrics[table.places[key]] for key in sorted(table.places)]
-        names = [*table.known, *table.measured]
-        columns = {name: np.array([row.get(name) for row in rows], float) for name in names}
-        return {"data": {"the table": digest(columns)}}
+        return {"data": {"the table": self._digest}}
 
     def prepare(self, job: Job) -> Evaluator:
         assert job.catalogue is not None
@@ -58,6 +57,15 @@ class Lookup(Trial):
         others = [name for name in table.columns if name not in (*RESERVED, *keys)]
         numbers = {name: table.numbers(name) for name in others}
         numbers = {name: values for name, values in numbers.items() if any(map(is_number, values))}
+        # The whole table counts, so that another part of it may be searched next.
+        cells = {name: "\n".join(table.columns[name]).encode() for name in table.columns}
+        scores = {
+            k: np.array([x if type(x) in (int, float) else None for x in xs], float)
+            for k, xs in numbers.items()
+        }
+        self._digest = digest(
+            {k: memoryview(x) for k, x in cells.items() if k in ("arch", *keys)} | scores
+        )
         for name in set(self.costs) - {*numbers, *COUNTS}:
             raise InputError(
                 f"costs: {table.name} has no numbers in a column {name!r}."

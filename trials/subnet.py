@@ -61,6 +61,10 @@ class Subnet(Trial):
     def metrics(self) -> Sequence[str]:
         return [*self.data.metrics, *["images"] * self.races]
 
+    @property
+    def validation(self) -> str:
+        return self.data.identity["validation examples"]
+
     def fit(self, space: Space) -> Space:
         if space.family is None:
             raise InputError("Subnet needs a space of networks, such as macro()", argument="space")
@@ -85,7 +89,10 @@ class Subnet(Trial):
             own |= {"finetune": str(self.finetune), "finetune_lr": f"{self.finetune_lr:g}"}
         if self.mixed_precision:
             own["mixed_precision"] = "True"
-        return {"data": self.data.identity, "trial": own, "weights": self.source.fingerprint(job)}
+        return {"data": self.data.identity, "settings": own} | self.source.fingerprint(job)
+
+    def adopt(self, job: Job, before: Fingerprint) -> None:
+        self.source.adopt(job, before)
 
     def train(self, job: Job) -> Path:
         training = self.source.training(job)

@@ -2,9 +2,9 @@
 
 import contextlib
 import copy
+import json
 import math
 import random
-import shutil
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -15,18 +15,15 @@ import torch
 from torch import Tensor
 
 from raynas.errors import InputError
-from raynas.files import replacing
 from raynas.fingerprint import digest
 from raynas.progress import Bar, duration, say
+from raynas.reads import Watcher
 from raynas.scoped import seeded
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.family import Family
-from raynas.spaces.space import Space
 from raynas.trial import Job, Origin, Step, StepEvaluator, Steps
 from raynas.weight_files import (
     from_bytes,
-    read_notes,
-    read_weights,
     to_bytes,
     write_weights,
 )
@@ -36,6 +33,7 @@ from trials.descent import decayed_and_not, finite, randomness
 from trials.methods import METHODS, Method
 from trials.shared_weights import SharedWeights, device_for, initial_weights
 from trials.supernet import FILE, Supernet
+from trials.supernet_store import SupernetStore
 from trials.within import Within, limits_of
 
 WARM_UP = 0.03  # The share of all steps over which the learning rate rises.
@@ -86,35 +84,27 @@ class Training:
         return settings | {"method": str(self.recipe.method), "seed": str(self.seed)}
 
     @property
-    def identity(self) -> str:
-        data = [self.data.identity[part] for part in ("training examples", "loss")]
-        return digest([self.settings, Space(self.family).identity, data])
+    def narrowed(self) -> dict[str, str]:
+        """The options that `only` has left, of each choice that it names."""
+        choices = self.family.survey.choices
+        return {k: json.dumps(choices[k].labels) for k in self.family.masks if k in choices}
+
+    @cached_property
+    def store(self) -> SupernetStore:
+        # Validation examples and metrics play no part in training.
+        unused = ("validation", "metrics")
+        data = {k: x for k, x in self.data.identity.items() if not k.startswith(unused)}
+        parts = {"weights": self.settings, "space": self.family.widest.identity, "data": data}
+        return SupernetStore(self.path, parts | {"only": self.narrowed}, self.job)
 
     def find(self) -> Path | None:
-        """Finished weights of this very training, in this run or one beside it."""
-        identity, folder = self.identity, self.job.folder
-        beside = sorted(folder.parent.glob(f"*/{self.path.stem}*.safetensors"))
-        for path in (self.path, *beside):
-            notes = read_notes(path)
-            if notes.get("identity") == identity and notes.get("epochs") == str(self.recipe.epochs):
-                return path
-        return None
+        return self.store.find()
 
     def ensure(self) -> Path:
         """Leave the finished weights in the run directory, training them only if need be."""
-        found = self.find()
-        if found == self.path:
-            say(f"Using the super-net in {found}")
-            return found
-        if other := read_notes(self.path).get("identity"):  # It may have taken days.
-            kept = self.path.replace(self.path.with_stem(f"{self.path.stem}-{digest(other)}"))
-            say(f"The super-net of other settings that was here is now {kept}")
-        if found:
-            say(f"Using the super-net in {found}")
-            with replacing(self.path) as draft:
-                shutil.copyfile(found, draft)
-        else:
+        if not self.store.fetch():
             self._train()
+        self.store.repeat_reads()
         return self.path
 
     def rehearse(self) -> tuple[dict[str, Tensor], float]:
@@ -153,27 +143,27 @@ class Training:
         return shared, optimizer
 
     def _train(self) -> None:
-        epochs, identity = self.recipe.epochs, self.identity
-        checkpoint = self.path.with_name(f"checkpoint-{identity}.safetensors")
-        done = int(read_notes(checkpoint).get("epochs", 0))
-        state = to_bytes(read_weights(checkpoint)) if done else None
+        epochs, store = self.recipe.epochs, self.store
+        done, saved = store.resume()
+        state = to_bytes(saved) if done else None
         going_on = f", going on after epoch {done}" if done else ""
         say(f"Training the super-net for {epochs} epoch{'s' * (epochs != 1)}{going_on}")
         if not done:
             self.recipe.trained(self.family, announce=True)
         started, loss = time.monotonic(), math.nan
-        with Bar("Training") as bar:
+        with Bar("Training") as bar, Watcher() as watcher:
             for step in self._steps(Origin(step=done, state=state)) if done < epochs else ():
                 epoch, share, loss = (step.metrics[key] for key in ("epoch", "share", "loss"))
                 position = f"epoch {epoch + 1}/{epochs}"
                 bar.show((epoch + share) / epochs, position, f"loss {loss:.3f}")
                 if step.state:
                     state = step.state
-                    write_weights(checkpoint, from_bytes(state), {"epochs": str(epoch + 1)})
+                    store.inputs.add(watcher.take())
+                    write_weights(store.checkpoint, from_bytes(state), store.notes(epoch + 1))
         tensors = from_bytes(state) if state else self._start()[0].tensors
         weights = {name: tensors[name] for name in (*self.family.survey.layout.slots, *self.extras)}
-        write_weights(self.path, weights, {"identity": identity, "epochs": str(epochs)})
-        checkpoint.unlink(missing_ok=True)
+        write_weights(self.path, weights, store.notes(epochs))
+        store.checkpoint.unlink(missing_ok=True)
         if done < epochs:
             say(f"Trained in {duration(time.monotonic() - started)}, to a loss of {loss:.3f}")
 
@@ -181,6 +171,7 @@ class Training:
         job, member = self.job, _Member(copy.copy(self))
         member.training._within = self._within  # Its costs may need files that only the driver has.
         member.training.job = replace(job, team=None, costs={})
+        del member.training.store
         here = contextlib.nullcontext(member)
         with job.team(job, member, self.recipe.workers) if job.team else here as team:
             yield from team.steps(job.space.sample(random.Random(0)), origin)

@@ -90,6 +90,10 @@ class Train(Trial):
         follower.source = getattr(trial, "source", None)
         return follower
 
+    @property
+    def validation(self) -> str:
+        return self.data.identity["validation examples"]
+
     def fit(self, space: Space) -> Space:
         if self._inherits and not (self.source and space.family):
             raise InputError(
@@ -149,10 +153,14 @@ class Train(Trial):
     def fingerprint(self, job: Job) -> Fingerprint:
         own = {name: digest(x) for name, x in dataclasses.asdict(self.recipe).items()}
         own["until"] = digest(self.until and [self.until.at_most, self.until.at_least])
-        own |= {f"model: {k}": x for k, x in parts_of(self.model).items()} if self.model else {}
-        own["inherit"] = digest(self.source and self.source.fingerprint(job))
         tested = {"test examples": self.data.test_identity} if job.final else {}
-        return {"data": self.data.identity | tested, "trial": own}
+        parts = {"data": self.data.identity | tested, "settings": own}
+        parts |= {"trial": parts_of({"model": self.model})} if self.model else {}
+        return parts | (self.source.fingerprint(job) if self.source else {})
+
+    def adopt(self, job: Job, before: Fingerprint) -> None:
+        if self.source:
+            self.source.adopt(job, before)
 
     def prepare(self, job: Job) -> Trainer:
         return Trainer(self, job, self.source.read(job, train=True) if self.source else None)

@@ -8,7 +8,7 @@ from torch import Tensor
 from raynas.errors import InputError
 from raynas.fingerprint import digest
 from raynas.spaces.family import Family
-from raynas.trial import Job
+from raynas.trial import Fingerprint, Job
 from raynas.weight_files import as_weights, read_weights
 from trials.data import Data
 from trials.given_weights import fitted
@@ -44,11 +44,14 @@ class WeightSource:
     def training(self, job: Job) -> Training | None:
         return Training(self.recipe, self.data, job) if self.recipe else None
 
-    def fingerprint(self, job: Job) -> dict[str, str]:
-        training = self.training(job)
-        if training:
-            return training.settings
-        return {"their values": digest(self._fitted(job.space.network))}
+    def fingerprint(self, job: Job) -> Fingerprint:
+        if training := self.training(job):
+            return {"weights": training.settings, "only": training.narrowed}
+        return {"weights": {"their values": digest(self._fitted(job.space.network))}}
+
+    def adopt(self, job: Job, before: Fingerprint) -> None:
+        if training := self.training(job):
+            training.store.adopt(before)
 
     def read(self, job: Job, train: bool) -> dict[str, Tensor]:
         if (training := self.training(job)) is None:

@@ -22,10 +22,20 @@ def parser() -> argparse.ArgumentParser:
     search = command("search", "run a search, or go on with one", config=True)
     search.add_argument("--address", metavar="ADDR", help="a running Ray to use")
     search.add_argument("--inline", action="store_true", help="run in this process, without Ray")
+    search.add_argument("--retry-failed", action="store_true", help="try failed candidates again")
 
-    command("check", "validate a config, try one candidate and estimate the time", config=True)
+    check = command(
+        "check", "validate a config, try one candidate and estimate the time", config=True
+    )
     train = command("train", "train a config's super-net, or one network alone", config=True)
     train.add_argument("--arch", metavar="TEXT", help="the network, then any ,name=value")
+    for sub in (search, check, train):
+        sub.add_argument(
+            "--changed",
+            choices=("keep", "rescore"),
+            type=str.lower,
+            help="after an edit: keep the old scores, or mark them stale and measure again",
+        )
 
     profile = command("profile", "write this machine's latency table, or time an exported file")
     profile.add_argument("config", metavar="CONFIG|FILE", help="a config, or a .onnx or .pt2 file")

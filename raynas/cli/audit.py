@@ -8,7 +8,7 @@ import re
 import sys
 from pathlib import Path
 
-from raynas import Grid, Results, Search
+from raynas import Grid, Results, Search, changes
 from raynas.audit.findings import Findings, findings, save
 from raynas.cli.show import print_table
 from raynas.config import Config
@@ -64,6 +64,12 @@ class Audit:
     def __init__(self, results: Results, arguments: argparse.Namespace) -> None:
         self.given, self.folder = arguments, results.path / "audit"
         self.plan: Plan = results._trained.plan
+        inputs = self.plan.job.inputs(changes.SEARCH)
+        if changed := changes.since(results._run, self.plan.fingerprint(), inputs):
+            raise InputError(
+                f"{changes.described(changed, arguments.run)}, so new trainings would not match "
+                "its scores. Undo that, or first run the search with --changed keep or rescore"
+            )
         self.space, goal = Space(self.plan.space.network), results._goal
         self.data: Data | None = getattr(self.plan.trial, "data", None)
         measured = [k for k in goal.objectives if k not in (*self.plan.known, "seconds")]
@@ -188,6 +194,6 @@ class Audit:
         )
         name = f"{type(trial).__name__.lower()}-{digest(Plan(search, self.folder).fingerprint())}"
         address = None if inline else self.given.address
-        rows = search.run(self.folder / name, address, inline).rows
+        rows = search.run(self.folder / name, address, inline, changed="rescore").rows
         found = {row["arch"]: row[metric] for row in rows if row["status"] == "ok"}
         return {arch: found[arch] for arch in archs if arch in found}

@@ -7,12 +7,14 @@ import sys
 from collections.abc import Callable
 
 from raynas.attempt import Order, Stepping, attempt
+from raynas.changes import Review
 from raynas.cli.configured import configured
 from raynas.errors import SearchError, figure
 from raynas.finish import Finish
 from raynas.journal import read
-from raynas.plan import Plan
+from raynas.plan import ENDLESS, Plan
 from raynas.progress import duration
+from raynas.reads import Watcher
 from raynas.resources import Resources
 from raynas.run_directory import RunDirectory
 from raynas.runtime.session import local_resources
@@ -30,18 +32,20 @@ def main(arguments: argparse.Namespace) -> None:
     def report(line: str) -> None:
         print(line, file=stdout, flush=True)
 
-    with configured(arguments) as (_, search, out):
+    with configured(arguments) as (config, search, out):
         folder = RunDirectory(out)
         if folder.has_begun:
             folder.about()
-        plan = Plan(search, folder.path)
+        plan = Plan(search, folder.path, config=folder.home_of(config))
         finish = Finish(plan) if search.finish else None
         latencies = [predictor.rehearse() for predictor in plan.latencies.values()]
         strategy, candidate = started(plan.strategy, plan.problem()), plan.example()
         for line in _describe(plan) + latencies:
             report(line)
         history = read(folder.journal)[0]
-        done = len(history.results) if history.has_scores else 0
+        review = Review(plan, folder, history, arguments.changed)
+        fresh = sum("stale" not in result for result in history.results)
+        done = fresh if history.has_scores and not review.rescores else 0
         count = plan.population or min(plan.samples or math.inf, plan.size)
         count = max(count - done, 0)
         resources = local_resources(search, plan.trial, count if plan.stepwise else None)
@@ -49,8 +53,6 @@ def main(arguments: argparse.Namespace) -> None:
         report(f"Strategy: {strategy!r}{scheduler}, on {resources}")
         for note in plan.notes:
             report(f"warning: {note}")
-        if history.has_scores:
-            folder.verify(plan.fingerprint())
 
         each, training = _try(plan, candidate, resources, report)
         parts = [f"{duration(training)} to train the super-net"] if training else []
@@ -90,13 +92,14 @@ def _try(
     evaluator, training = plan.trial.rehearse(plan.job)
     evaluator.start(plan.job.gpu)
     with threads(max(1, int(resources.cpus))):  # As many as a worker has.
-        if plan.stepwise and isinstance(evaluator, StepEvaluator):
+        if (plan.stepwise or plan.trial.can_step) and isinstance(evaluator, StepEvaluator):
             order = Order(candidate.genes, Origin(), 0, 0.0)
-            stepping = Stepping(plan.space, evaluator, order, plan.search.trial_seconds)
+            stepping = Stepping(plan.space, evaluator, order, plan.search.trial_seconds, Watcher())
             with contextlib.closing(stepping):
                 tried = stepping.advance()
+            plan.stepwise = plan.stepwise or not (tried.last or tried.error)
         else:
-            tried = attempt(evaluator, candidate, plan.search.trial_seconds)
+            tried = attempt(evaluator, candidate, plan.search.trial_seconds, Watcher())
     metrics = tried.metrics | plan.problem().costs(candidate)
     who, name = "`finish`" if plan.finish else "the trial", str(candidate) or "the model"
     if tried.error:
@@ -112,6 +115,8 @@ def _try(
     what = f"the start of {who} on " if plan.stepwise else f"{who} on " if plan.finish else ""
     report(f"Tried {what}{name}{' with untrained weights' if training else ''}:")
     report(f"  {', '.join(scores)}")
+    if plan.ends_only_if_done and not tried.last and not plan.finish:
+        report(f"It is not done after one step: {ENDLESS}")
     return metrics["seconds"], training
 
 

@@ -1,14 +1,22 @@
 """`raynas export`"""
 
+from __future__ import annotations
+
 import argparse
 import os
 import shlex
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from raynas.cli.flags import input_shape, limit
 from raynas.config import Config
 from raynas.errors import InputError, figure
+from raynas.progress import say
 from raynas.results import Results
+
+if TYPE_CHECKING:
+    from raynas.export import Forward
+    from raynas.trained import Network
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -49,37 +57,52 @@ def _of_run(arguments: argparse.Namespace) -> None:
     if arguments.shape or arguments.classes:
         raise InputError("--shape and --classes are for a named network; a run has its data's")
     at_most = dict(map(limit, arguments.at_most or ()))
-    results = Results.load(arguments.run)
+    search = Config.read(arguments.config).load() if arguments.config else None
+    results = Results.load(arguments.run, search=search)
     wanted = results._wanted(at_most) if arguments.arch is None else arguments.arch
     from raynas import export
     from raynas.latency.measuring import before_export
 
     path = Path(arguments.output).expanduser()
     export.check_path(path)
-    if arguments.config:
-        results = Results.load(arguments.run, search=Config.read(arguments.config).load())
-    network = results._trained.find(wanted)
-    evaluator, space, row = network.evaluator, network.plan.space, network.row
-    notes = {"arch": network.name, **evaluator.input_notes()}
-    plan, history = results._trained.plan, results._history
-    latencies = before_export(plan, history, network.module, network.name, at_most)
-    example = evaluator.example(7)
+    trained = results._trained
+    network = trained.find(wanted)
+    row, example, notes = network.row, network.example, {"arch": network.name, **network.notes}
+    plan = trained.plan if trained.has_plan else None
+    latencies = before_export(plan, results._history, network.module, network.name, at_most)
     forward, gap = export.export(network.module, example, path, notes)
-    costs = space.cost(network.name) if space.family else {}
-    about = ", ".join(f"{name} {figure(value)}" for name, value in costs.items())
+    counted = row if row or plan is None else plan.space.cost(network.name)
+    about = ", ".join(
+        f"{name} {figure(counted[name])}" for name in ("macs", "params") if name in counted
+    )
     print(
         f"Wrote {path}"
         + (f": {network.name}" if network.name else "")
         + (f" ({about})" if about else "")
     )
-    print(f"Its outputs are within {gap:.1g} of the network's. On the validation data it has:")
-    where = "as trained alone" if network.plan.finish else "in the search"
-    for name, value in evaluator.measure(forward).items():
-        recorded = f" ({where}: {row[name]:.4f})" if isinstance(row.get(name), float) else ""
-        print(f"  {name} {value:.4f}{recorded}")
+    print(f"Its outputs are within {gap:.1g} of the network's.", end=" ")
+    _print_scores(network, forward, results._goal.metrics)
     for line in latencies:
         print(line.replace("FILE" + path.suffix.lower(), shlex.quote(path.name)))
+    if row.get("status") == "infeasible":
+        say(f"warning: you named a network that has {results._goal.broken(row)}")
     shape = ", ".join(map(str, ["N", *example.shape[1:]]))
+    kind = "floats" if example.is_floating_point() else "whole numbers (int64)"
     print(
-        f"It takes floats of shape ({shape})" + (f": {notes['input']}" if "input" in notes else "")
+        f"It takes {kind} of shape ({shape})" + (f": {notes['input']}" if "input" in notes else "")
     )
+
+
+def _print_scores(network: Network, forward: Forward, wanted: list[str]) -> None:
+    row, where = network.row, "as trained alone" if network.is_finalist else "in the search"
+    if network.evaluator is None:
+        print("The run's validation data is not at hand, so it is not scored again.", end=" ")
+        print(f"{where.capitalize()} it had:")
+        for name in dict.fromkeys([*wanted, "accuracy", "loss"]):
+            if isinstance(row.get(name), float):
+                print(f"  {name} {row[name]:.4f}")
+        return
+    print("On the validation data it has:")
+    for name, value in network.evaluator.measure(forward).items():
+        recorded = f" ({where}: {row[name]:.4f})" if isinstance(row.get(name), float) else ""
+        print(f"  {name} {value:.4f}{recorded}")

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from raynas.aten_graph import Recorded
 from raynas.config import Config
 from raynas.errors import InputError, listing, suggestion
 from raynas.progress import say
@@ -23,12 +24,16 @@ def of_run(
     """One network of a run, and either a real input or the shape of one."""
     wanted = results._wanted(at_most or {}) if arch is None else arch
     trained = results._trained
-    plan = trained.plan
-    if plan.space.family is None and not plan.trial.keeps_weights:
-        raise InputError(f"{results.path} has no networks: its space is only a Tune dict")
     try:
         found = trained.find(wanted)
+        if isinstance(found.module, Recorded):
+            raise InputError("its layers are known only from its code, which does not build it")
     except InputError as error:
+        plan = trained.plan
+        if plan.space.family is None and not plan.trial.keeps_weights:
+            raise InputError(
+                f"{results.path} has no networks: its space is only a Tune dict"
+            ) from None
         if plan.space.family is None:
             raise
         network = plan.space.build(wanted)
@@ -37,7 +42,7 @@ def of_run(
         return network, plan.space.family.shape
     if found.name:
         say(f"This is {found.name}")
-    return found.module, found.evaluator.example(1)
+    return found.module, found.example[:1]
 
 
 def of_file(path: str, name: str, shape: Shape | None, classes: int | None) -> nn.Module:

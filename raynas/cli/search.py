@@ -21,13 +21,23 @@ def main(arguments: argparse.Namespace) -> None:
     stdout = sys.stdout
     with configured(arguments) as (config, search, out):
         finished = printer(search, out, stdout)
-        runner.run(search, out, arguments.address, arguments.inline, config, finished)
+        runner.run(
+            search,
+            out,
+            arguments.address,
+            arguments.inline,
+            config,
+            finished,
+            arguments.changed,
+            arguments.retry_failed,
+        )
 
 
 def printer(search: Search, out: Path, file: TextIO) -> Callable[[Results], None]:
     def finished(results: Results) -> None:
         print_front(results, file)
-        if as_trial(search.finish or search.trial).keeps_weights:
+        has_failed = results.final and all(row["status"] == "failed" for row in results.final)
+        if as_trial(search.finish or search.trial).keeps_weights and not has_failed:
             name = RunDirectory(out).name
             say(f"To get the best as a file: raynas export {shlex.quote(name)} -o best.onnx")
 

@@ -16,13 +16,12 @@ def main(arguments: argparse.Namespace) -> None:
     with configured(arguments) as (config, search, out):
         space = as_space(search.space)
         if arguments.arch is not None:
-            row = runner.train_alone(search, out, config, arguments.arch)
+            row = runner.train_alone(search, out, config, arguments.arch, arguments.changed)
             results = Results.load(out)
             print_rows(results, [row], stdout)
             print(out / results.checkpoint(row).relative_to(results.path), file=stdout)
         elif space.family or space.choices:
-            print(out / runner.train(search, out, config).name, file=stdout)
+            print(out / runner.train(search, out, config, arguments.changed).name, file=stdout)
         else:  # There is one network, so training it is the whole search.
-            runner.run(
-                search, out, None, False, config, search_command.printer(search, out, stdout)
-            )
+            finished = search_command.printer(search, out, stdout)
+            runner.run(search, out, None, False, config, finished, arguments.changed)

@@ -60,7 +60,11 @@ def measure_front(plan: Plan, journal: Journal, folder: RunDirectory) -> None:
     while any([timer.time(_wanted(plan, history)) for timer in timers]):  # noqa: C419
         pass
     for predictor in local:
-        _doubt(predictor.metric, history.rows())
+        _doubt(predictor.metric, _fresh(history))
+
+
+def _fresh(history: History) -> list[Row]:
+    return [row for row in history.rows() if row["status"] not in ("stale", "outside")]
 
 
 def _wanted(plan: Plan, history: History) -> list[Row]:
@@ -94,7 +98,7 @@ class _Timer:
         original = history.latencies[self._predictor.metric].get("original")
         # Rows that differ in hyper-parameters alone share a network.
         by_arch = {} if original is None else {original: {"arch": original}}
-        by_arch |= {row["arch"]: row for row in history.rows() if row.get("arch") in by_arch}
+        by_arch |= {row["arch"]: row for row in _fresh(history) if row.get("arch") in by_arch}
         by_arch |= {row["arch"]: row for row in rows}
         new = [r for arch, r in by_arch.items() if self._name not in history.measured.get(arch, ())]
         if not new:
@@ -140,18 +144,21 @@ def _doubt(metric: str, rows: Sequence[Row]) -> None:
 
 
 def before_export(
-    plan: Plan, history: History, module: nn.Module, arch: str, at_most: Mapping[str, float]
+    plan: Plan | None, history: History, module: nn.Module, arch: str, at_most: Mapping[str, float]
 ) -> list[str]:
     """What is known of a network's latencies. It is an error if one is measured over its limit."""
     lines, limits = [], history.goal.at_most if history.goal else {}
-    for metric, predictor in plan.latencies.items():
-        if not (known := history.latencies.get(metric)):
-            continue
+    for metric, known in history.latencies.items():
+        predictor = plan.latencies.get(metric) if plan else None
         limit = min(limits.get(metric, math.inf), at_most.get(metric, math.inf))
-        recorded = (r["metrics"].get(metric) for r in history.results if r.get("arch") == arch)
-        predicted = next(recorded, None) or predictor(plan.space.parse(arch))
+        rows = (r for part in history.parts for r in part.results if "stale" not in r)
+        predicted = next((r["metrics"].get(metric) for r in rows if r.get("arch") == arch), None)
+        if predicted is None and plan and predictor:
+            predicted = predictor(plan.space.parse(arch))
+        if predicted is None:
+            continue
         ms = history.measured.get(arch, {}).get(measured(metric))
-        if ms is None and known["local"] and predictor.is_on(known["device"]):
+        if ms is None and predictor and known["local"] and predictor.is_on(known["device"]):
             call = timing.real(module, predictor.pieces.shape, predictor.latency)
             ms = timing.milliseconds(call, predictor.latency, 2 * FILE_SECONDS)
             if ms > limit:

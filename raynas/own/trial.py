@@ -2,16 +2,17 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Mapping
-from types import CodeType
 from typing import Any
 
 from raynas.errors import InputError
-from raynas.fingerprint import digest, parts_of
+from raynas.fingerprint import parts_of
 from raynas.own import classes, functions, wrappers
 from raynas.own.evaluator import OwnEvaluator
 from raynas.plain import plain
 from raynas.trial import Fingerprint, Job, StepEvaluator, Steps, Trial
+from raynas.user_code import refers_to
 
 
 class OwnTrial(Trial):
@@ -29,24 +30,17 @@ class OwnTrial(Trial):
             self.state_suffix = ".pt" if hasattr(self.code, "state_dict") else None
         else:
             self._run = functions.steps
-            called = _innermost(self.code)
-            names = _names(called.__code__) if hasattr(called, "__code__") else set()
-            yields = inspect.isgeneratorfunction(called)
-            self.stepwise = yields or "report" in names
-            # A helper of the function may report checkpoints too.
+            yields = inspect.isgeneratorfunction(_innermost(self.code))
+            # Any other function is run in one go, until it is seen to report a second step.
+            self.stepwise = yields or refers_to(self.code, _reporters())
             self.state_suffix = None if yields else ".zip"
 
     @property
-    def is_endless(self) -> bool:
-        """Whether it is a class that never speaks of being done."""
-        if not isinstance(self.code, type):
-            return False
-        code = getattr(getattr(self.code, "step", None), "__code__", None)
-        return code is not None and not {"done", "DONE"} & _names(code, texts=True)
+    def is_class(self) -> bool:
+        return isinstance(self.code, type)
 
     def fingerprint(self, job: Job) -> Fingerprint:
-        parameters = {name: digest(value) for name, value in self.parameters.items()}
-        return {"trial": parts_of(self.code) | parameters}
+        return {"trial": parts_of({"its code": self.code} | self.parameters)}
 
     def prepare(self, job: Job) -> StepEvaluator:
         return OwnEvaluator(self.code, self.parameters, self._run, job)
@@ -58,15 +52,10 @@ def _innermost(function: Any) -> Any:
     return inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
 
 
-def _names(code: CodeType, texts: bool = False) -> set[Any]:
-    """The globals and attributes that code reads and, with `texts`, its constants."""
-    names: set[Any] = set(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            names |= _names(constant, texts)
-        elif texts:
-            names.update(constant if isinstance(constant, tuple) else [constant])
-    return names
+def _reporters() -> list[Any]:
+    """`tune.report` under each of its names."""
+    modules = (sys.modules.get(name) for name in ("ray.tune", "ray.train", "ray.air.session"))
+    return [module.report for module in modules if hasattr(module, "report")]  # type: ignore[union-attr]
 
 
 def as_trial(value: Any, argument: str = "trial") -> Trial:

@@ -11,7 +11,7 @@ from raynas.goal import Goal
 from raynas.history import Event, History, row_of
 from raynas.plain import is_finite
 
-STATUSES = ("ok", "infeasible", "pruned", "failed")
+STATUSES = ("ok", "infeasible", "pruned", "failed", "stale", "outside")
 MARK_BYTES = 200
 
 
@@ -36,10 +36,12 @@ class Tally(History):
         if "finish" in event:
             return
         match event["event"]:
-            case "start" | "costs" | "latencies" | "measured":  # Each may change any status.
+            case "start" | "stale" | "costs" | "latencies" | "measured":  # Any status may change.
                 self._clear_columns()
-                if event.get("afresh"):
+                if event.get("afresh") or event["event"] == "stale":
                     self.copies, self.curves = [], {}
+            case "result" if "replaces" in event:
+                self._clear_columns()
             case "step":  # A step that is taken again after a kill replaces the first.
                 self.curves.setdefault(event["trial"], {})[event["step"]] = event["metrics"]
             case "exploit":
@@ -60,7 +62,7 @@ class Tally(History):
             self.losses.extend(goal.losses(row) if scored else [math.nan] * len(objectives))
             if status == "failed":
                 self.failures.setdefault(str(row["error"]), []).append(index)
-            if "trial" in result:
+            if "trial" in result and status != "stale":
                 self.by_trial[result["trial"]] = index
             if "worker" in result:
                 self.by_worker[result["worker"]] += 1

@@ -18,6 +18,8 @@ STYLES: dict[str, dict[str, Any]] = {
     "ok": {"label": "dominated", "color": "#9aa5b4", "s": 12, "alpha": 0.6, "linewidths": 0},
     "pruned": {"label": "pruned", "color": "#c2a05a", "s": 12, "marker": "v", "linewidths": 0},
     "infeasible": {"label": "infeasible", "color": "#d98880", "s": 14, "marker": "x"},
+    "stale": {"label": "stale", "edgecolors": "#b39ddb", "facecolors": "none", "s": 12},
+    "outside": {"label": "outside the space", "color": "#9aa5b4", "s": 10, "marker": "+"},
     "true": {"label": "true front", "edgecolors": "#0f9d76", "facecolors": "none", "s": 60},
     "front": {"label": "front", "color": "#2563eb", "s": 24},
     "finalist": {"label": "finalists", "color": "#ea7a17", "s": 90, "marker": "*"},

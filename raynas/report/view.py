@@ -50,7 +50,8 @@ def view(folder: RunDirectory, tally: Tally) -> View:
     rest = np.setdiff1d(scored, front, assume_unique=True)
     others = sorted({*_drawn(rest, losses, MOST_POINTS), *rest[-NEWEST:].tolist()})
     kinds = dict.fromkeys(drawn_front, "front") | {row: STATUSES[statuses[row]] for row in others}
-    fitted = scored[:: len(scored) // MOST_FITTED + 1]
+    fresh = scored[statuses[scored] != STATUSES.index("stale")]
+    fitted = fresh[:: len(fresh) // MOST_FITTED + 1]
     population = stepwise.population(tally, drawn_front)
     true_losses = np.array([goal.losses(entry["metrics"]) for entry in known.true_front], float)
     return {
@@ -78,7 +79,7 @@ def view(folder: RunDirectory, tally: Tally) -> View:
         "original": [
             point(result, kinds.get(row, "ok"), known.rows_have_weights, number=row + 1)
             for row, result in enumerate(tally.results)
-            if tally.original and result.get("arch") == tally.original
+            if tally.original and result.get("arch") == tally.original and "stale" not in result
         ][:1],
         "finalists": [
             point(

@@ -81,7 +81,7 @@ class Feed(Experiment):
             if reports:
                 fitting = BATCH_SECONDS * len(reports) / max(result["batch_seconds"], 1e-6)
                 self._batch_size = max(1, int(min(fitting, 2 * self._batch_size, LARGEST_BATCH)))
-                last = self.ledger.history.results[-1]  # Tune's loggers come next.
+            if reports and (last := self.ledger.newest):  # Tune's loggers come next.
                 result |= last["metrics"] | result | {"config": last["choices"]}
             result["evaluations"] = self.ledger.count
             self._idle.append(trial)
@@ -91,8 +91,10 @@ class Feed(Experiment):
     def _tell(self, candidate: Candidate, report: Report, trial: Any, iteration: int) -> None:
         self.ledger.tell(candidate, report, trial.config["worker"])
         self._suspects.discard(candidate.key)
-        results = self.ledger.history.results
-        self._theirs.tell(results[-1], len(results), self.ledger.goal, trial, iteration)
+        if not report.has_steps:
+            result = self.ledger.newest
+            number = result.get("replaces", len(self.ledger.history.results) - 1) + 1
+            self._theirs.tell(result, number, self.ledger.goal, trial, iteration)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         with self._guarded():

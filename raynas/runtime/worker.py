@@ -12,6 +12,7 @@ from ray import tune
 
 from raynas.attempt import Stepping, attempt, describe
 from raynas.errors import SearchError
+from raynas.reads import Watcher
 from raynas.resources import Resources
 from raynas.runtime.shipping import Parcel
 from raynas.storage import Storage
@@ -53,6 +54,7 @@ class _Unpacking(tune.Trainable):
         except Exception as error:
             return describe(error)
         self._evaluator: Any = evaluator
+        self._watcher = Watcher()
         return None
 
     def _letter(self) -> Any:
@@ -79,7 +81,7 @@ class Worker(_Unpacking):
             with _deadline(self._limit):
                 candidate = self._space.from_genes(genes)
                 candidate.rival = rival
-                reports.append(attempt(self._evaluator, candidate, self._limit))
+                reports.append(attempt(self._evaluator, candidate, self._limit, self._watcher))
             if time.monotonic() - started > LONGEST_BATCH_SECONDS:
                 break  # Slower than foreseen; the rest is shared out anew.
         return {"reports": reports, "batch_seconds": time.monotonic() - started}
@@ -97,7 +99,9 @@ class Runner(_Unpacking):
             if (order := self._letter()) is None:
                 return {"done": True}
             try:
-                self._stepping = Stepping(self._space, self._evaluator, order, self._limit)
+                self._stepping = Stepping(
+                    self._space, self._evaluator, order, self._limit, self._watcher
+                )
             except SearchError as error:
                 return {"cannot_start": str(error)}
         with _deadline(self._stepping.seconds_left):

@@ -95,6 +95,8 @@ class Seats:
             return
         seats, costs = dict(self._live), {number: known(number) for number in running}
         for result in history.results:
+            if "trial" not in result or "stale" in result:
+                continue
             seats[result["trial"]] = seat = self._seated(Course(result["trial"], {}, []))
             costs[result["trial"]] = {
                 k: v for k, v in result["metrics"].items() if k in self._plan.known
@@ -104,6 +106,8 @@ class Seats:
         past = {number: Course(number, {}, []) for number in seats}
         for event in history.steps:
             number = event["trial"]
+            if number not in seats:  # It is outside the space, or has been tried again.
+                continue
             if number not in running or event["step"] < history.courses[number].step:
                 seats[number].course = past[number] = past[number].after(event)
                 self._tell(seats[number], past[number].metrics | costs[number])
@@ -166,6 +170,10 @@ class Seats:
 
     def vacate(self, number: int) -> None:
         self._live[number].status = PENDING
+
+    def withdraw(self, number: int) -> None:
+        """The search has ended before this trial, so the scheduler need not know."""
+        self._live.pop(number, None)
 
     def remove(self, number: int, metrics: dict[str, Any] | None) -> None:
         """The trial has ended: with those metrics, or in failure."""

@@ -11,6 +11,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from raynas.errors import InputError
+from raynas.fingerprint import parts_of
 from raynas.limits import MOST_NETWORK_OPTIONS, MOST_STAGES, check_choices
 from raynas.plain import flatten
 from raynas.spaces.choices import Options, unknown_choice
@@ -127,6 +128,15 @@ class Family:
     @property
     def widest(self) -> Family:
         return self.parent or self
+
+    @property
+    def identity(self) -> dict[str, str]:
+        """Digests of its choices, tensors, code and arguments, by name."""
+        survey = self.survey
+        parts = {name: choice.options for name, choice in survey.choices.items()}
+        shapes = sorted((name, slot.shape) for name, slot in survey.layout.slots.items())
+        whole = {"its tensors": shapes, "its code": self.generator}
+        return parts_of(parts | whole | {"its arguments": sorted(self.arguments.items())})
 
     def stages(self, decide: Decide) -> Iterator[Stage]:
         """One network's stages, made as they are read: a lambda then sees its loop's variables."""

@@ -11,12 +11,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
+from raynas import reads
 from raynas.errors import InputError, listing
-from raynas.fingerprint import digest
+from raynas.fingerprint import digest, parts_of
 from raynas.limits import check_choices, check_depth
-from raynas.plain import flatten, plain
+from raynas.plain import flatten, plain, to_text
 from raynas.spaces.candidate import Arch, Candidate
-from raynas.spaces.choices import Choice, Options, Pick, unknown_choice
+from raynas.spaces.choices import Choice, Computed, Options, Pick, unknown_choice
+from raynas.spaces.choices import _is_data as is_data
 from raynas.spaces.family import Decide, Family
 from raynas.spaces.stage import Stage
 from raynas.spaces.text_form import format_text, parse_text
@@ -244,20 +246,52 @@ class Space:
         in_network = self.family is not None and self.family.survey.conditional
         return in_network or any(choice.name != choice.key for choice in self.choices)
 
-    @cached_property
+    @property
     def identity(self) -> dict[str, str]:
-        """What must stay the same for recorded scores to hold, part by part."""
-        parts = {}
-        if self.family:
-            survey = self.family.survey
-            parts = {name: digest(choice.labels) for name, choice in survey.choices.items()}
-            shapes = {name: slot.shape for name, slot in survey.layout.slots.items()}
-            parts |= {"its tensors": digest(shapes), "its code": digest(self.family.generator)}
-            parts["its arguments"] = digest(dict(self.family.arguments))
+        """What must stay the same for recorded scores to hold, part by part.
+
+        Ranges, lists of options and `only` are not among it: they say which candidates there are,
+        and alter the score of none.
+        """
+        parts = dict(self.family.widest.identity) if self.family else {}
+        fixed: dict[str, Any] = {}
+        for key, leaf in _trunk(self._tree):
+            if isinstance(leaf, Constant):
+                fixed[key] = leaf.value
+            else:
+                fixed[key] = leaf.function if isinstance(leaf, Computed) else "a choice"
+        return parts | parts_of(fixed)
+
+    @property
+    def option_identities(self) -> dict[str, str]:
+        """A digest of each option that rows only give a name for, such as a function or a model."""
+        found: dict[str, list[Any]] = {}
         for key, leaf in leaves(self._tree):
-            fields = {k: v for k, v in vars(leaf).items() if k in _DEFINING}
-            parts[key] = digest([parts.get(key), fields])  # Branches may share a key.
-        return parts
+            if isinstance(leaf, Computed):
+                found.setdefault(key, []).append(leaf.function)
+            elif isinstance(leaf, Constant):
+                for name, value in flatten({key: leaf.value}).items():
+                    if not is_data(value):
+                        found.setdefault(f"{name}={to_text(plain(value))}", []).append(value)
+            elif type(leaf) is Options:
+                for label, option in zip(leaf.labels, leaf.options, strict=True):
+                    if not is_data(option):
+                        found.setdefault(f"{key}={to_text(label)}", []).append(option)
+                    elif isinstance(option, str):
+                        reads.mention(option)
+        # Several branches may hold one option.
+        return {
+            name: digest(sorted({digest(parts_of({"": value})) for value in values}))
+            for name, values in found.items()
+        }
+
+    def recorded(self, choices: Mapping[str, Any]) -> Candidate | None:
+        """The candidate of an earlier result, or None if the space no longer has it."""
+        try:
+            candidate = self.candidate(choices)
+        except InputError:
+            return None
+        return candidate if candidate.values == choices else None
 
     def _values(self, given: Arch) -> dict[str, Any]:
         if self.family and self.family.parse and self._is_published(given):
@@ -298,7 +332,14 @@ class Space:
         return {*network, *(key for key, _ in leaves(self._tree))}
 
 
-_DEFINING = ("value", "options", "low", "high", "step", "log", "normal", "function")
+def _trunk(tree: Mapping[str, Any]) -> Iterator[tuple[str, Choice | Constant]]:
+    """The choices and constants that every candidate has."""
+    branches: list[str] = []
+    for key, leaf in leaves(tree):
+        if not any(within(key, branch) for branch in branches):
+            yield key, leaf
+            if isinstance(leaf, Branch):
+                branches.append(key)
 
 
 def _given(values: Mapping[str, Any], depth: int = 1) -> dict[str, Any]:

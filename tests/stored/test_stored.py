@@ -13,7 +13,7 @@ import onnxruntime
 import pytest
 import torch
 
-from raynas import InputError, Results
+from raynas import Results
 from raynas.run_directory import FORMAT
 
 HERE = Path(__file__).parent
@@ -74,7 +74,12 @@ def test_its_best_network_is_exported_and_earns_its_recorded_score(run, cli, dat
 
 def test_it_goes_on_from_its_checkpoints_and_repeats_nothing(run, cli):
     before, journal = Results.load(run), (run / "journal.jsonl").read_bytes()
-    done = cli("search", run / "config.py", "--out", run, "--inline")
+    command = "search", run / "config.py", "--out", run, "--inline"
+    if json.loads((run / "run.json").read_text())["format"] < FORMAT:
+        asked = cli(*command)
+        assert (asked.status, "--changed keep" in asked.err) == (2, True)
+        assert (run / "journal.jsonl").read_bytes() == journal
+    done = cli(*command, "--changed", "keep")  # Installed packages may be others, too.
     assert (done.status, "Training the super-net" in done.err) == (0, False), done.err
     after = Results.load(run)
     assert untimed(after.rows)[: len(before.rows)] == untimed(before.rows)
@@ -84,6 +89,9 @@ def test_it_goes_on_from_its_checkpoints_and_repeats_nothing(run, cli):
     assert longer.startswith(journal)
     steps = [e for e in map(json.loads, longer.splitlines()) if e["event"] == "step"]
     assert len({(e["trial"], e["step"]) for e in steps}) == len(steps)
+    again = cli(*command)
+    assert (again.status, "Training" in again.err) == (0, False), again.err
+    assert Results.load(run).rows == after.rows
 
 
 def test_a_newer_format_is_refused_by_every_command_and_left_alone(cli):
@@ -141,10 +149,10 @@ def test_a_run_moved_out_of_its_project_finds_that_or_else_looks_here(project, c
     assert Results.load("archived").model(Results.load("archived").best).in_features == 2
     del sys.modules["layers"]
     project.rename("gone")
-    with pytest.raises(
-        InputError, match=r"No module named 'layers'.*\n.*Put what its config needs into"
-    ):
-        Results.load("archived").model(Results.load("archived").best)
+    done = cli("export", "archived", "-o", "best.pt")
+    assert (done.status, "No module named 'layers'" in done.err) == (0, True)
+    assert "not scored again" in done.out
+    assert "Put what its config needs into" in cli("audit", "archived").err
     for name in ("layers.py", "data.pt"):
         shutil.copy(Path("gone", name), name)
-    assert cli("export", "archived", "-o", "best.pt").status == 0
+    assert "On the validation data it has" in cli("export", "archived", "-o", "best.pt").out

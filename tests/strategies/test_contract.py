@@ -17,7 +17,7 @@ from ray import tune
 from raynas import DDPG, NSGA2, Annealing, Bayes, Grid, Optuna, Pymoo, Random, Reinforce, Search
 from raynas.attempt import Report
 from raynas.journal import Journal
-from raynas.ledger import Ledger
+from raynas.ledger import Ledger, Terms
 from raynas.plan import Plan
 
 BLIND = {"Random": Random(), "Grid": Grid()}
@@ -125,7 +125,7 @@ def test_results_may_come_in_any_order_while_many_are_pending(strategy):
     plan = Plan(search(strategy, WIDE, count_c, samples=70), Path())
     rng, pending, asked = random.Random(0), [], []
     with contextlib.closing(Journal(Path("journal"))) as journal:
-        ledger = Ledger(plan, journal, reusable=False)
+        ledger = Ledger(plan, journal, Terms())
         ledger.open()
         while ledger.count < 70:
             while len(pending) < 20 and len(asked) < 70:

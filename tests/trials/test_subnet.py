@@ -161,8 +161,11 @@ def test_model_earns_its_rows_score_and_changes_are_refused(convnet, data, weigh
         for row in results.front:
             hits = source.model(row)(inputs).argmax(1) == targets
             assert hits.double().mean().item() == row["accuracy"]
+    expected = results.model(results.best)(inputs)
+    assert torch.allclose(Results.load("run").model(results.best)(inputs), expected, atol=1e-5)
+    dominated = next(row for row in results.rows if row not in results.front)
     with pytest.raises(InputError, match=r"search\.run\(\).*--config"):
-        Results.load("run").model(results.best)
+        Results.load("run").model(dominated)
     changes = {
         r"trial has changed \(calibrate\)": search(calibrate=100),
         r"data has changed \(validation examples\)": search(Data(data.train, data.test)),
@@ -173,8 +176,11 @@ def test_model_earns_its_rows_score_and_changes_are_refused(convnet, data, weigh
     for message, changed in changes.items():
         with pytest.raises(InputError, match=message):
             changed.run("run", inline=True)
-        with pytest.raises(InputError, match=message):
-            Results.load("run", search=changed).model(results.best)
+        loaded = Results.load("run", search=changed)
+        assert torch.allclose(loaded.model(results.best)(inputs), expected, atol=1e-5)
+        if "data" not in message:
+            with pytest.raises(InputError, match=message):
+                loaded.model(dominated)
 
 
 def test_scores_at_chance_draw_a_warning(convnet, data, capsys):

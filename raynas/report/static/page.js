@@ -27,7 +27,7 @@ function showSummary() {
     second !== undefined && ["on the front", figure(view.on_front)],
     best && [`best ${first}`, figure(best.metrics[first])],
     share && ["of the true hypervolume", `${(Math.floor(1e4 * share + 1e-6) / 100).toFixed(2)}%`],
-    ...["pruned", "infeasible", "failed"].map((name) => counts[name] && [name, figure(counts[name])]),
+    ...["pruned", "infeasible", "failed", "stale", "outside"].map((name) => counts[name] && [name, figure(counts[name])]),
     ["searched for", duration(view.elapsed)],
   ].filter((pair) => goal && pair);
   replace(find("#figures"), figures, () =>

@@ -5,6 +5,8 @@ const KINDS = {
   ok: { name: "dominated", size: 6, opacity: 0.6 },
   pruned: { name: "pruned", size: 7, symbol: "triangle-down", opacity: 0.75 },
   infeasible: { name: "infeasible", size: 6, symbol: "x", opacity: 0.75 },
+  stale: { name: "stale", size: 6, symbol: "circle-open", opacity: 0.5 },
+  outside: { name: "outside the space", size: 6, symbol: "square-open", opacity: 0.5 },
   failed: { name: "failed" },
   unfinished: { name: "unfinished" },
   true: { name: "true front", size: 12, symbol: "circle-open" },

@@ -1,0 +1,168 @@
+"""A network as plain data: the list of torch operators that one call of it runs.
+
+`torch.export` gives the same in seconds for each network, and its files hold pickles. This takes
+a few forward passes. The network is recorded at two batch sizes, and a whole number that differs
+between them, as in `x.view(len(x), -1)`, is stored as a linear function of the batch size.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from raynas.errors import InputError
+
+Graph = dict[str, Any]  # `nodes`, each [operator, arguments, keywords], and `output`.
+
+_SIZES = 2, 3
+_SETTINGS = (torch.dtype, torch.layout, torch.memory_format)
+
+
+class Unrecordable(Exception):
+    """What the network runs depends on the values of its input."""
+
+
+def record(network: nn.Module, inputs: Callable[[int], Tensor]) -> tuple[Graph, dict[str, Tensor]]:
+    """The graph, and the tensors that it reads beside those of the `state_dict`."""
+    graphs = []
+    for size in _SIZES:
+        given = inputs(size)
+        recorder = _Recorder(network, given)
+        # In inference mode, operators such as `linear` arrive whole.
+        with _without_fused_attention(), torch.inference_mode(), recorder:
+            output = network(given)
+        graphs.append({"nodes": recorder.nodes, "output": recorder.encoded(output)})
+    return _generalised(*graphs), recorder.constants
+
+
+@contextlib.contextmanager
+def _without_fused_attention() -> Iterator[None]:
+    """ONNX has no form of the fused operators."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self, network: nn.Module, given: Tensor) -> None:
+        super().__init__()
+        self.nodes: list[list[Any]] = []
+        self.constants: dict[str, Tensor] = {}
+        # By id. Each entry holds its tensor, or the id would be reused.
+        self._sources: dict[int, tuple[Any, Tensor]] = {id(given): ({"input": 0}, given)}
+        for name, tensor in network.state_dict(keep_vars=True).items():
+            self._sources.setdefault(id(tensor), ({"tensor": name}, tensor))
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        keywords = {name: self.encoded(value) for name, value in (kwargs or {}).items()}
+        node = [str(op), self.encoded(args), keywords]
+        result = op(*args, **(kwargs or {}))
+        for place, output in enumerate(result if isinstance(result, tuple | list) else [result]):
+            if op.namespace != "aten" or not isinstance(output, Tensor | None):
+                raise Unrecordable(str(op))
+            if output is not None:
+                self._sources[id(output)] = {"node": [len(self.nodes), place]}, output
+        self.nodes.append(node)
+        return result
+
+    def encoded(self, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            if id(value) not in self._sources:
+                name = f"constant/{len(self.constants)}"
+                self.constants[name] = value
+                self._sources[id(value)] = {"tensor": name}, value
+            return self._sources[id(value)][0]
+        if isinstance(value, tuple | list):
+            return [self.encoded(item) for item in value]
+        if isinstance(value, _SETTINGS):
+            return {"setting": str(value).removeprefix("torch.")}
+        if isinstance(value, torch.device):
+            return {"device": value.type}
+        if isinstance(value, bool | int | float | str | None):
+            return value
+        raise Unrecordable(type(value).__name__)
+
+
+def _generalised(first: Any, second: Any) -> Any:
+    if first == second:
+        return first
+    if type(first) is type(second) is int:
+        slope = second - first
+        return {"batch": [slope, first - slope * _SIZES[0]]}
+    if type(first) is type(second) is list and len(first) == len(second):
+        return list(map(_generalised, first, second))
+    if type(first) is type(second) is dict and first.keys() == second.keys() != {"node"}:
+        return {key: _generalised(first[key], second[key]) for key in first}
+    raise Unrecordable("its operators depend on the batch size")
+
+
+class Recorded(nn.Module):
+    """Runs a recorded graph. It is the network in `eval` mode, and cannot be trained."""
+
+    def __init__(self, graph: Graph, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self._graph = graph
+        self._names = {name: name.replace(".", "/") for name in _found(graph, "tensor")}
+        for name, own in self._names.items():
+            self.register_buffer(f"/{own}", tensors[name])
+        self._last_use = {
+            source[0]: index
+            for index, node in enumerate([*graph["nodes"], graph["output"]])
+            for source in _found(node, "node")
+        }
+        self.eval()
+
+    def forward(self, input: Tensor) -> Any:
+        results: dict[int, Any] = {}
+
+        def decoded(value: Any) -> Any:
+            match value:
+                case list():
+                    return [decoded(item) for item in value]
+                case {"node": [index, place]}:
+                    return results[index][place]
+                case {"tensor": name}:
+                    return getattr(self, f"/{self._names[name]}")
+                case {"input": _}:
+                    return input
+                case {"batch": [slope, offset]}:
+                    return input.shape[0] * slope + offset
+                case {"setting": name} if isinstance(getattr(torch, name), _SETTINGS):
+                    return getattr(torch, name)
+                case {"device": _}:
+                    return input.device
+            return value
+
+        for index, (name, args, keywords) in enumerate(self._graph["nodes"]):
+            keywords = {key: decoded(value) for key, value in keywords.items()}
+            result = _operator(name, any(_found(args, "batch")))(*decoded(args), **keywords)
+            results[index] = result if isinstance(result, tuple | list) else [result]
+            for source in _found(self._graph["nodes"][index], "node"):
+                if self._last_use[source[0]] == index:
+                    results.pop(source[0], None)
+        return decoded(self._graph["output"])
+
+
+def _operator(name: str, reads_batch_size: bool) -> Any:
+    _, packet, overload = name.split(".")
+    if "file" in packet or packet == "save":
+        raise InputError(f"a stored network holds {name}, which no network runs")
+    function = getattr(Tensor, packet, None) or getattr(torch, packet, None)
+    if function and reads_batch_size and torch.jit.is_tracing():
+        return function  # `torch.ops` would fix the size in the trace.
+    return getattr(getattr(torch.ops.aten, packet), overload)
+
+
+def _found(value: Any, key: str) -> Iterator[Any]:
+    """All that stands under that key, at any depth."""
+    if isinstance(value, dict) and value.keys() == {key}:
+        yield value[key]
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _found(item, key)
