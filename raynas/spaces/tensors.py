@@ -1,12 +1,14 @@
 """A super-net is a dict of tensors, each at its largest size. Networks take slices of them."""
 
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from raynas.errors import InputError
+from raynas.spaces.fused import fused_parts
 from raynas.spaces.hollow import Hollow
 from raynas.spaces.stage import Stage
 
@@ -19,6 +21,18 @@ class Slot:
     layer: str
     is_kernel: bool
     is_trained: bool
+    parts: tuple[int, ...] = ()  # Of a fused tensor: the number of equal parts along each axis.
+
+    def cut_from(self, whole: Tensor) -> Tensor:
+        """A view of a larger tensor or, if that is fused, a copy that passes gradients on."""
+        if not self.parts:
+            return whole[self.index(whole.shape)]
+        for axis, (count, size) in enumerate(zip(self.parts, self.shape, strict=True)):
+            leading = whole.unflatten(axis, (count, -1)).narrow(axis + 1, 0, size // count)
+            whole = leading.flatten(axis, axis + 1)
+        return (
+            whole.clone()
+        )  # cuDNN moves the tensors of a recurrent layer, which a view cannot be.
 
     def index(self, whole: tuple[int, ...]) -> tuple[slice, ...]:
         """This slot's part of a larger tensor: leading channels, and the centre of a kernel."""
@@ -29,7 +43,19 @@ class Slot:
         return tuple(slice(at, at + size) for at, size in zip(starts, self.shape, strict=True))
 
     def fits_in(self, whole: tuple[int, ...]) -> bool:
+        if any(size % count for size, count in zip(whole, self.parts, strict=False)):
+            return False
         return len(whole) == len(self.shape) and all(map(int.__le__, self.shape, whole))
+
+    def joined(self, other: "Slot") -> "Slot":
+        """The smallest slot that holds both. It is trained if any network trains it."""
+        shape, parts = tuple(map(max, self.shape, other.shape)), self.parts or other.parts
+        if self.parts and other.parts:  # A layer of one direction takes the forward half.
+            parts = tuple(map(max, self.parts, other.parts))
+            each = (map(int.__floordiv__, slot.shape, slot.parts) for slot in (self, other))
+            shape = tuple(map(int.__mul__, parts, map(max, *each)))
+        is_trained = self.is_trained or other.is_trained
+        return replace(other, shape=shape, parts=parts, is_trained=is_trained)
 
 
 def slots(module: nn.Module) -> Iterator[tuple[str, Slot, Tensor]]:
@@ -38,15 +64,28 @@ def slots(module: nn.Module) -> Iterator[tuple[str, Slot, Tensor]]:
     for path, tensor in module.state_dict(keep_vars=True).items():
         if isinstance(tensor, Tensor) and id(tensor) not in seen:
             seen.add(id(tensor))
-            owner = module.get_submodule(path.rpartition(".")[0])
-            is_kernel = isinstance(owner, nn.modules.conv._ConvNd)
-            is_trained = tensor.requires_grad
-            slot = Slot(tuple(tensor.shape), type(owner).__name__, is_kernel, is_trained)
-            yield path, slot, tensor
+            yield path, _slot(module, path, tensor), tensor
+
+
+def _slot(module: nn.Module, path: str, tensor: Tensor) -> Slot:
+    place, _, name = path.rpartition(".")
+    layer = module.get_submodule(place)
+    if isinstance(layer, ParametrizationList):  # At `layer.parametrizations.weight.original`.
+        *above, _, name = place.split(".")
+        layer = module.get_submodule(".".join(above))
+    shape, parts = tuple(tensor.shape), fused_parts(layer, name)
+    if len(parts) == len(shape):  # Weight norm's scale has axes of size 1.
+        parts = tuple(
+            1 if size % count else count for size, count in zip(shape, parts, strict=True)
+        )
+    else:
+        parts = ()
+    is_kernel = isinstance(layer, nn.modules.conv._ConvNd)
+    return Slot(shape, type(layer).__name__, is_kernel, tensor.requires_grad, parts)
 
 
 def part_of(weights: Mapping[str, Tensor], name: str, slot: Slot) -> Tensor:
-    """A view of the part of a shared tensor that one network uses."""
+    """The part of a shared tensor that one network uses."""
     whole = weights.get(name)
     if whole is not None and whole.shape == slot.shape:
         return whole
@@ -55,7 +94,7 @@ def part_of(weights: Mapping[str, Tensor], name: str, slot: Slot) -> Tensor:
             f"the tensor {name} of shape {list(slot.shape)} was missed when the space was "
             "explored. Show it a network that has it, with @space(examples=[...])"
         )
-    return whole[slot.index(whole.shape)]
+    return slot.cut_from(whole)
 
 
 def load_slices(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
@@ -78,7 +117,9 @@ class Layout:
     def add(self, stage: Stage) -> bool:
         """Make room for a stage's tensors, and say whether any is new or has grown."""
         if (seen := self._seen.get(recipe := stage.recipe)) is None:
-            seen = self._seen[recipe] = set(), [found[:2] for found in slots(outline(stage))]
+            module = outline(stage)
+            module.train()  # An overriding `train` may freeze parameters.
+            seen = self._seen[recipe] = set(), [found[:2] for found in slots(module)]
         if stage.name in seen[0]:
             return False
         seen[0].add(stage.name)
@@ -92,9 +133,9 @@ class Layout:
                     "another, so it cannot be shared. Put the choice into the stage's name, or "
                     "keep an optional layer's place with nn.Identity()"
                 )
-            shape = tuple(map(max, old.shape, slot.shape))
-            grew = grew or name not in self.slots or shape != old.shape
-            self.slots[name] = Slot(shape, slot.layer, slot.is_kernel, slot.is_trained)
+            joined = old.joined(slot)
+            grew = grew or name not in self.slots or joined.shape != old.shape
+            self.slots[name] = joined
         return grew
 
     def check(self, weights: Mapping[str, Tensor], widest: "Layout", source: str) -> None:
