@@ -12,6 +12,7 @@ from raynas.limits import check_choices, check_depth
 from raynas.plain import flatten, from_text, plain
 from raynas.scoped import seeded
 from raynas.spaces.choices import Choice, Computed, Options, Pick, Range
+from raynas.spaces.distributions import as_domain, contents, is_grid, refuse_domains_inside
 
 
 @dataclass
@@ -84,7 +85,8 @@ def tree_of(node: Any, name: str = "", key: str = "", depth: int = 1) -> Any:
     from ray.tune.search import sample
 
     check_depth(key, depth)
-    if isinstance(node, dict) and node.keys() == {"grid_search"}:
+    node = as_domain(node, key)
+    if is_grid(node):
         node = sample.Categorical(node["grid_search"])
     if isinstance(node, sample.Categorical):
         check_choices(1, len(node.categories))
@@ -103,6 +105,8 @@ def tree_of(node: Any, name: str = "", key: str = "", depth: int = 1) -> Any:
     children = [
         (k, tree_of(item, _join(name, k), _join(key, k), depth + 1)) for k, item in _children(node)
     ]
+    if not children:
+        refuse_domains_inside(node, key)
     if all(isinstance(child, Constant) for _, child in children):
         return Constant(node)
     return _like(node, children)
@@ -196,6 +200,13 @@ class Reading:
             seeds = [gene for gene in self.genes.values() if not isinstance(gene, tuple)]
             with seeded(zlib.crc32(repr((choice.name, seeds)).encode())):
                 value = choice.function(_View(config, self, config))
+                if any(map(is_grid, contents(value))):
+                    raise InputError(
+                        f"{choice.key}: sample_from gives one value for each candidate, so its "
+                        "grid_search would not be swept. Search a position with "
+                        "tune.grid_search([0, 1]), and let sample_from return the value there",
+                        argument="space",
+                    )
                 inner = Reading(lambda other: other.gene(random.random()))  # It may be a domain.
                 value = inner.finish(inner.read(tree_of(value, choice.name, choice.key)))
             self.genes[choice.name] = (value,)
