@@ -194,13 +194,13 @@ class MacCounter(TorchDispatchMode):
         return outputs
 
 
-def count_macs(network: nn.Module, inputs: Any) -> tuple[Any, int]:
-    """A network's outputs, and the MACs that they took."""
+def count_macs(network: nn.Module, inputs: Any) -> tuple[Any, int, set[str]]:
+    """A network's outputs, the MACs that they took, and the operations that those leave out."""
     counter = MacCounter()
     outputs = counter.run(network, inputs)
     for name in sorted(counter.uncounted):
         _warn_once(name)
-    return outputs, counter.macs
+    return outputs, counter.macs, counter.uncounted
 
 
 @functools.cache

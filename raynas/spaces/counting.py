@@ -1,5 +1,6 @@
 """MACs and parameters of a network, summed from stages that are each counted once."""
 
+import contextlib
 from collections.abc import Callable, Hashable, Iterable
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -33,6 +34,7 @@ class Counter:
 
     def __init__(self, shape: tuple[int, ...]) -> None:
         self._shape = shape
+        self.uncounted: set[str] = set()  # Operations that some count has left out.
         self._forget()
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
@@ -84,17 +86,23 @@ class Counter:
             with torch.random.fork_rng(devices=[]):
                 return self._run(stage, shapes, "cpu")
         except RuntimeError as error:
+            with contextlib.suppress(Exception), torch.random.fork_rng(devices=[]):
+                return self._run(stage, shapes, "cpu", torch.long)  # It may take token ids.
             nesting, *leaves = (self._parts[index] for index in shapes)
             given = nesting.unflatten([list(getattr(leaf, "shape", ())) for leaf in leaves])
             raise InputError(f"{stage} cannot take an input of shape {given}: {error}") from error
 
-    def _run(self, stage: Stage, shapes: _Shapes, device: str) -> _Counted:
+    def _run(
+        self, stage: Stage, shapes: _Shapes, device: str, dtype: torch.dtype | None = None
+    ) -> _Counted:
         with torch.device(device), Hollow():
-            module = stage.build().eval()
-        given = [_zeros_like(self._parts[index], device) for index in shapes[1:]]
+            module = stage.build()
+            module.eval()
+        given = [_zeros_like(self._parts[index], device, dtype) for index in shapes[1:]]
         inputs = self._parts[shapes[0]].unflatten(given)
         with Hollow() as hollow:
-            outputs, macs = count_macs(module, inputs)
+            outputs, macs, uncounted = count_macs(module, inputs)
+        self.uncounted |= uncounted
         params = sum(parameter.numel() for parameter in module.parameters())
 
         leaves, nesting = pytree.tree_flatten(outputs)
@@ -111,7 +119,7 @@ class Counter:
         return counted
 
 
-def _zeros_like(part: Any, device: str) -> Any:
+def _zeros_like(part: Any, device: str, dtype: torch.dtype | None = None) -> Any:
     if not isinstance(part, torch.Tensor):
         return part
-    return torch.zeros(part.shape, dtype=part.dtype, device=device)
+    return torch.zeros(part.shape, dtype=dtype or part.dtype, device=device)
