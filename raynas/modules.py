@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
@@ -76,6 +77,22 @@ class _CopyingComputedTensors(TorchFunctionMode):
         return tensor.detach().clone()
 
 
+def allow_pickling(module: nn.Module) -> None:
+    """Replace the classes that `parametrize` makes, which refuse to be sent to a worker."""
+    for layer in module.modules():
+        if parametrize.is_parametrized(layer):
+            kind, names = type(layer), layer._modules["parametrizations"]._modules  # type: ignore[union-attr]
+            members = {"__module__": kind.__module__} | {name: _computed(name) for name in names}
+            layer.__class__ = type(kind.__name__, kind.__bases__, members)
+
+
+def _computed(name: str) -> property:
+    return property(
+        lambda layer: layer.parametrizations[name](),
+        lambda layer, value: layer.parametrizations[name].right_inverse(value),
+    )
+
+
 @torch.no_grad()
 def recompute_weights(module: nn.Module) -> None:
     """Update the `weight` that pruning and torch's older norms compute only in a forward pass."""
@@ -100,7 +117,7 @@ def held_in_eval(module: nn.Module) -> set[nn.Module]:
 
 def hold_in_eval(layer: nn.Module) -> None:
     """Make a layer stay in `eval` mode when the network around it is set to train."""
-    layer.train = functools.partial(_stay_in_eval, layer)  # type: ignore[method-assign,assignment]
+    layer.train = functools.partial(_stay_in_eval, layer)  # type: ignore[method-assign]
     layer.train()
 
 

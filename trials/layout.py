@@ -1,12 +1,12 @@
 """Networks in the channels-last layout, which is the fast one, wherever they can run in it."""
 
-import copy
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from raynas.modules import copy_module, recompute_weights
 from trials.split import laid_out
 
 WIDE = 64  # Input channels from which `spare_padding` pays.
@@ -55,14 +55,26 @@ def standalone(network: nn.Module) -> nn.Module:
     hooks = network._forward_pre_hooks
     for key in [key for key, hook in hooks.items() if hook is _inputs_in_order]:
         del hooks[key]
-    for tensor in network.cpu().state_dict(keep_vars=True).values():
+    network.cpu()
+    for tensor in network.state_dict(keep_vars=True).values():
         tensor.data = in_order(tensor.data)
+    recompute_weights(network)
     return network
 
 
 def for_training(network: nn.Module) -> nn.Module:
     """A copy that computes the same, and is safe to take gradients of."""
-    return copy.deepcopy(network).apply(subsample_first).apply(spare_padding).train()
+    learner = copy_module(network)
+    prepare_training(learner)
+    return learner
+
+
+def prepare_training(network: nn.Module) -> None:
+    """Set `train` mode, and replace convolutions whose backward pass is faulty or slow."""
+    for layer in network.modules():
+        subsample_first(layer)
+        spare_padding(layer)
+    network.train()
 
 
 def subsample_first(layer: nn.Module) -> None:

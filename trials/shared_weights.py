@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from raynas.spaces.family import Decide, Family
 from raynas.spaces.stage import Stage
 from raynas.spaces.tensors import Slot, part_of, slots
-from trials.layout import in_order, is_layout_fault, spare_padding, subsample_first
+from trials.layout import in_order, is_layout_fault, prepare_training
 from trials.split import laid_out
 
 MOST_MODULES = 512
@@ -67,6 +67,8 @@ class SharedWeights:
     def run(self, stage: Stage, x: Any) -> Any:
         module, parts = self._module(stage)
         views = {p: part_of(self.tensors, f"{stage.name}.{p}", slot) for p, slot in parts.items()}
+        # Other networks may train a tensor that this one has frozen.
+        views |= {p: views[p].detach() for p, slot in parts.items() if not slot.is_trained}
         return self._call(stage.recipe, module, views, x)
 
     def _call(self, recipe: Hashable, module: nn.Module, views: dict[str, Tensor], x: Any) -> Any:
@@ -85,8 +87,9 @@ class SharedWeights:
         if recipe not in self._modules:
             # Whether it was cached must not show in the random numbers of a resumed training.
             with torch.random.fork_rng(devices=[]):
-                module = stage.build().to(self.device).train()
-            module.apply(subsample_first).apply(spare_padding)
+                module = stage.build()
+            module.to(self.device)
+            prepare_training(module)
             self._modules[recipe] = module, {path: slot for path, slot, _ in slots(module)}
             if len(self._modules) > MOST_MODULES:
                 self._modules.popitem(last=False)

@@ -152,6 +152,9 @@ def _structure(module: nn.Module) -> str:
             settings = [node.name for node in layer.graph.nodes]
         elif not type(layer).__module__.startswith("torch."):  # Theirs change with the release.
             settings = {k: _written(x) for k, x in vars(layer).items() if not k.startswith("_")}
+            if "train" in settings:  # Being held in `eval` mode does not change its latency.
+                del settings["train"]
+                settings["training"] = True
         layers.append((path, type(layer).__name__, settings))
     return digest([layers, [list(tensor.shape) for tensor in module.parameters()]])[:8]
 

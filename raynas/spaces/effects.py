@@ -3,9 +3,10 @@
 import random
 from collections.abc import Hashable, Mapping
 
-from raynas.fingerprint import digest
 from raynas.spaces.choices import Options
 from raynas.spaces.family import Family
+from raynas.spaces.settings import layer_settings
+from raynas.spaces.stage import hashable
 from raynas.spaces.tensors import outline, slots
 
 RANDOM_SETTINGS = 30  # A choice may matter only beside certain others.
@@ -17,9 +18,10 @@ def idle_choices(family: Family) -> list[str]:
     settings = [dict.fromkeys(choices, 0) | genes for genes in family.survey.widening]
     for _ in range(RANDOM_SETTINGS):
         settings.append({name: rng.randrange(choice.size) for name, choice in choices.items()})
-    described: dict[Hashable, str] = {}
+    described: dict[Hashable, int] = {}
+    kinds: dict[Hashable, int] = {}  # A number for each different module.
 
-    def layers(genes: Mapping[str, int]) -> tuple[str, ...]:
+    def layers(genes: Mapping[str, int]) -> tuple[int, ...]:
         def decide(choice: Options) -> object:
             return choice.options[genes[choice.name]]
 
@@ -27,12 +29,9 @@ def idle_choices(family: Family) -> list[str]:
         for stage in family.stages(decide):
             if stage.recipe not in described:
                 module = outline(stage)
-                shapes = [(path, slot.shape) for path, slot, _ in slots(module)]
-                parts = [
-                    (type(part), {k: v for k, v in vars(part).items() if not k.startswith("_")})
-                    for part in module.modules()
-                ]
-                described[stage.recipe] = digest([shapes, parts])
+                shapes = [(path, slot.shape, slot.is_trained) for path, slot, _ in slots(module)]
+                kind = hashable([shapes, layer_settings(module)], depth=16)
+                described[stage.recipe] = kinds.setdefault(kind, len(kinds))
             found.append(described[stage.recipe])
         return tuple(found)
 

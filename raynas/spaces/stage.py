@@ -50,7 +50,7 @@ class Stage:
                 return recipe
             except TypeError:
                 pass
-        return _frozen(recipe)
+        return hashable(recipe)
 
     def __repr__(self) -> str:
         parts = [repr(self.name), getattr(self.make, "__name__", repr(self.make))]
@@ -77,7 +77,8 @@ class _ByIdentity:
         return isinstance(other, _ByIdentity) and other.value is self.value
 
 
-def _frozen(value: Any, depth: int = 8) -> Hashable:
+def hashable(value: Any, depth: int = 8) -> Hashable:
+    """Equal for equal containers, and for local functions of the same code and variables."""
     parts: Any
     if depth and isinstance(value, list | tuple):
         parts = value
@@ -94,4 +95,4 @@ def _frozen(value: Any, depth: int = 8) -> Hashable:
         except TypeError:
             return _ByIdentity(value)
         return value
-    return tuple(_frozen(part, depth - 1) for part in parts)
+    return tuple(hashable(part, depth - 1) for part in parts)

@@ -1,6 +1,5 @@
 """A piece of a traced model, which can be built again at other widths."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
+from raynas.modules import copy_module, recompute_weights
+from raynas.spaces.settings import described, layer_settings
 from raynas.spaces.tensors import slots
 
 CLASSES = "classes"  # The name of the width that the model's output has.
@@ -48,6 +49,16 @@ class Block:
             nodes.append(graph.create_node(kind, target, tuple(args), dict(kwargs)))
         return fx.GraphModule(dict(self.parts if parts is None else parts), graph, "Block")
 
+    @property
+    def description(self) -> list[Any]:
+        """All that decides what it computes, in the terms of the user's model."""
+        calls = fx.node.map_aggregate(
+            tuple(self.calls), lambda x: ("result", x.place) if isinstance(x, Result) else x
+        )
+        layers = {k: layer_settings(x) for k, x in self.parts.items() if isinstance(x, nn.Module)}
+        tensors = [(path, x.detach(), x.requires_grad) for path, x in self._all_tensors()]
+        return [self.name, self.axes, list(map(described, calls)), layers, tensors]
+
     def tensors(self) -> dict[str, Tensor]:
         return {path: tensor for path, _, tensor in slots(self.module())}
 
@@ -60,6 +71,13 @@ class Block:
     def widths(self) -> list[str]:
         """The names of the widths that it depends on."""
         return list(dict.fromkeys(n for axes in self.axes.values() for n, _ in axes.values()))
+
+    def copied_parts(self, memo: dict[int, Any]) -> dict[str, nn.Module | Tensor]:
+        holder = nn.Module()
+        holder.layers = nn.ModuleList(x for x in self.parts.values() if isinstance(x, nn.Module))
+        vars(holder)["parts"] = self.parts
+        parts: dict[str, nn.Module | Tensor] = vars(copy_module(holder, memo))["parts"]
+        return parts
 
     def resized(self, **widths: int) -> nn.Module:
         """A copy with the leading channels of each tensor. Other classes get a new head."""
@@ -76,16 +94,18 @@ class Block:
             elif not kept.is_meta:
                 kept.copy_(tensor.detach()[tuple(map(slice, shape))])
             is_parameter = isinstance(tensor, nn.Parameter)
-            copy_ = nn.Parameter(kept, tensor.requires_grad) if is_parameter else kept
+            # A new head is trained, also in place of a frozen one.
+            copy_ = nn.Parameter(kept, tensor.requires_grad or is_new) if is_parameter else kept
             copies.setdefault(id(tensor), copy_)
-        parts = copy.deepcopy(self.parts, copies)
+        parts = self.copied_parts(copies)
         for name, part in parts.items():
             for path, layer in (
                 part.named_modules(prefix=name) if isinstance(part, nn.Module) else ()
             ):
+                recompute_weights(layer)
                 _tell_sizes(layer)
                 if path in renewed and hasattr(layer, "reset_parameters"):
-                    layer.reset_parameters()
+                    _renew(layer)
         return self.module(parts).train()
 
     def _all_tensors(self) -> list[tuple[str, Tensor]]:
@@ -98,11 +118,19 @@ class Block:
         return found
 
 
+def _renew(layer: Any) -> None:
+    layer.reset_parameters()
+    for name in ("weight", "bias"):
+        if f"{name}_mask" in layer._buffers:  # The old head's mask says nothing of the new one.
+            getattr(layer, f"{name}_orig").detach().copy_(getattr(layer, name))
+            getattr(layer, f"{name}_mask").fill_(1)
+
+
 def _tell_sizes(layer: Any) -> None:
     """Bring a layer's settings in line with its tensors."""
     if isinstance(layer, nn.modules.batchnorm._NormBase) and layer.running_mean is not None:
         layer.num_features = len(layer.running_mean)
-    if (weight := layer._parameters.get("weight")) is None:
+    if (weight := layer._parameters.get("weight", layer._buffers.get("weight_mask"))) is None:
         return
     if isinstance(layer, nn.modules.conv._ConvNd):
         first = layer.in_channels if layer.transposed else layer.out_channels

@@ -1,6 +1,5 @@
 """Cutting a traced model into a chain of blocks, wherever one tensor is all that passes."""
 
-import copy
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -48,7 +47,7 @@ def blocks_of(model: nn.Module, example: Tensor) -> list[Block]:
         shared = max((len(_common([path, p])) for p in paths if p is not path), default=0)
         block.name = unused(".".join(path[: shared + 1]), taken)
         taken.add(block.name)
-        block.parts = copy.deepcopy(block.parts)  # A layer that two blocks use becomes two.
+        block.parts = block.copied_parts({})  # A layer that two blocks use becomes two.
     return blocks
 
 

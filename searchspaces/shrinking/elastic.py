@@ -1,15 +1,13 @@
 """A model as blocks of changeable width, each change tried out before it is offered."""
 
 import random
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from raynas.errors import InputError, gist, listing
-from raynas.fingerprint import digest
 from raynas.spaces.stage import Stage
 from searchspaces.shrinking.block import CLASSES, Block
 from searchspaces.shrinking.cutting import blocks_of, unused
@@ -77,10 +75,18 @@ class Elastic:
     def __repr__(self) -> str:
         return self._name
 
-    @cached_property
-    def identity(self) -> str:
-        blocks = [(b.name, repr(b.axes), b.calls, b.parts) for b in self._blocks]
-        return digest([blocks, self._sizes, self._options, self._choices])
+    @property
+    def identity(self) -> list[Any]:
+        """The model's graph, settings and weights, and how it may shrink."""
+        blocks = [block.description for block in self._blocks]
+        return [blocks, self._sizes, self._options, self._choices]
+
+    def freeze(self, paths: Collection[str]) -> None:
+        """Keep the parameters at those paths of the user's model from being trained."""
+        for block in self._blocks:
+            for path, tensor in block.tensors().items():
+                if block.source(path) in paths:
+                    tensor.requires_grad_(False)
 
     @property
     def largest(self) -> dict[str, Any]:

@@ -24,8 +24,12 @@ class Member(NamedTuple):
         return self.block.source(self.path).rpartition(".")[0] or self.path
 
     @property
+    def is_weight(self) -> bool:
+        return self.path.removesuffix("_orig").endswith("weight")  # As pruning renames it.
+
+    @property
     def writes(self) -> bool:
-        return self.axis == 0 and self.tensor.ndim > 1 and self.path.endswith("weight")
+        return self.axis == 0 and self.tensor.ndim > 1 and self.is_weight
 
 
 @dataclass(eq=False)
@@ -56,9 +60,12 @@ class Group:
     def order(self) -> Tensor:
         """Its units, by the magnitude of all weights that write, scale or read them."""
         total = torch.zeros(self.units, dtype=torch.double)
+        tensors = {(member.block, member.path): member.tensor for member in self.members}
         for member in self.members:
-            if member.path.endswith("weight"):
-                runs = member.tensor.detach().movedim(member.axis, 0).reshape(self.units, -1)
+            if member.is_weight:
+                mask = tensors.get((member.block, member.path.removesuffix("_orig") + "_mask"))
+                weight = member.tensor if mask is None else member.tensor * mask
+                runs = weight.detach().movedim(member.axis, 0).reshape(self.units, -1)
                 energy = torch.linalg.vector_norm(runs, dim=1, dtype=torch.double).square()
                 total += energy / energy.mean().clamp(min=1e-30)  # Each layer has one vote.
         return total.argsort(descending=True, stable=True)

@@ -1,6 +1,7 @@
 """`shrink`, and the checks of its arguments."""
 
-import copy
+import contextlib
+import io
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Integral, Real
 from typing import Any
@@ -11,7 +12,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from raynas.errors import InputError, gist, require_number, suggestion
+from raynas.export import quietly
 from raynas.macs import tensors_in
+from raynas.modules import (
+    allow_pickling,
+    copy_module,
+    held_in_eval,
+    hold_in_eval,
+    recompute_weights,
+)
 from raynas.spaces.family import Family
 from raynas.spaces.space import Space
 from raynas.spaces.stage import Stage
@@ -53,6 +62,8 @@ def shrink(
         torch.default_generator.manual_seed(0)
         example = torch.randn(3, *shape)
         own = _copied(model)
+        frozen = _thaw(own)
+        example = _as_tokens(own, example)
         _rehearse(own, example)
         try:
             elastic = Elastic(own, example, shares, int(multiple), depth, _kept(keep, own))
@@ -60,6 +71,7 @@ def shrink(
             raise
         except Exception as error:  # It runs the model's code, which may raise anything.
             raise untraceable("", own, gist(error)) from error
+        elastic.freeze(frozen)
     return Space(Family(shrunk, {"model": elastic, "shape": shape}, pretrained=elastic))
 
 
@@ -74,7 +86,7 @@ def _all_of(values: Any, kind: type) -> bool:
 
 
 def _copied(model: Any) -> nn.Module:
-    """In single precision on the CPU, in `eval` mode, and with no weight frozen."""
+    """In single precision on the CPU."""
     while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
         model = model.module
     model = getattr(model, "_orig_mod", model)  # From torch.compile.
@@ -85,7 +97,9 @@ def _copied(model: Any) -> nn.Module:
             argument="model",
         )
     try:
-        own = copy.deepcopy(model).to("cpu").float().eval()
+        own = copy_module(model)
+        own.to("cpu")
+        own.float()
     except Exception as error:
         raise InputError(
             f"shrink cannot copy {type(model).__name__}: {gist(error)}", argument="model"
@@ -95,8 +109,30 @@ def _copied(model: Any) -> nn.Module:
             raise InputError(f"the model's {name} has no values yet", argument="model")
         if tensor.is_floating_point():
             tensor.data = tensor.data.masked_fill(tensor.abs() < NEGLIGIBLE, 0).contiguous()
-            tensor.requires_grad_(isinstance(tensor, nn.Parameter))
+    recompute_weights(own)
+    allow_pickling(own)
     return own
+
+
+def _thaw(model: nn.Module) -> set[str]:
+    """Make the model ready to trace, and return the paths of the parameters that were frozen.
+
+    Without gradients torch takes fused operators, through which channels cannot be followed. The
+    trace drops the model's own `train`, so the layers that it holds in `eval` mode hold themselves.
+    """
+    held = held_in_eval(model)
+    model.train()  # It may freeze parameters too.
+    parameters = list(model.named_parameters(remove_duplicate=False))
+    frozen = {path for path, parameter in parameters if not parameter.requires_grad}
+    model.eval()
+    for layer in held:
+        if held.issuperset(layer.modules()):
+            hold_in_eval(layer)
+    for _, parameter in parameters:
+        parameter.requires_grad_(parameter.is_floating_point())
+    for buffer in model.buffers():
+        buffer.requires_grad_(False)
+    return frozen
 
 
 def _kept(keep: Any, model: nn.Module) -> list[str]:
@@ -111,6 +147,20 @@ def _kept(keep: Any, model: nn.Module) -> list[str]:
     return listed
 
 
+def _as_tokens(model: nn.Module, noise: Tensor) -> Tensor:
+    """Token ids of the same shape, if the model has embeddings and cannot take the noise."""
+    tables = [m for m in model.modules() if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
+    if not tables:
+        return noise
+    try:
+        with torch.no_grad():
+            model(noise.clone())
+    except Exception:  # The model's code may raise anything.
+        count = min(table.num_embeddings for table in tables)
+        return torch.randint(min(1, count - 1), count, noise.shape)  # 0 is often padding.
+    return noise
+
+
 def _rehearse(model: nn.Module, example: Tensor) -> None:
     """Run the model once, to name the layer at which it cannot be used."""
     running: list[tuple[str, nn.Module]] = []
@@ -119,11 +169,8 @@ def _rehearse(model: nn.Module, example: Tensor) -> None:
         hooks.append(entry[1].register_forward_pre_hook(lambda *_, e=entry: running.append(e)))
         hooks.append(entry[1].register_forward_hook(lambda *_: running.pop() and None))
     try:
-        with torch.no_grad(), _NoPeeking(example := example.clone()):
-            output = model(example)
-    except _Peeked:
-        reason = "what it does depends on the values of its input, which an export cannot follow"
-        raise untraceable(*running[-1], reason) from None
+        with torch.no_grad(), _Peeks(given := example.clone(), running) as peeks:
+            output = model(given)
     except Exception as error:
         path, layer = running[-1] if running else ("", model)
         raise InputError(
@@ -134,6 +181,9 @@ def _rehearse(model: nn.Module, example: Tensor) -> None:
         ) from error
     for hook in hooks:
         hook.remove()
+    if peeks.first and not _exports(model, example):
+        reason = "what it does depends on the values of its input, which an export cannot follow"
+        raise untraceable(peeks.first[0], peeks.first[1], reason)
     if not isinstance(output, Tensor):
         raise InputError(
             f"{type(model).__name__} returns a {type(output).__name__}, and shrink needs one "
@@ -144,21 +194,29 @@ def _rehearse(model: nn.Module, example: Tensor) -> None:
         raise InputError(f"{type(model).__name__} gives NaN or infinity", argument="model")
 
 
-class _Peeked(Exception):
-    pass
+def _exports(model: nn.Module, example: Tensor) -> bool:
+    """Some code, as for attention masks, reads values only to save work, and not in an export."""
+    try:
+        with quietly(), contextlib.redirect_stderr(io.StringIO()):  # torch prints the graph.
+            torch.export.export(copy_module(model), (example.clone(),))
+    except Exception:
+        return False
+    return True
 
 
-class _NoPeeking(TorchDispatchMode):
-    """Stops a model that turns anything computed from its input into a Python number."""
+class _Peeks(TorchDispatchMode):
+    """Finds the first layer that turns anything computed from the input into a Python number."""
 
-    def __init__(self, given: Tensor) -> None:
+    def __init__(self, given: Tensor, running: list[tuple[str, nn.Module]]) -> None:
         super().__init__()
+        self.running = running
+        self.first: tuple[str, nn.Module] | None = None
         self.derived = WeakIdKeyDictionary({given: True})
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         if any(x in self.derived for x in tensors_in((args, kwargs))):
             if torch.Tag.data_dependent_output in func.tags:
-                raise _Peeked
+                self.first = self.first or self.running[-1]
             self.derived.update(dict.fromkeys(tensors_in(result), True))
         return result

@@ -23,7 +23,7 @@ def trace(model: nn.Module, example: Tensor) -> tuple[fx.Graph, dict[fx.Node, An
         tracer = _Tracer(example, closed)
         try:
             with torch.no_grad(), tracer.following_len(model):
-                graph = tracer.trace(_Root(model))
+                graph = tracer.trace(_Root(model, takes_tokens=not example.is_floating_point()))
             break
         except Exception as error:
             culprit = tracer.culprit
@@ -74,12 +74,12 @@ def owners(node: fx.Node) -> list[str]:
 class _Root(nn.Module):
     """Leaves the model's further arguments at their defaults, where fx would make them inputs."""
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, takes_tokens: bool) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.takes_tokens = model, takes_tokens
 
     def forward(self, x: Tensor) -> Any:
-        return self.model(x)
+        return self.model(x.long() if self.takes_tokens else x)  # Costs are counted on floats.
 
 
 class _Tracer(fx.Tracer):

@@ -2,15 +2,20 @@
 
 import copy
 import random
+import re
+import types
 
 import pytest
 import timm
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torchvision import models
 
-from raynas import InputError
+from raynas import InputError, Search
+from raynas.fingerprint import digest
 from searchspaces import macro, shrink
+from trials import Data, Subnet
 
 SHAPE = (3, 32, 32)
 
@@ -187,3 +192,79 @@ def test_sizes_that_forward_notes_early_or_spells_out_hold_nothing_fast():
 def test_other_spaces_have_no_weights():
     with pytest.raises(AttributeError, match="only a space made by shrink"):
         _ = macro().weights
+
+
+def test_a_pruned_model_shrinks_by_what_its_masks_leave():
+    model = nn.Sequential(nn.Linear(4, 32, bias=False), nn.ReLU(), nn.Linear(32, 3))
+    used = (torch.arange(32) % 4 == 3).float()
+    prune.custom_from_mask(model[0], "weight", used[:, None].expand(32, 4))
+    prune.custom_from_mask(model[2], "weight", used.expand(3, 32))
+    space, x = shrink(model, shape=(4,)), torch.randn(9, 4)
+    assert space.cost(smallest(space))["macs"] == 4 * 8 + 8 * 3
+    assert torch.allclose(space.build(smallest(space))(x), model(x), atol=1e-6)
+
+
+def test_a_frozen_transformer_shrinks_as_one_that_is_not():
+    model = models.VisionTransformer(32, 8, 1, 2, 32, 64)
+    expected = smallest(shrink(as_if_trained(model), shape=SHAPE))
+    assert smallest(shrink(model.requires_grad_(False), shape=SHAPE)) == expected
+
+
+class Masked(nn.Module):
+    """As the encoders of `transformers`: it leaves a full mask out, unless it is being exported."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed = nn.Embedding(20, 8)
+        self.layer = nn.TransformerEncoderLayer(8, 2, 32, batch_first=True)
+        self.config = types.SimpleNamespace(scale=1.0, owner=self, activation=nn.functional.gelu)
+
+    def forward(self, ids, mask):
+        is_full = not torch.compiler.is_exporting() and mask.all()
+        hidden = self.embed(ids) * self.config.scale
+        return self.layer(hidden, src_key_padding_mask=None if is_full else ~mask)
+
+
+class Classifier(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.encoder, self.head = Masked(), nn.Linear(8, 2)
+
+    def forward(self, ids):
+        return self.head(self.encoder(ids, ids != 0)[:, 0])
+
+
+def test_a_model_of_tokens_that_is_given_a_mask_is_searched():
+    model, ids = Classifier().eval(), torch.randint(1, 20, (40, 6))
+    ids[::2, 3:], labels = 0, torch.arange(40) % 2
+    space = shrink(model, shape=(6,))
+    data = Data((ids.flip(0) // 2 + 1, labels), valid=(ids, labels))
+    search = Search(space, Subnet(data, weights=space.weights), minimize="loss", samples=2)
+    original, other = search.run("run", inline=True).rows
+    loss = nn.functional.cross_entropy(model(ids), labels).item()
+    assert original["loss"] == pytest.approx(loss, rel=1e-4)
+    assert other["params"] < original["params"]
+
+
+def identity(change=lambda model: None):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 32), nn.BatchNorm1d(32), nn.ELU(), nn.Linear(32, 3))
+    model[2].register_forward_hook(lambda *_: None)
+    change(model)
+    return shrink(model, shape=(4,)).family.pretrained.identity
+
+
+def test_the_identity_follows_the_model_and_names_nothing_of_raynas():
+    def hold(model):
+        model[1].train = lambda mode=True: nn.Module.train(model[1], False)
+
+    changes = [
+        lambda model: model[0].requires_grad_(False),
+        lambda model: model[3].bias.data.add_(1),
+        lambda model: setattr(model[2], "alpha", 2.0),
+        lambda model: model.append(nn.Tanh()),
+        hold,
+    ]
+    assert digest(identity()) == digest(identity())
+    assert len({digest(identity(change)) for change in [lambda _: None, *changes]}) == 6
+    assert not re.search("raynas|searchspaces\\.|Result|Block|Elastic", repr(identity()))

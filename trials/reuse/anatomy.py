@@ -14,7 +14,7 @@ from torch.utils import _pytree as pytree
 from raynas.scoped import seeded
 from raynas.spaces.stage import Stage
 from trials.layout import in_order, is_layout_fault
-from trials.norms import norms_of
+from trials.norms import norms_of, norms_to_calibrate
 from trials.reuse.fusion import ACTIVATIONS, Chain, fuse
 from trials.split import laid_out
 
@@ -39,7 +39,7 @@ class Anatomy:
     in_order: bool  # It cannot run channels-last.
     writes: bool  # It changes its input.
     has_weights: bool
-    has_norms: bool
+    has_norms: bool  # Any that calibration changes.
     work: float  # For one example, in multiply-adds.
 
     @property
@@ -52,7 +52,8 @@ class Anatomy:
 def lay_out(module: nn.Module, ordered: bool) -> nn.Module:
     for parameter in module.parameters():
         parameter.data = (in_order if ordered else laid_out)(parameter.data)
-    return module.eval()
+    module.eval()
+    return module
 
 
 @torch.no_grad()
@@ -112,7 +113,7 @@ def _watch(
         ordered,
         writes,
         has_weights=bool(module.state_dict()),
-        has_norms=bool(norms_of(module)),
+        has_norms=bool(norms_to_calibrate(module)),
         work=watcher.work / EXAMPLES,
     )
     return anatomy, outputs

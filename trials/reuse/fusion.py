@@ -50,7 +50,7 @@ class Fused:
     def calibrate(self) -> None:
         conv = self._conv
         is_pointwise = conv.kernel_size == conv.stride == (1, 1) and self._window[0] == [0, 0]
-        if self._norm is None:
+        if self._norm is None or not self._norm.training:
             self.validate()
         elif not conv.weight.is_cpu:  # On a GPU, torch's own layers take fewer kernels.
             for layer in self._layers:

@@ -10,7 +10,7 @@ from raynas.scoped import seeded
 from raynas.spaces.stage import Stage
 from raynas.spaces.tensors import part_of, slots
 from trials.layout import in_order
-from trials.norms import norms_of, start_averaging
+from trials.norms import norms_to_calibrate, start_averaging
 from trials.reuse.anatomy import UNREAD, lay_out
 from trials.reuse.fusion import fuse
 from trials.reuse.graph import Call, Key
@@ -21,7 +21,8 @@ Outputs = list[Tensor]  # `UNREAD` in place of an input that is handed on.
 def built(stage: Stage, weights: Mapping[str, Tensor], device: torch.device) -> nn.Module:
     """The same whatever stages come before it, also in tensors that are random and not saved."""
     with seeded(0), torch.no_grad():
-        module = stage.build().to(device)
+        module = stage.build()
+        module.to(device)
         for path, slot, tensor in slots(module):
             tensor.copy_(part_of(weights, f"{stage.name}.{path}", slot))
     return module
@@ -29,9 +30,9 @@ def built(stage: Stage, weights: Mapping[str, Tensor], device: torch.device) -> 
 
 class Unit:
     def __init__(self, module: nn.Module, call: Call) -> None:
+        self._norms = norms_to_calibrate(module)
         self._module = lay_out(module, call.anatomy.in_order)
         self._fused = [] if call.anatomy.in_order else fuse(module, call.anatomy.chains)
-        self._norms = norms_of(module)
         self._statistics = [
             tensor
             for norm in self._norms
