@@ -30,9 +30,8 @@ class Slot:
         for axis, (count, size) in enumerate(zip(self.parts, self.shape, strict=True)):
             leading = whole.unflatten(axis, (count, -1)).narrow(axis + 1, 0, size // count)
             whole = leading.flatten(axis, axis + 1)
-        return (
-            whole.clone()
-        )  # cuDNN moves the tensors of a recurrent layer, which a view cannot be.
+        # Never a view: for cuDNN, a recurrent layer moves its tensors to other memory in place.
+        return whole.clone()
 
     def index(self, whole: tuple[int, ...]) -> tuple[slice, ...]:
         """This slot's part of a larger tensor: leading channels, and the centre of a kernel."""
