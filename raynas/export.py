@@ -1,7 +1,6 @@
 """Writing one network to a file, which is kept only if it computes what the network does."""
 
 import contextlib
-import copy
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 
 from raynas.errors import InputError, SearchError, gist, listing
 from raynas.files import replacing
+from raynas.modules import copy_module
 
 Forward = Callable[[Tensor], Tensor]
 
@@ -32,7 +32,7 @@ def export(
     check_path(path)
     path.parent.mkdir(parents=True, exist_ok=True)
     example = _in_order(example)
-    written = copy.deepcopy(network)
+    written = copy_module(network)
     for tensor in (*written.parameters(), *written.buffers()):
         tensor.data = _flushed(tensor.data)
     with replacing(path) as draft, quietly():

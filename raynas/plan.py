@@ -18,6 +18,8 @@ from raynas.schedulers import kinds
 from raynas.search import Search, argument_naming, bounds, goal_of
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.space import as_space
+from raynas.spaces.uncounted import refuse_uncounted_macs
+from raynas.spaces.unread import refuse_unread_choices
 from raynas.strategies.blind import Grid, Random
 from raynas.trial import Fingerprint, Job, Team
 
@@ -79,6 +81,15 @@ class Plan:
             rivals.check_goal(self.goal, self.known)
         self.first = self._first()
         self.original = None if final or self.mutated else self._original()
+
+    def check_space(self) -> None:
+        """Only before a search: a run that these checks refuse must still export."""
+        counts_macs = "macs" in self.counted and not (self.catalogue or "macs" in self.costs)
+        if counts_macs and "macs" in self.goal.metrics:
+            refuse_uncounted_macs(self.space.network)
+        if self.trial.estimates:
+            own = [cost for name, cost in self.costs.items() if name not in self.latencies]
+            refuse_unread_choices(self.space, type(self.trial).__name__, own)
 
     def _bind_costs(self, folder: Path) -> None:
         self.costs: dict[str, Cost] = {}

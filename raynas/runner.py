@@ -42,6 +42,7 @@ def run(
     evaluation = Evaluation(search, folder, config, address, inline)
     team = None if inline else evaluation.team
     plan = Plan(search, folder.path, team=team, config=folder.home_of(config))
+    plan.check_space()
     judge = Finish(plan) if search.finish else plan  # Its faults show before the search, too.
     if search.finish and search.storage:
         Storage.of(search.storage, folder.path, ".test")

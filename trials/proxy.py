@@ -1,6 +1,5 @@
 """`Proxy`: scores of an untrained network, from one batch."""
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +8,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from raynas.errors import InputError, one_of, require_number
+from raynas.modules import copy_module
 from raynas.scoped import seeded
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.space import Space
@@ -113,7 +113,7 @@ def _gradients(network: nn.Module, loss: Tensor) -> list[tuple[Tensor, Tensor]]:
 
 def synflow(network: nn.Module, inputs: Tensor) -> float:
     """Tanaka et al., 2020, as log(1 + x): the flow itself grows exponentially with depth."""
-    positive = copy.deepcopy(network).double().eval()
+    positive = copy_module(network).double().eval()
     for parameter in positive.parameters():
         parameter.detach().abs_()
     with _WithoutNorms():

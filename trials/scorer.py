@@ -22,7 +22,7 @@ from raynas.weight_files import from_bytes, to_bytes
 from trials.data import Data, shuffled
 from trials.descent import Descent, load_weights
 from trials.layout import is_layout_fault, lay_out, standalone
-from trials.norms import norms_of, start_averaging
+from trials.norms import norms_to_calibrate, start_averaging
 from trials.race import Race, marks_of
 from trials.recipe import Recipe
 from trials.reuse.anatomy import Unfit
@@ -146,7 +146,7 @@ class Scorer(Validator):
         if state is None:
             return standalone(self._network(arch))
         load_weights(network := self.space.build(arch).eval(), from_bytes(state))
-        return network
+        return standalone(network)
 
     def _network(self, arch: Arch) -> nn.Module:
         network = nn.Sequential()
@@ -175,7 +175,7 @@ class Scorer(Validator):
     @torch.no_grad()
     def _calibrate(self, network: nn.Module) -> None:
         """Make the statistics an equal-weight mean over fixed batches. Dropout stays off."""
-        norms = norms_of(network)
+        norms = norms_to_calibrate(network)
         if self.calibration is None or not norms:
             return
         momenta = [norm.momentum for norm in norms]

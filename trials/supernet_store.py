@@ -103,6 +103,8 @@ class SupernetStore:
 
     def _is_format_1_of(self, before: Fingerprint, label: str) -> bool:
         """Format 1 labelled a file with one digest, of these parts of its run's fingerprint."""
+        if any(slot.parts for slot in self._job.space.network.survey.layout.slots.values()):
+            return False  # It sliced fused tensors as a whole.
         space = {
             k: x for k, x in before.get("space", {}).items() if k in self._fingerprint["space"]
         }

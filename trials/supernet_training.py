@@ -128,7 +128,11 @@ class Training:
         own = {name: weights[name].clone() for name in self.family.survey.layout.slots}
         shared = SharedWeights(self.family, own, device_for(self.job.gpu))
         if not shared.parameters:
-            raise InputError("the space's networks have no weights to train", argument="space")
+            raise InputError(
+                "the space's networks have no weights to train. If they are frozen, call "
+                "requires_grad_(True) on the layers to train",
+                argument="space",
+            )
         groups, decay = decayed_and_not(shared.parameters), self.recipe.weight_decay
         optimizer = (
             torch.optim.SGD(groups, 0, MOMENTUM, weight_decay=decay, nesterov=True)

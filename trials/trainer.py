@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
@@ -13,6 +12,7 @@ from torch import Tensor, nn
 
 from raynas.errors import InputError
 from raynas.fingerprint import digest
+from raynas.modules import copy_module
 from raynas.scoped import seeded
 from raynas.spaces.candidate import Arch, Candidate
 from raynas.spaces.space import Space
@@ -90,12 +90,13 @@ class Trainer(Validator, StepEvaluator):
 
     def _network(self, candidate: Candidate) -> nn.Module:
         if self.build:  # A copy, as `model` may return the same pretrained network every time.
-            network = copy.deepcopy(built(self.build, candidate))
+            network = copy_module(built(self.build, candidate))
         else:
             network = self.space.build(candidate.values)
         if self.inherited:
             load_slices(network, self.inherited)
-        return lay_out(network.to(self.device), self.probe)
+        network.to(self.device)
+        return lay_out(network, self.probe)
 
     def model(self, arch: Arch, state: bytes | None = None) -> nn.Module:
         assert state is not None

@@ -37,6 +37,7 @@ def main(arguments: argparse.Namespace) -> None:
         if folder.has_begun:
             folder.about()
         plan = Plan(search, folder.path, config=folder.home_of(config))
+        plan.check_space()
         finish = Finish(plan) if search.finish else None
         latencies = [predictor.rehearse() for predictor in plan.latencies.values()]
         strategy, candidate = started(plan.strategy, plan.problem()), plan.example()

@@ -178,7 +178,8 @@ def noise(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
 def stand_in(build: Callable[[], nn.Module]) -> nn.Module:
     """An untrained module that takes as long as a trained one."""
     with torch.random.fork_rng(devices=[]), torch.no_grad():
-        module = build().eval()
+        module = build()
+        module.eval()
         for layer in module.modules():
             # Exporters drop a bias of zeros, and without one, signals fade into slow denormals.
             if isinstance(layer, nn.modules.batchnorm._BatchNorm) and layer.bias is not None:
@@ -187,7 +188,8 @@ def stand_in(build: Callable[[], nn.Module]) -> nn.Module:
 
 
 def _in_torch(module: nn.Module, inputs: Sequence[Tensor], latency: Latency) -> Call:
-    module, inputs = module.to(latency.device), [x.to(latency.device) for x in inputs]
+    module.to(latency.device)
+    inputs = [x.to(latency.device) for x in inputs]
     if latency.device == "cpu":
         return lambda: module(*inputs)
 

@@ -84,7 +84,7 @@ class Options(Choice):
         for option in options:
             label = plain(option)
             if repr(label) in self._genes:
-                if option is self.options[self._genes[repr(label)]] or _is_data(option):
+                if option is self.options[self._genes[repr(label)]] or is_data(option):
                     continue
                 label = f"{to_text(label)}#{len(self.options)}"  # Two lambdas, say.
             self._genes[repr(label)] = len(self.options)
@@ -111,7 +111,7 @@ class Options(Choice):
         return index
 
     def find(self, value: Any) -> int:
-        if not _is_data(value):
+        if not is_data(value):
             for gene, option in enumerate(self.options):
                 if option is value:
                     return gene
@@ -132,9 +132,9 @@ class Options(Choice):
         return listing(map(to_text, self.labels))
 
 
-def _is_data(value: Any) -> bool:
+def is_data(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return all(map(_is_data, value))
+        return all(map(is_data, value))
     return value is None or isinstance(value, str | Real)
 
 

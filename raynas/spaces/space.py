@@ -17,8 +17,8 @@ from raynas.fingerprint import digest, parts_of
 from raynas.limits import check_choices, check_depth
 from raynas.plain import flatten, plain, to_text
 from raynas.spaces.candidate import Arch, Candidate
-from raynas.spaces.choices import Choice, Computed, Options, Pick, unknown_choice
-from raynas.spaces.choices import _is_data as is_data
+from raynas.spaces.choices import Choice, Computed, Options, Pick, is_data, unknown_choice
+from raynas.spaces.distributions import with_domains
 from raynas.spaces.family import Decide, Family
 from raynas.spaces.stage import Stage
 from raynas.spaces.text_form import format_text, parse_text
@@ -59,7 +59,8 @@ class Space:
         from ray import tune
 
         network = self.family.survey.choices if self.family else {}
-        return {name: tune.choice(choice.options) for name, choice in network.items()} | self.hyper
+        hyper: dict[str, Any] = with_domains(self.hyper)
+        return {name: tune.choice(choice.options) for name, choice in network.items()} | hyper
 
     def build(self, arch: Arch) -> nn.Module:
         """The network, with fresh weights or, from `shrink`, its part of the model's."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from raynas.errors import InputError
 from raynas.spaces.family import Family
@@ -85,7 +85,7 @@ class Mixture:
     def check_shapes(self, example: Tensor) -> None:
         with torch.random.fork_rng(devices=[]):
             weights = {name: torch.ones(c.size) / c.size for name, c in self.choices.items()}
-            self.mixed(weights, example, lambda stage, x: stage.build().eval()(x))
+            self.mixed(weights, example, lambda stage, x: nn.Sequential(stage.build()).eval()(x))
 
     def mixed(self, weights: Mapping[str, Tensor], x: Any, run: Run) -> Any:
         """At each fork, the weighted mean of all options."""
