@@ -167,7 +167,19 @@ def _is_scalar(value: Any) -> bool:
 
 
 def _sort_key(value: Any) -> str:
-    return repr(value) if _is_scalar(value) else digest(value)
+    """It does not follow references, which may lead back to the set that is being sorted."""
+    if _is_scalar(value) or isinstance(value, PurePath | enum.Enum):
+        return repr(value)
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_sort_key, value))})"
+    if isinstance(value, frozenset):
+        return repr(sorted(map(_sort_key, value)))
+    if isinstance(value, type | FunctionType):
+        return f"{value.__module__} {value.__qualname__}"
+    if type(value).__repr__ is not object.__repr__:  # type: ignore[comparison-overlap]
+        return repr(value)
+    settings = [(k, x) for k, x in getattr(value, "__dict__", {}).items() if _is_scalar(x)]
+    return f"{type(value).__qualname__} {settings}"
 
 
 def _holds_arrays(values: dict[Any, Any]) -> bool:

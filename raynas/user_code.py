@@ -108,6 +108,7 @@ def _attributes_read(code: CodeType) -> dict[str, list[str] | None]:
     return found
 
 
+@functools.lru_cache(4096)
 def _imported(code: CodeType) -> list[str]:
     return [step.argval for step in instructions(code) if step.opname == "IMPORT_NAME"]
 

@@ -134,7 +134,9 @@ class Family:
         """Digests of its choices, tensors, code and arguments, by name."""
         survey = self.survey
         parts = {name: choice.options for name, choice in survey.choices.items()}
-        shapes = sorted((name, slot.shape + slot.parts) for name, slot in survey.layout.slots.items())
+        shapes = sorted(
+            (name, slot.shape + slot.parts) for name, slot in survey.layout.slots.items()
+        )
         whole = {"its tensors": shapes, "its code": self.generator}
         return parts_of(parts | whole | {"its arguments": sorted(self.arguments.items())})
 
