@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import io
 import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -11,9 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from raynas.errors import InputError, SearchError, gist, listing
-from raynas.files import replacing
+from raynas.files import write_bytes
 
 Forward = Callable[[Tensor], Tensor]
+Written = tuple[bytes, Forward]  # A file's content, and the function that is loaded from it.
 
 TOLERANCE = 1e-4  # Of the largest output, where that is above 1.
 
@@ -26,19 +28,25 @@ def check_path(path: Path) -> None:
 
 
 def export(
-    network: nn.Module, example: Tensor, path: Path, notes: Mapping[str, str]
+    network: nn.Module,
+    example: Tensor,
+    path: Path,
+    notes: Mapping[str, str],
+    like: Path | None = None,
 ) -> tuple[Forward, float]:
-    """Return the file as a function, and its largest difference from the network."""
+    """Return the file as a function, and its largest difference from the network.
+
+    The file is made and checked in memory. It is no more open to other users than `like`.
+    """
     check_path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
     example = _in_order(example)
     written = copy.deepcopy(network)
     for tensor in (*written.parameters(), *written.buffers()):
         tensor.data = _flushed(tensor.data)
-    with replacing(path) as draft, quietly():
+    with quietly():
         try:
             # An example batch of one would be taken for a constant.
-            forward = _WRITERS[draft.suffix](written, example[:2].clone(), draft, notes)
+            content, forward = _WRITERS[path.suffix.lower()](written, example[:2].clone(), notes)
         except OSError:
             raise
         except Exception as error:
@@ -57,6 +65,8 @@ def export(
                     f"from the network's by {difference:.2g}"
                 )
             gap = max(gap, difference)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_bytes(path, content, like=like)
     return lambda inputs: forward(_in_order(inputs)), gap
 
 
@@ -71,7 +81,7 @@ def _in_order(inputs: Tensor) -> Tensor:
     return inputs.clone(memory_format=torch.contiguous_format)  # As users will pass them.
 
 
-def _onnx(network: nn.Module, example: Tensor, path: Path, notes: Mapping[str, str]) -> Forward:
+def _onnx(network: nn.Module, example: Tensor, notes: Mapping[str, str]) -> Written:
     import onnx
     import onnxruntime
 
@@ -93,22 +103,31 @@ def _onnx(network: nn.Module, example: Tensor, path: Path, notes: Mapping[str, s
             values = _flushed(torch.tensor(onnx.numpy_helper.to_array(tensor)))
             tensor.CopyFrom(onnx.numpy_helper.from_array(values.numpy(), tensor.name))
     onnx.helper.set_model_props(model, dict(notes))
-    path.write_bytes(model.SerializeToString())
-    session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
-    return lambda x: torch.from_numpy(session.run(None, {"input": x.contiguous().numpy()})[0])
+    content = model.SerializeToString()
+    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+
+    def forward(inputs: Tensor) -> Tensor:
+        return torch.from_numpy(session.run(None, {"input": inputs.contiguous().numpy()})[0])
+
+    return content, forward
 
 
-def _program(network: nn.Module, example: Tensor, path: Path, notes: Mapping[str, str]) -> Forward:
+def _program(network: nn.Module, example: Tensor, notes: Mapping[str, str]) -> Written:
     batch = {0: torch.export.Dim.DYNAMIC}
     program = torch.export.export(network, (example,), dynamic_shapes=(batch,))
-    torch.export.save(program, path, extra_files=dict(notes))
-    return torch.export.load(path).module()
+    program.example_inputs = (torch.zeros_like(example),), {}  # The real ones are the user's data.
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It holds paths of this machine.
+    torch.export.save(program, file := io.BytesIO(), extra_files=dict(notes))
+    file.seek(0)
+    return file.getvalue(), torch.export.load(file).module()
 
 
-def _script(network: nn.Module, example: Tensor, path: Path, notes: Mapping[str, str]) -> Forward:
-    torch.jit.save(torch.jit.trace(network, example), path, _extra_files=dict(notes))
-    loaded: Forward = torch.jit.load(path)
-    return loaded
+def _script(network: nn.Module, example: Tensor, notes: Mapping[str, str]) -> Written:
+    traced = torch.jit.trace(network, example, _store_inputs=False)  # They are the user's data.
+    torch.jit.save(traced, file := io.BytesIO(), _extra_files=dict(notes))
+    file.seek(0)
+    return file.getvalue(), torch.jit.load(file)
 
 
 _WRITERS = {".onnx": _onnx, ".pt2": _program, ".pt": _script}

@@ -131,14 +131,15 @@ def _spellings(text: str) -> Iterator[str]:
 
 
 def _import(arguments: argparse.Namespace) -> None:
-    from raynas.tables.published import rows_of
+    from raynas.tables.published import most_private, rows_of
 
     path = Path(arguments.output).expanduser()
     if path.suffix.lower() != ".csv" or path.is_dir() or not path.parent.is_dir():
         raise InputError(f"-o: {arguments.output} is not a .csv file in a folder that exists")
-    if not (rows := rows_of(Path(arguments.source).expanduser())):
+    source = Path(arguments.source).expanduser()
+    if not (rows := rows_of(source)):
         raise InputError(f"{arguments.source} holds no results")
-    write_csv(path, rows)
+    write_csv(path, rows, like=most_private(source))
     columns = list({name: None for row in rows for name in row})
     if arguments.json:
         print(json.dumps({"path": str(path), "rows": len(rows), "columns": columns}, indent=2))

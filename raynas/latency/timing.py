@@ -26,7 +26,12 @@ LEAST_ROUNDS = 3
 TURN_CALLS, TURN_MS = 20, 15.0  # A turn ends at either.
 UNDISTURBED = 0.05  # The share of the yardstick's turns that is taken to have been left alone.
 BUSY = 1.25
-_ONNX_TYPES = {"tensor(float)": torch.float32, "tensor(float16)": torch.float16}
+_ONNX_TYPES = {
+    "tensor(float)": torch.float32,
+    "tensor(float16)": torch.float16,
+    "tensor(int32)": torch.int32,
+    "tensor(int64)": torch.int64,
+}
 
 
 class Stopwatch:
@@ -153,14 +158,15 @@ def loaded(path: Path, latency: Latency) -> tuple[Call, list[int]]:
     if latency.runtime == "torch":
         with export.quietly():
             program = torch.export.load(path)
-        shape = [latency.batch, *program.example_inputs[0][0].shape[1:]]
-        return _in_torch(program.module(), [noise(shape)], latency), shape
+        example = program.example_inputs[0][0]
+        shape = [latency.batch, *example.shape[1:]]
+        return _in_torch(program.module(), [noise(shape, example.dtype)], latency), shape
     session = _session(path, latency)
     given, *others = session.get_inputs()
     batch, *shape = given.shape
     if others or given.type not in _ONNX_TYPES or not all(isinstance(x, int) for x in shape):
         raise InputError(
-            f"{path} cannot be timed: it needs one input, of floats, in which only the batch "
+            f"{path} cannot be timed: it needs one input, of numbers, in which only the batch "
             f"may vary, and it has {', '.join(f'{i.type} {i.shape}' for i in [given, *others])}"
         )
     if isinstance(batch, int) and batch != latency.batch:

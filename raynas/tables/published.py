@@ -28,8 +28,7 @@ def rows_of(path: Path) -> list[Row]:
         raise InputError(f"there is no file or folder {path}")
     if not path.is_dir():
         return _rows_of_file(path)
-    files = sorted(file for file in path.iterdir() if re.match(r"\d+\.pickle", file.name.lower()))
-    if not files:
+    if not (files := _files_in(path)):
         raise InputError(f"{path} has no files like 000011.pickle.pbz2, as NATS-Bench has")
     rows: dict[int, Row] = {}
     with Bar("Importing") as bar:
@@ -37,6 +36,16 @@ def rows_of(path: Path) -> list[Row]:
             rows |= {row["index"]: row for row in _rows_of_file(file)}
             bar.show(done / len(files), f"{done:,}/{len(files):,}")
     return list(rows.values())
+
+
+def most_private(path: Path) -> Path:
+    """The file, or of a folder and its files the one that is least open to other users."""
+    sources = [path, *_files_in(path)] if path.is_dir() else [path]
+    return min(sources, key=lambda source: source.stat().st_mode & 0o044)
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.iterdir() if re.match(r"\d+\.pickle", file.name.lower()))
 
 
 def _rows_of_file(path: Path) -> list[Row]:

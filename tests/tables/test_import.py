@@ -93,3 +93,13 @@ def test_a_bad_file_runs_nothing_and_spoils_nothing(cli, content, message):
     done = cli("table", "import", "bad.pt", "-o", "out.csv")
     assert (done.status, message in done.err) == (2, True), done.err
     assert (Path("out.csv").read_text(), Path("made").exists()) == ("kept", False)
+
+
+@pytest.mark.parametrize("private", ["folder", "folder/000011.pickle.pbz2"])
+def test_the_table_is_no_more_open_than_its_source(imported, topologies, private):
+    Path("folder").mkdir()
+    name = "000011.pickle.pbz2"
+    Path("folder", name).write_bytes((topologies / name).read_bytes())
+    Path(private).chmod(0o700)
+    imported("folder")
+    assert Path("out.csv").stat().st_mode & 0o777 == 0o600
