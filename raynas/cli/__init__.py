@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from raynas.cli.arguments import parser
 from raynas.errors import InputError, SearchError
+from raynas.signals import interruptible
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -23,7 +24,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser().print_help(sys.stderr)
         return 2
     try:
-        importlib.import_module(f"raynas.cli.{arguments.command}").main(arguments)
+        with interruptible():
+            importlib.import_module(f"raynas.cli.{arguments.command}").main(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
         if arguments.command == "watch":
@@ -42,5 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _fail(message: str, status: int) -> int:
-    print(f"raynas: {message}", file=sys.stderr)
+    try:
+        print(f"raynas: {message}", file=sys.stderr, flush=True)
+    except OSError:  # The reader, such as `tee`, got the same signal, or the log's disk is full.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
     return status

@@ -5,6 +5,7 @@ After a SIGKILL of the driver, Ray's agents and half-started workers would stay 
 
 import contextlib
 import shutil
+import signal
 import sys
 
 import psutil
@@ -18,6 +19,8 @@ def marked(folder: str) -> list[psutil.Process]:
 
 
 def main(folder: str) -> None:
+    if sys.platform != "win32":  # Slurm and systemd send these to every process.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
     sys.stdin.read()  # It returns when the driver closes the pipe, or dies.
     for _ in range(50):  # One may be starting another meanwhile.
         if not (processes := marked(folder)):

@@ -17,9 +17,10 @@ from unittest import mock
 import ray
 from ray._private import ray_constants
 
-from raynas.errors import InputError
+from raynas.errors import InputError, SearchError, gist
+from raynas.progress import say
 from raynas.resources import Node, Resources, for_trial
-from raynas.runtime import address, reaper
+from raynas.runtime import address, reaper, startup
 from raynas.runtime.cluster import Cluster
 from raynas.scoped import environment
 from raynas.search import Search
@@ -48,12 +49,17 @@ def connected(cluster: str | None) -> Iterator[Cluster]:
             yield Cluster(private=True, joined=False)
     else:
         with _left_as_found():
-            with environment(**_IMPATIENT), warnings.catch_warnings(action="ignore"):
+            with (
+                environment(**_IMPATIENT),
+                _keeping_sigterm(),
+                warnings.catch_warnings(action="ignore"),
+            ):
                 address.join(cluster, **_QUIET)
             try:
                 yield Cluster(private=False, joined=True)
             finally:
-                ray.shutdown()
+                with _keeping_sigterm():
+                    ray.shutdown()
 
 
 def is_started() -> bool:
@@ -84,6 +90,26 @@ def local_resources(search: Search, trial: Trial, most: float | None) -> Resourc
 
 @contextlib.contextmanager
 def private_ray(**options: Any) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(_started(options))
+        except Exception as error:
+            say(f"Ray did not start ({gist(error)}). Trying again, and waiting longer")
+            try:
+                with startup.without_waiting_for_agents():
+                    stack.enter_context(_started(options))
+            except Exception as error:
+                raise SearchError(
+                    f"Ray did not start: {gist(error)}. If this machine is busy, or short of "
+                    "memory or disk, run the same command when it has room. --inline (in Python, "
+                    "inline=True) runs without Ray"
+                ) from None
+        yield
+
+
+@contextlib.contextmanager
+def _started(options: dict[str, Any]) -> Iterator[None]:
+    """One try at starting a private Ray. It leaves no process, whether or not that works."""
     short = None if len(tempfile.gettempdir()) <= LONGEST_TEMP - 16 else "/tmp"
     folder = tempfile.mkdtemp(prefix="raynas-", dir=short)
     # Without this file in its home, Ray asks the clouds' metadata addresses where it is.
@@ -112,29 +138,46 @@ def private_ray(**options: Any) -> Iterator[None]:
             # Ray keeps the first token it sees for the life of the process, so this one stays.
             os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
             try:
-                with environment(**lent), warnings.catch_warnings(action="ignore"):
+                with (
+                    environment(**lent),
+                    warnings.catch_warnings(action="ignore"),
+                    _keeping_sigterm(),
+                    startup.patient(),
+                    startup.shielded(),
+                ):
                     ray.init(
                         "local", include_dashboard=False, _temp_dir=folder, **_QUIET, **options
                     )
                 yield
             finally:
-                ray.shutdown()
+                with _keeping_sigterm():
+                    ray.shutdown()
     finally:
         watch.communicate()
 
 
 @contextlib.contextmanager
 def _left_as_found() -> Iterator[None]:
-    """Ray sets its own signal and exception handlers, and leaves them. It also takes the values
+    """Ray sets its own exception handler, and leaves it. It also takes the values
     of each earlier `tune.with_parameters`, which would be gone for a later search."""
     owners: Any = (getattr(hook, "__self__", None) for hook in ray._private.worker._post_init_hooks)
     values = [(owner, dict(owner.to_flush)) for owner in owners if hasattr(owner, "references")]
-    hook, on_term = sys.excepthook, signal.getsignal(signal.SIGTERM)
+    hook = sys.excepthook
     try:
         yield
     finally:
         for owner, kept in values:
             owner.to_flush.update(kept)
         sys.excepthook = hook
-        with contextlib.suppress(ValueError, TypeError):  # Off the main thread, Ray set none.
-            signal.signal(signal.SIGTERM, on_term)
+
+
+@contextlib.contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """`ray.init` sets a handler in Python and one in C++, and `ray.shutdown` resets the latter."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        with mock.patch("ray._private.utils.set_sigterm_handler"):
+            yield
+    finally:
+        with contextlib.suppress(ValueError, TypeError):  # Only the main thread can set one.
+            signal.signal(signal.SIGTERM, handler)
