@@ -8,6 +8,7 @@ import pytest
 from raynas import Results
 from raynas.audit import agreement
 from raynas.audit.findings import findings
+from raynas.audit.verdict import verdict
 
 DIGITS = (Path(__file__).parent.parent / "examples/digits.py").read_text()
 CONFIG = """
@@ -43,6 +44,31 @@ def test_verdicts():
     by_size = judged(size, size + skill / 3, macs)  # A high tau, which MACs give for nothing.
     assert by_size["kendall"]["x"]["overall"]["value"] > 0.7
     assert by_size["verdict"] == "unclear"
+
+
+@pytest.mark.parametrize(
+    ("tau", "lead", "at_chance", "grade"),
+    [
+        ((0.55, 0, 1), (0.1, -0.4, 0.6), False, "unclear"),
+        ((0.55, 0, 1), (0.1, -0.4, 0.6), True, "unclear"),
+        ((0.1, -0.4, 0.6), (0, -0.4, 0.4), False, "unclear"),
+        ((0.1, -0.4, 0.6), (0, -0.4, 0.4), True, "bad"),
+        ((0.1, -0.05, 0.25), (0, -0.2, 0.2), False, "bad"),
+        ((0.5, 0.4, 0.6), (-0.2, -0.3, -0.1), False, "bad"),
+        ((0.5, 0.4, 0.6), (-0.2, -0.5, 0.1), False, "unclear"),
+        ((0.65, 0.2, 0.9), (0.5, 0.1, 0.9), False, "unclear"),
+        ((0.8, 0.7, 0.9), (0.1, -0.1, 0.3), False, "unclear"),
+        ((0.8, 0.7, 0.9), (0.5, 0.3, 0.7), False, "good"),
+        ((0.8, 0.7, 0.9), (0.5, 0.3, 0.7), True, "unclear"),
+    ],
+)
+def test_a_verdict_holds_over_its_whole_interval(tau, lead, at_chance, grade):
+    estimate = agreement.Estimate
+    figures = {
+        "x": {"overall": estimate(*tau), "like_cost": estimate(0.5, 0.2, 0.8)},
+        "macs": {"lead": estimate(*lead), "like_cost": estimate(0.1, -0.3, 0.5)},
+    }
+    assert verdict(figures, at_chance)[0] == grade
 
 
 def test_intervals_and_the_ceiling_against_normal_theory(monkeypatch):

@@ -11,24 +11,30 @@ Figures = Mapping[str, Mapping[str, Estimate]]
 
 
 def verdict(figures: Figures, at_chance: bool) -> tuple[str, str]:
-    """`good`, `unclear` or `bad`, and a sentence. The first predictor is the run's."""
+    """`good`, `unclear` or `bad`, and a sentence. The first predictor is the run's.
+
+    Each claim must hold over the whole of its interval.
+    """
     own = next(iter(figures.values()))
     overall, like, lead = own["overall"], own["like_cost"], figures["macs"]["lead"]
-    if at_chance:
+    if at_chance and overall.value < POOR and overall.low <= 0:
         return "bad", "The scores are at chance level, so their order means nothing."
-    if overall.value < POOR or overall.low <= 0:
+    if overall.high < POOR:
         return "bad", "The scores show little or no sign of ranking networks as training does."
     if lead.high < 0:
         return "bad", "The scores rank networks worse than their MACs alone do."
-    leads_at_like_cost = like.low > max(0, figures["macs"]["like_cost"].value)
-    if overall.value >= GOOD and (lead.low > 0 or (lead.value > 0 and leads_at_like_cost)):
+    if overall.low <= 0:
+        return "unclear", "These networks are too few to tell whether the scores follow training."
+    if at_chance:
+        return "unclear", "The scores are at chance level, though their order follows training."
+    leads_at_like_cost = like.low > max(0, figures["macs"]["like_cost"].high)
+    if not (lead.low > 0 or (lead.value > 0 and leads_at_like_cost)):
+        return "unclear", "The scores follow training, but are not shown to tell more than MACs do."
+    if overall.low >= GOOD:
         return "good", "The scores rank networks much as training does, and tell more than MACs."
-    if lead.low > 0:
-        return (
-            "unclear",
-            "The scores tell more than MACs do, but get many pairs wrong.",
-        )
-    return "unclear", "The scores follow training, but are not shown to tell more than MACs do."
+    if overall.high < GOOD:
+        return "unclear", "The scores tell more than MACs do, but get many pairs wrong."
+    return "unclear", "The scores tell more than MACs do, but may get many pairs wrong."
 
 
 def advice(
@@ -47,6 +53,7 @@ def advice(
         steps.append("Let it cover less: Supernet(within_limits=True), or space.only(...).")
     for name, other in others:
         if name != "macs" and other["lead"].value < 0:
-            steps.append(f'{name} ranks these networks better: try Proxy(data, "{name}").')
+            ranks = "ranks" if other["lead"].high < 0 else "may rank"
+            steps.append(f'{name} {ranks} these networks better: try Proxy(data, "{name}").')
     steps.append("Rely on real training: more `finalists`, or Train as the trial under ASHA.")
     return steps
