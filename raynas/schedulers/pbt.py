@@ -63,7 +63,7 @@ class PBT(PopulationBasedTraining):
             state.last_perturbation_time = state.last_train_time = barrier
 
     def _quantiles(self) -> tuple[list[Any], list[Any]]:
-        """The worst and the best. A member of the front is never among the worst."""
+        """The worst and the best. No member of the front is replaced, and none by its equal."""
         members = [t for t, s in self._trial_state.items() if s.last_result and not t.is_finished()]
         standings = [standing(self.problem.goal, self._trial_state[t].last_result) for t in members]
         places = ranks(standings)
@@ -71,6 +71,7 @@ class PBT(PopulationBasedTraining):
         count = min(math.ceil(len(members) * self._quantile_fraction), len(members) // 2)
         best = order[: max(count, (places == 0).sum())]
         worst = [i for i in order[len(order) - count :] if i not in best]
+        best = [i for i in best if all(places[i] < places[other] for other in worst)]
         return [members[i] for i in worst], [members[i] for i in best]
 
     def _get_new_config(self, trial: Any, trial_to_clone: Any) -> tuple[Any, dict[str, str]]:

@@ -106,6 +106,46 @@ def test_trials_outside_a_limit_do_not_crowd_out_those_within():
     assert search.run("a", inline=True).best["x"] == 6
 
 
+def plateau(config):
+    """All but one start alike, and the later a trial begins the better it ends."""
+    for step in range(1, 10):
+        loss = 1 / (1 + config["x"]) if step > config.get("flat", 1) else 1 + (config["x"] == 7)
+        yield {"loss": loss, "size": 1}
+
+
+def tied(minimize="loss", flat=3, scheduler=None, **more):
+    space = {"x": tune.randint(0, 20), "flat": flat}
+    scheduler = scheduler or ASHA(9)
+    return Search(space, plateau, strategy=Grid(), scheduler=scheduler, minimize=minimize, **more)
+
+
+@pytest.mark.parametrize("minimize", ["loss", ["loss", "size"]], ids=str)
+def test_a_third_of_tied_trials_go_on_and_a_warning_says_so(minimize, capsys):
+    steps = [row["step"] for row in tied(minimize).run("a", inline=True).rows]
+    assert 6 <= sum(step > 1 for step in steps) <= 8  # A third of 20, and of those a third.
+    assert 2 <= steps.count(9) <= 3
+    assert capsys.readouterr().err.count("trials tie on loss at step 1") == 1
+
+
+def test_the_advice_on_ties_finds_the_best(capsys):
+    assert tied(scheduler=ASHA(9, grace=4)).run("a", inline=True).best["x"] == 19
+    HALVING.run("b", inline=True)
+    assert "tie" not in capsys.readouterr().err
+
+
+def test_a_warning_says_when_a_cost_alone_decides(capsys):
+    tied(["loss", "price"], costs={"price": lambda config: config["x"]}).run("a", inline=True)
+    assert "tie on loss at step 1, so ASHA chooses among them by the" in capsys.readouterr().err
+
+
+def test_ties_fall_the_same_way_after_a_cut_of_the_journal():
+    whole = ends(tied().run("a", inline=True))
+    lines = Path("a/journal.jsonl").read_text().splitlines(keepends=True)
+    for count in range(14, len(lines), 7):
+        Path("a/journal.jsonl").write_text("".join(lines[:count]))
+        assert ends(tied().run("a", inline=True)) == whole
+
+
 def test_ranks_agree_with_the_definition():
     rng = random.Random(0)
     for _ in range(100):
