@@ -75,19 +75,19 @@ class Predictor:
     def _existing(self) -> Table | None:
         if self.latency.table:
             table = read(Path(self.latency.table))
-            self._check(table, whole=True)
+            self._check(table)
             return table
         if not self.path.exists():
             return None
         table = read(self.path)
         try:
-            self._check(table, whole=False)
+            self._check(table)
         except InputError:
             say(f"{self.path.name} in the run directory is for other settings or another space")
             return None
         return table
 
-    def _check(self, table: Table, whole: bool) -> None:
+    def _check(self, table: Table) -> None:
         latency, wanted = self.latency, self.pieces.input
         fix = "Give Latency the same, or make the table again with `raynas profile`"
         if table.runtime in RUNTIMES and table.runtime != latency.runtime:
@@ -106,7 +106,14 @@ class Predictor:
                 argument="table",
             )
         first = (p for c in itertools.islice(self.pieces.configs(), 3) for p in self.pieces.of(c))
-        pieces = self.pieces.survey() if whole and not table.is_sample else dict.fromkeys(first)
+        pieces = list(dict.fromkeys(first) if table.is_sample else self.pieces.survey())
+        if changed := next(filter(table.is_outdated, pieces), None):
+            raise InputError(
+                f"{table.name} has other macs or params for {changed} than that stage has, so its "
+                "time is that of other layers. Make the table again with `raynas profile` and this "
+                "config, or empty those two columns if the times hold",
+                argument="table",
+            )
         if table.is_sample and table.can_estimate and any(map(table.has, pieces)):
             return
         if missing := list(

@@ -1,6 +1,7 @@
 """A table of the time that each piece adds to a network, and its CSV file."""
 
 import csv
+import math
 import re
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ SIZES = ("macs", "params", "numbers")
 COLUMNS = ("stage", "input", "latency_ms", *SIZES, "device", "runtime", "threads")
 NETWORK, OTHERS, ESTIMATE = "network", "others", "estimate"
 MOST_BYTES = 64 << 20
+ROUNDING = 0.01  # A spreadsheet may save a count as 1.23E+07.
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,14 @@ class Table:
 
     def has(self, piece: Piece) -> bool:
         return key(piece.text, piece.input) in self._by_key
+
+    def is_outdated(self, piece: Piece) -> bool:
+        """Whether its row was made for other layers, as before an edit of the stage's code."""
+        entry = self._by_key.get(key(piece.text, piece.input))
+        if not (entry and entry.sizes):
+            return False
+        counts = zip(entry.sizes[:2], piece.sizes[:2], strict=True)
+        return not all(math.isclose(old, new, rel_tol=ROUNDING) for old, new in counts)
 
     def predict(self, chain: Iterable[Piece]) -> float:
         total = sum(map(self._time, chain))
