@@ -3,6 +3,7 @@
 import contextlib
 import ipaddress
 import json
+import os
 import socket
 import socketserver
 import threading
@@ -68,7 +69,7 @@ class Server(socketserver.ThreadingTCPServer):
     def __init__(self, folder: RunDirectory, host: str, port: int) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Handler)
-        self.watched, self._host = Watched(folder), host
+        self.watched, self._folder, self._host = Watched(folder), folder, host
         bound = ipaddress.ip_address(self.socket.getsockname()[0])
         self.is_private = bound.is_loopback
         name = socket.gethostname() if bound.is_unspecified else host
@@ -85,6 +86,33 @@ class Server(socketserver.ThreadingTCPServer):
         except ValueError:
             return False
 
+    def serves(self, port: int) -> bool:
+        """Whether to answer that client. Loopback is open to every user of the machine."""
+        if not self.is_private or _is_public(self._folder):
+            return True
+        return all(user in (0, os.geteuid()) for user in _users(port, self.server_address[1]))
+
+
+def _is_public(folder: RunDirectory) -> bool:
+    """Whether any user of this machine may read the run's files."""
+    path = folder.path.resolve()
+    try:
+        can_enter = all(parent.stat().st_mode & 0o001 for parent in (path, *path.parents))
+        return can_enter and bool(folder.journal.stat().st_mode & 0o004)
+    except OSError:
+        return False
+
+
+def _users(client_port: int, server_port: int) -> set[int]:
+    """The owners of local sockets between those ports. Only Linux tells."""
+    users, ends = set(), (f"{client_port:04X}", f"{server_port:04X}")
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        with contextlib.suppress(OSError):
+            for fields in map(str.split, Path(table).read_text().splitlines()[1:]):
+                if (fields[1][-4:], fields[2][-4:]) == ends:
+                    users.add(int(fields[7]))
+    return users
+
 
 class _Handler(BaseHTTPRequestHandler):
     server: Server
@@ -98,6 +126,8 @@ class _Handler(BaseHTTPRequestHandler):
         path, _, query = self.path.partition("?")
         if not self.server.answers_to(self.headers.get("Host", "")):
             self.send_error(HTTPStatus.FORBIDDEN, explain="Open the page as localhost")
+        elif not self.server.serves(self.client_address[1]):
+            self.send_error(HTTPStatus.FORBIDDEN, explain="This run is private to another user")
         elif path == "/":
             self._send("text/html; charset=utf-8", page(None))
         elif path == "/data":
