@@ -79,7 +79,7 @@ class Experiment(tune.Callback):
         try:
             with environment(**settings), silenced(), self._catching_interrupts():
                 tune.Tuner(
-                    type(f"Raynas{worker.__name__}", (trainable,), {}),  # For the dashboard.
+                    _as_actor(trainable, f"Raynas{worker.__name__}"),
                     tune_config=tune.TuneConfig(
                         num_samples=-1,
                         trial_dirname_creator=lambda trial: f"{trial}_{trial.trial_id}",
@@ -191,6 +191,20 @@ class Experiment(tune.Callback):
             yield
         finally:
             signal.signal(signal.SIGINT, before)
+
+
+def _as_actor(trainable: Any, name: str) -> type:
+    """The trainable under a name for the dashboard, in a process that SIGTERM ends at once.
+
+    Ray's handler raises `SystemExit` inside the trial, which would fail the candidate.
+    """
+
+    def setup(self: Any, config: dict[str, Any]) -> None:
+        with contextlib.suppress(ValueError):  # Only the main thread can set a handler.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        trainable.setup(self, config)
+
+    return type(name, (trainable,), {"setup": setup})
 
 
 def cannot_start(problem: str) -> SearchError:

@@ -14,7 +14,7 @@ from unittest import mock
 import psutil
 from ray._private import services
 from ray._private.node import Node
-from ray._raylet import persist_port
+from ray._raylet import persist_port  # type: ignore[attr-defined]
 
 from raynas.runtime import launcher
 from raynas.scoped import environment
