@@ -14,6 +14,7 @@ from raynas.errors import InputError, SearchError
 from raynas.goal import RESERVED
 from raynas.plain import flatten, metric_value
 from raynas.reads import Reads, Watcher
+from raynas.signals import raise_if_interrupted
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.space import Space
 from raynas.storage import Storage
@@ -145,6 +146,7 @@ def _timed(
         report = Report(error=str(error))
     except (Exception, SystemExit) as error:
         report = Report(error=describe(error))
+    raise_if_interrupted()
     took = spent + time.perf_counter() - started
     if limit is not None and took > limit and not report.error:  # The alarm was not heard.
         report = Report(error=overtime(limit))

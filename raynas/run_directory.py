@@ -150,8 +150,7 @@ class RunDirectory:
             }
         self._write(about)
         if config and not is_copy:
-            with replacing(self.config) as draft:
-                draft.touch(config.path.stat().st_mode & 0o666 if config.path.exists() else 0o600)
+            with replacing(self.config, like=config.path) as draft:
                 draft.write_bytes(config.source)
 
     def amend(self, fingerprint: Parts) -> None:

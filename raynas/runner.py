@@ -22,6 +22,7 @@ from raynas.report.page import write_report
 from raynas.results import Results
 from raynas.run_directory import RunDirectory
 from raynas.search import Search
+from raynas.signals import interruptible
 from raynas.storage import Storage
 
 
@@ -49,9 +50,11 @@ def run(
     with _claimed(folder, config) as journal:
         review = Review(plan, folder, journal.history, changed)
         for predictor in plan.latencies.values():
+            if not review.scores_hold and review.changes.keys() & {"space", "inputs"}:
+                predictor.set_aside()
             predictor.prepare()
         plan.example()
-        _mark_stale(review, journal)
+        _mark_stale(review, journal, folder)
         terms = Terms(review.scores_hold, retry_failed, review.keeps)
         ledger = evaluation.ledger(plan, journal, terms)
         folder.begin(review.record(), plan.job.seed, config)
@@ -94,6 +97,7 @@ def run(
 @contextlib.contextmanager
 def _claimed(folder: RunDirectory, config: Config | None) -> Iterator[Journal]:
     with (
+        interruptible(),
         folder.claimed(config),
         contextlib.closing(Journal(folder.journal)) as journal,
         activity.published(folder.activity),
@@ -101,11 +105,13 @@ def _claimed(folder: RunDirectory, config: Config | None) -> Iterator[Journal]:
         yield journal
 
 
-def _mark_stale(review: Review, journal: Journal) -> None:
+def _mark_stale(review: Review, journal: Journal, folder: RunDirectory) -> None:
     if review.rescores:
         count = sum("stale" not in result for result in journal.history.results)
         journal.write({"event": "stale"})
         journal.sync()
+        for verdict in (folder.audit, folder.audit.with_suffix(".png")):  # Its trainings stay.
+            verdict.unlink(missing_ok=True)
         say(f"{count:,} rows are stale, as {review.description}")
 
 
@@ -239,6 +245,6 @@ def _opened(
     plan = Plan(search, folder.path, team=evaluation.team, config=folder.home_of(config))
     with _claimed(folder, config) as journal, evaluation:
         review = Review(plan, folder, journal.history, changed)
-        _mark_stale(review, journal)
+        _mark_stale(review, journal, folder)
         folder.begin(review.record(), plan.job.seed, config)
         yield plan, journal, evaluation, review

@@ -14,6 +14,19 @@ from typing import Any
 # the writing of results.
 REPEAT_SECONDS = 30.0
 
+_interrupted: list[bool] = []  # Holds an item from an interruption until the run has ended.
+
+
+def _interrupt(*_: Any) -> None:
+    _interrupted.append(True)
+    raise KeyboardInterrupt
+
+
+def raise_if_interrupted() -> None:
+    """A trial may catch the interruption, as scikit-learn's MLP does, and return half trained."""
+    if _interrupted:
+        raise KeyboardInterrupt
+
 
 class _Interrupter:
     """A signal handler that raises `KeyboardInterrupt`."""
@@ -31,7 +44,8 @@ class _Interrupter:
         # While Tune runs, a handler of Ctrl-C puts the interruption off until a safe moment.
         handler = signal.getsignal(signal.SIGINT)
         if handler is self._on_ctrl_c or not callable(handler):
-            raise KeyboardInterrupt
+            _interrupt()
+            return
         handler(signal.SIGINT, frame)
 
 
@@ -44,6 +58,10 @@ def interruptible() -> Iterator[None]:
     seen: list[float] = []
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
+            stack.callback(_interrupted.clear)
+            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+                stack.callback(signal.signal, signal.SIGINT, signal.default_int_handler)
+                signal.signal(signal.SIGINT, _interrupt)
             for number in _numbers():
                 before = signal.getsignal(number)
                 if number == signal.SIGTERM or before != signal.SIG_IGN:  # As under nohup.

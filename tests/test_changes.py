@@ -1,7 +1,9 @@
 """Going on after an edit: every change is noticed, and none is a dead end."""
 
+import contextlib
 import os
 import shutil
+import signal
 import stat
 import sys
 import textwrap
@@ -537,3 +539,15 @@ def test_an_attribute_named_report_makes_no_steps():
     args = argparse.Namespace(report=1)
     (row,) = run({"x": tune.choice([1])}, lambda config: {"score": args.report}).rows
     assert "step" not in row
+
+
+def test_a_trial_that_catches_ctrl_c_gets_no_row():
+    def trial(config):
+        with contextlib.suppress(KeyboardInterrupt):
+            if config["x"] == 1:
+                signal.raise_signal(signal.SIGINT)
+        return {"score": config["x"]}
+
+    with pytest.raises(KeyboardInterrupt):
+        run({"x": tune.randint(0, 3)}, trial, strategy=Grid())
+    assert [row["x"] for row in Results.load("run").rows] == [0]

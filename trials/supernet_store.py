@@ -59,8 +59,7 @@ class SupernetStore:
                 (found, self.path),
             ):
                 target.parent.mkdir(exist_ok=True)
-                with replacing(target) as draft:
-                    draft.touch(source.stat().st_mode & 0o666)
+                with replacing(target, like=source) as draft:
                     shutil.copyfile(source, draft)
         return True
 

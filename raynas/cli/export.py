@@ -46,7 +46,8 @@ def _of_name(arguments: argparse.Namespace) -> None:
             network(example[:1])
     except (RuntimeError, AssertionError) as error:  # torchvision's transformers assert.
         raise InputError(f"{name} cannot take an input of shape {shape}: {error}") from None
-    _, gap = export.export(network, example, path, {"arch": arguments.arch or name})
+    like = Path(name).expanduser() if is_file else None
+    _, gap = export.export(network, example, path, {"arch": arguments.arch or name}, like)
     weights = "its own" if is_file else "untrained"
     print(f"Wrote {path}: {arguments.arch or name}, with {weights} weights")
     print(f"Its outputs are within {gap:.1g} of the network's")
@@ -70,7 +71,7 @@ def _of_run(arguments: argparse.Namespace) -> None:
     row, example, notes = network.row, network.example, {"arch": network.name, **network.notes}
     plan = trained.plan if trained.has_plan else None
     latencies = before_export(plan, results._history, network.module, network.name, at_most)
-    forward, gap = export.export(network.module, example, path, notes)
+    forward, gap = export.export(network.module, example, path, notes, results.path)
     counted = row if row or plan is None else plan.space.cost(network.name)
     about = ", ".join(
         f"{name} {figure(counted[name])}" for name in ("macs", "params") if name in counted

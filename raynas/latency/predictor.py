@@ -51,6 +51,11 @@ class Predictor:
         """Have the table, before anything else loads the machine."""
         _ = self.table
 
+    def set_aside(self) -> None:
+        """The layers may have changed since this run profiled them, so it will do that again."""
+        if self.path.exists():
+            self.path.replace(self.path.with_suffix(".csv.old"))
+
     def rehearse(self) -> str:
         """Make do with a few seconds of timing if there is no table, and say which it is."""
         if table := self._existing():
