@@ -1,29 +1,44 @@
 """`Data`: training, validation and test examples, with their loss and metrics."""
 
+import copy
 import json
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from numbers import Real
-from typing import Any
+from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from raynas.errors import InputError
+from raynas.errors import InputError, listing
 from raynas.fingerprint import digest
-from trials.split import Split, as_split
+from raynas.input_type import input_type
+from raynas.progress import say
+from raynas.scoped import seeded
+from raynas.spaces.family import Family
+from trials.alignment import Measure, squeezed
+from trials.dataset_parts import check_class_names
+from trials.hold_out import copies_in, hold_out
+from trials.hold_out import shuffled as shuffled
+from trials.reading import as_split
+from trials.split import Split
+from trials.task import Aligned, Binary, Classes, Classification, Regression, Task
+from trials.task_detection import detect
 
-Measure = Callable[[Tensor, Tensor], Any]  # From outputs and targets to one number.
+UNAUGMENTED = (
+    "Make the Dataset twice, with and without its augmentation, and give other rows of each: "
+    "Data(Subset(augmented, train_rows), valid=Subset(plain, valid_rows))"
+)
 
 
 class Data:
     """Your own examples, as torch Datasets or as pairs of tensors or arrays.
 
     `valid` may be a fraction, which is taken from `train`, class by class. Without `loss`, the
-    task is classification. Each of `metrics` sees the outputs and targets of a whole split.
-    `class_names`, in the order of the labels, go into exported files.
+    task is classification; with one, it follows from the targets and from what the loss does.
+    Each of `metrics` sees the outputs and targets of a whole split. `class_names`, in the order of
+    the labels, go into exported files.
     """
 
     def __init__(
@@ -36,38 +51,50 @@ class Data:
         metrics: Mapping[str, Measure] | None = None,
         class_names: Sequence[str] | None = None,
     ) -> None:
-        if not isinstance(metrics or {}, Mapping) or not all(
-            map(callable, (metrics or {}).values())
-        ):
-            raise InputError("metrics: write {name: function of outputs and targets}")
-        self.train = as_split(train, "train")
-        self.test = None if test is None else as_split(test, "test").plain()
-        targets = self.train.targets()
-        self._labelled = not targets.is_floating_point() and targets.ndim == 1
-        if loss is None and (not self._labelled or targets.min() < 0):
-            raise InputError(
-                "for classification, targets are whole numbers from 0, one for each example. "
-                "For another task, pass loss=, such as torch.nn.functional.mse_loss"
-            )
-        if isinstance(valid, Real):
-            self.train, self.valid = hold_out(self.train, float(valid), targets, self._labelled)
-        else:
-            self.valid = as_split(valid, "valid")
-            targets = torch.cat([targets, self.valid.targets()])
-        self.valid = self.valid.plain()
-        self.shape = tuple(self.train[0][0].shape)
-        for name, split in (("valid", self.valid), ("test", self.test)):
-            if split is not None and split[0][0].shape != self.shape:
-                found = tuple(split[0][0].shape)
-                raise InputError(f"{name} has inputs of shape {found}, and train of {self.shape}")
-        self.classes = int(targets.max()) + 1 if self._labelled else targets[0].numel()
-        self.class_names = _class_names(class_names, train, self.classes)
-        self.classes = len(self.class_names) or self.classes  # A class may have no example.
-        self.loss: Measure = _Aligned(loss or functional.cross_entropy)
-        usual = {"accuracy": accuracy} if self._labelled and (loss is None or not metrics) else {}
-        own = {name: _Aligned(function) for name, function in (metrics or {}).items()}
-        self.metrics: dict[str, Measure] = {**usual, "loss": self.loss, **own}
+        _check_arguments(loss, metrics, class_names)
+        splits = {"train": as_split(train, "train")}
+        if not isinstance(valid, Real):
+            splits["valid"] = as_split(valid, "valid").plain()
+        if test is not None:
+            splits["test"] = as_split(test, "test").plain()
+        self.shape = _input_shape(splits)
+        targets = _targets(splits)
+        check_class_names({name: (splits[name].parts(), y) for name, y in targets.items()})
+        _check_randomness(splits)
+
+        searched = torch.cat([y for name, y in targets.items() if name != "test"])
+        named = 0 if class_names is None else len(class_names)
+        self.task = detect(searched, loss, self.shape, named)
+        listed = _listed_names(splits["train"])
+        _check_labels(self.task, targets, named or len(listed))
+        self.class_names = _class_names(self.task, class_names, listed, targets)
+        if isinstance(self.task, Classes) and not self.task.soft:  # A class may have no example.
+            self.task.outputs = len(self.class_names) or self.task.outputs
+        self.classes = self.task.outputs
+
         self._given = loss, metrics
+        self.train, self.test = splits["train"], splits.get("test")
+        if isinstance(valid, Real):
+            self.train, held = self.held_out(float(valid))
+            self.valid = held.plain()
+        else:
+            self.valid = splits["valid"]
+        for name, split in (("validation", self.valid), ("test", self.test)):
+            if split is not None and (copies := copies_in(split, self.train)):
+                say(
+                    f"warning: {copies:,} of the {len(split):,} {name} examples are copies of "
+                    "training examples, so their scores will be too good. Remove them from "
+                    "one split"
+                )
+
+        self.loss: Measure = self.cross_entropy if loss is None else Aligned(None, loss, self.task)
+        usual = {}
+        if isinstance(self.task, Classification) and (loss is None or not metrics):
+            usual["accuracy"] = self.task.accuracy
+        own = {
+            name: Aligned(name, function, self.task) for name, function in (metrics or {}).items()
+        }
+        self.metrics: dict[str, Measure] = {**usual, "loss": self.loss, **own}
 
     @cached_property
     def identity(self) -> dict[str, str]:
@@ -75,28 +102,58 @@ class Data:
         parts = {
             "training examples": self.train.digest(),
             "validation examples": self.valid.digest(),
+            "training Dataset": self.train.definition,
+            "validation Dataset": self.valid.definition,
         }
         measures = {"loss": digest(self._given[0]), "metrics": digest(self._given[1])}
-        return self.train.settings() | parts | measures
+        return self.train.settings() | {name: x for name, x in parts.items() if x} | measures
 
     @cached_property
     def test_identity(self) -> str:
-        return "" if self.test is None else self.test.digest()
+        return "" if self.test is None else self.test.digest() + self.test.definition
 
     @property
     def has_default_loss(self) -> bool:
         return self._given[0] is None
 
-    def checked(self, outputs: Any) -> Any:
-        """The outputs of a network, which is refused if they cannot be scores of the classes."""
-        shape = list(getattr(outputs, "shape", ()))
-        if self.has_default_loss and (len(shape) != 2 or shape[1] < self.classes):
-            raise InputError(
-                f"the network's output has shape {shape}, and the data needs "
-                f"[batch, {self.classes}]: one score for each class",
-                argument="space",
-            )
-        return outputs
+    @property
+    def cross_entropy(self) -> Callable[..., Tensor]:
+        """The default loss, which also takes `label_smoothing`."""
+        assert isinstance(self.task, Classes)
+        return self.task.cross_entropy
+
+    @property
+    def classification(self) -> Classification | None:
+        """The task, if the metric `accuracy` is the built-in one."""
+        task = self.task
+        if isinstance(task, Classification) and self.metrics.get("accuracy") == task.accuracy:
+            return task
+        return None
+
+    def held_out(self, share: float) -> tuple[Split, Split]:
+        """The training examples in two parts, of which the second has that share."""
+        targets = self.train.targets()
+        is_labelled = targets.ndim == 1 and not targets.is_floating_point()
+        by_class = self.has_default_loss or (is_labelled and not isinstance(self.task, Regression))
+        return hold_out(self.train, share, targets.flatten() if by_class else None)
+
+    def fitted(self, family: Family) -> Family:
+        """The family for these inputs and this task."""
+        family = family.fitted(self.shape, self.classes)
+        if not self.train.has_whole_inputs:
+            return family
+        with seeded(0):
+            network = family.build(lambda choice: choice.options[0]).eval()
+            dtype = input_type(network, self.valid.typed(torch.long).example())
+        return replace(family, takes_indices=True) if dtype == torch.long else family
+
+    def for_family(self, family: Family) -> Self:
+        """With inputs of the type that the networks of a fitted family take."""
+        if not family.takes_indices:
+            return self
+        data = copy.copy(self)
+        data.train, data.valid = self.train.typed(torch.long), self.valid.typed(torch.long)
+        return data
 
     def input_notes(self) -> dict[str, str]:
         """What the user of an exported file must know of its inputs and outputs."""
@@ -105,36 +162,113 @@ class Data:
         return {key: note for key, note in notes.items() if note}
 
 
-def _class_names(given: Sequence[str] | None, train: Any, classes: int) -> list[str]:
-    if given is None:  # torchvision's data sets list theirs, which hold unless labels are mapped.
-        listed = getattr(train, "classes", None)
-        mapped = getattr(train, "target_transform", None) is not None
-        holds = isinstance(listed, list) and len(listed) == classes and not mapped
-        return list(map(str, train.classes)) if holds else []
-    if isinstance(given, str) or len(given) < classes:
+def _check_arguments(loss: Any, metrics: Any, class_names: Any) -> None:
+    if loss is not None and (isinstance(loss, type) or not callable(loss)):
         raise InputError(
-            f"class_names: give a list with a name for each of the {classes} classes",
+            "loss: give a function of outputs and targets, such as torch.nn.MSELoss()",
+            argument="loss",
+        )
+    if not isinstance(metrics or {}, Mapping) or not all(map(callable, (metrics or {}).values())):
+        raise InputError("metrics: write {name: function of outputs and targets}")
+    if class_names is not None and (
+        isinstance(class_names, str) or not hasattr(class_names, "__len__")
+    ):
+        raise InputError("class_names: give a list of names", argument="class_names")
+
+
+def _input_shape(splits: Mapping[str, Split]) -> tuple[int, ...]:
+    shapes = {name: tuple(split.example().shape[1:]) for name, split in splits.items()}
+    for name, shape in shapes.items():
+        if shape != shapes["train"]:
+            raise InputError(f"{name} has inputs of shape {shape}, and train of {shapes['train']}")
+    return shapes["train"]
+
+
+def _targets(splits: Mapping[str, Split]) -> dict[str, Tensor]:
+    """Those of each split, in the shape of the training split's."""
+    targets = {name: split.targets() for name, split in splits.items()}
+    shape = tuple(targets["train"].shape[1:])
+    for name, found in targets.items():
+        if squeezed(found.shape[1:]) != squeezed(shape):
+            raise InputError(
+                f"{name} has targets of shape {tuple(found.shape[1:])}, and train of {shape}",
+                argument=name,
+            )
+    return {name: found.reshape(len(found), *shape) for name, found in targets.items()}
+
+
+def _check_randomness(splits: Mapping[str, Split]) -> None:
+    """Refuse to score on examples that carry the training split's augmentation."""
+    trained = {id(part.dataset) for part in splits["train"].parts()}
+    if splits["train"].is_random and "valid" not in splits:
+        raise InputError(
+            "train gives other values each time a row is read, so a share of it would be scored "
+            f"with its augmentation. {UNAUGMENTED}",
+            argument="valid",
+        )
+    for name, split in splits.items():
+        if name == "train" or not split.is_random:
+            continue
+        if any(id(part.dataset) in trained for part in split.parts()):
+            raise InputError(
+                f"{name} is cut from the same Dataset as train, which gives other values each time "
+                f"a row is read, so it would be scored with its augmentation. {UNAUGMENTED}",
+                argument=name,
+            )
+        say(f"{name} gives other values each time a row is read. It is scored on one fixed draw")
+
+
+def _listed_names(train: Split) -> list[str]:
+    """torchvision's data sets list their classes, which hold unless labels are mapped."""
+    parts = train.parts()
+    if not parts or any(part.maps_labels for part in parts):
+        return []
+    longest = max((part.classes for part in parts), key=len)
+    numbered = {name: {label} for label, name in enumerate(longest)}.items()
+    agree = all(part.labels_by_name(train.targets()).items() <= numbered for part in parts)
+    return longest if agree else []
+
+
+def _check_labels(task: Task, targets: Mapping[str, Tensor], named: int) -> None:
+    """Refuse a label that train lacks, unless it is one of the `named` classes."""
+    if not isinstance(task, Classification) or (isinstance(task, Classes) and task.soft):
+        return
+    known = {*targets["train"].unique().tolist(), *range(named)}
+    if isinstance(task, Classes):
+        known |= set(task.ignored)
+    elif known <= {0, 1}:
+        known |= {0, 1}
+    for name, found in targets.items():
+        if unknown := [f"{x:g}" for x in found.unique().tolist() if x not in known]:
+            raise InputError(
+                f"{name} has labels that train lacks: {listing(unknown)}. Number the classes alike "
+                "in all splits. If they are classes without a training example, list all classes "
+                "in class_names",
+                argument=name,
+            )
+
+
+def _class_names(
+    task: Task, given: Sequence[str] | None, listed: list[str], targets: Mapping[str, Tensor]
+) -> list[str]:
+    count = 2 if isinstance(task, Binary) and task.outputs == 1 else task.outputs
+    if given is None:
+        is_open = isinstance(task, Classes) and not task.soft and "test" in targets
+        needs_more = is_open and count <= targets["test"].max() < len(listed)
+        return listed if len(listed) == count or needs_more else []
+    if len(given) < (count if isinstance(task, Classes) else task.outputs):
+        hint = task.hint if isinstance(task, Classes) else ""
+        raise InputError(
+            f"class_names: give a list with a name for each of the {count} classes{hint}",
             argument="class_names",
         )
-    return list(map(str, given))
-
-
-class _Aligned:
-    """A loss or metric that sees one output per example beside one target, not broadcast."""
-
-    def __init__(self, function: Measure) -> None:
-        self.function = function
-
-    def __call__(self, outputs: Tensor, targets: Tensor) -> Any:
-        if targets.is_floating_point() and outputs.shape == (*targets.shape, 1):
-            outputs = outputs.squeeze(-1)
-        return self.function(outputs, targets)
-
-
-def accuracy(outputs: Tensor, targets: Tensor) -> float:
-    if not outputs.isfinite().all():
-        return float("nan")
-    return int((outputs.argmax(1) == targets).sum()) / len(targets)
+    names = list(map(str, given))
+    if names != listed and sorted(names) == sorted(listed):
+        raise InputError(
+            f"class_names: the data set numbers these classes in another order: {listing(listed)}",
+            argument="class_names",
+        )
+    return names
 
 
 def top5(outputs: Tensor, targets: Tensor) -> float:
@@ -143,25 +277,3 @@ def top5(outputs: Tensor, targets: Tensor) -> float:
     # Stable, so that ties fall as they do for `accuracy`.
     best = outputs.argsort(dim=1, descending=True, stable=True)[:, :5]
     return int((best == targets[:, None]).sum()) / len(targets)
-
-
-def hold_out(split: Split, share: float, targets: Tensor, by_class: bool) -> tuple[Split, Split]:
-    """The rest, and that share. Every search gets the same ones, whatever its seed."""
-    count = round(share * len(split))
-    if not (0 < share < 1 and 0 < count < len(split)):
-        raise InputError(
-            f"valid: {share:g} is not a fraction that leaves some of {len(split):,} examples "
-            "on each side",
-            argument="valid",
-        )
-    order = shuffled(len(split), 0)
-    if by_class:
-        order = order[targets[order].argsort(stable=True)]
-    held = torch.zeros(len(split), dtype=torch.bool)
-    held[order[((torch.arange(count).double() + 0.5) * len(split) / count).long()]] = True
-    return split.rows((~held).nonzero()[:, 0]), split.rows(held.nonzero()[:, 0])
-
-
-def shuffled(count: int, seed: int) -> Tensor:
-    """numpy promises that `RandomState` never changes, and stored scores depend on this order."""
-    return torch.from_numpy(np.random.RandomState(seed % 2**32).permutation(count))

@@ -3,7 +3,6 @@
 `crop`, `flip`, `cutout`, `jitter` and `autoaugment` change training images only.
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -13,7 +12,9 @@ import torch
 
 from raynas.errors import InputError, one_of, require_number
 from raynas.progress import say
-from trials.data import Data, hold_out, top5
+from trials.data import Data, top5
+from trials.file_digests import cache_folder
+from trials.hold_out import hold_out
 from trials.images import cifar, dali, folders, idx
 from trials.images.augmentation import Augmentation
 from trials.images.resident import augmented
@@ -41,7 +42,7 @@ def digits() -> Data:
 
     loaded = load_digits()
     images, labels = torch.tensor(loaded.images).byte()[:, None], torch.tensor(loaded.target).long()
-    rest, test = hold_out(Tensors(images, labels, (4.88, 6.02)), 0.2, labels, by_class=True)
+    rest, test = hold_out(Tensors(images, labels, (4.88, 6.02)), 0.2, labels)
     return Data(rest, valid=0.25, test=test, class_names=DIGITS)
 
 
@@ -246,8 +247,7 @@ def _image_files(
 
 
 def _folder(root: Path | str | None) -> Path:
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "raynas")
-    return Path(cache if root is None else root).expanduser()
+    return cache_folder() if root is None else Path(root).expanduser()
 
 
 def _share(valid: float | None) -> float:

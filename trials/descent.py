@@ -46,7 +46,7 @@ class Descent:
         self.loss: Callable[[Tensor, Tensor], Tensor] = data.loss
         if recipe.label_smoothing:
             smoothing = recipe.label_smoothing
-            self.loss = functools.partial(nn.functional.cross_entropy, label_smoothing=smoothing)
+            self.loss = functools.partial(data.cross_entropy, label_smoothing=smoothing)
         # Only cards without bfloat16 take float16, whose gradients must be scaled.
         old = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
         self.dtype = torch.float16 if old else torch.bfloat16
@@ -60,6 +60,7 @@ class Descent:
     def epoch(self, train: Split, batches: Sequence[Tensor], epoch: int, seed: int) -> float:
         """One step for each batch of indices. Returns the mean loss."""
         recipe, steps = self.recipe, len(batches)
+        train = train.suited(self.network, self.device)
         own, weights = parallel.shares(batches)
         total = torch.zeros((), device=self.device)
         parameters = list(self.parameters.values())
@@ -71,7 +72,7 @@ class Descent:
                 for group in self.optimizer.param_groups:
                     group["lr"] = recipe.rate(step, steps)
                 with torch.autocast(self.device.type, self.dtype, bool(recipe.mixed_precision)):
-                    loss = self.loss(self.data.checked(self.learner(inputs)), targets)
+                    loss = self.loss(self.learner(inputs), targets)
                     extra = (
                         [self.loss(y, targets) for y in self._heads.take()] if self._heads else []
                     )

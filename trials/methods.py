@@ -36,7 +36,7 @@ class Uniform:
     def backward(
         self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
     ) -> Tensor:
-        outputs = self.data.checked(shared.forward(drawn(rng, self.within), inputs))
+        outputs = shared.forward(drawn(rng, self.within), inputs)
         return descend(self.data.loss(outputs, targets))
 
 
@@ -59,7 +59,7 @@ class Fair:
     def backward(
         self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
     ) -> Tensor:
-        outputs = (self.data.checked(shared.forward(d, inputs.clone())) for d in self.dealt(rng))
+        outputs = (shared.forward(d, inputs.clone()) for d in self.dealt(rng))
         return torch.stack([descend(self.data.loss(x, targets)) for x in outputs]).mean()
 
 
@@ -81,7 +81,7 @@ class Sandwich:
     def backward(
         self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
     ) -> Tensor:
-        outputs = self.data.checked(shared.forward(self.largest, inputs.clone()))
+        outputs = shared.forward(self.largest, inputs.clone())
         shown = descend(self.data.loss(outputs, targets))
         taught = outputs.detach()
         statistics = {k: x.clone() for k, x in shared.tensors.items() if k not in shared.parameters}

@@ -56,7 +56,7 @@ class Proxy(Trial):
         return self.names
 
     def fit(self, space: Space) -> Space:
-        return Space(space.network.fitted(self.data.shape, self.data.classes), space.hyper)
+        return Space(self.data.fitted(space.network), space.hyper)
 
     def _seed(self, job: Job) -> int:
         return int(job.seed if self.seed is None else self.seed)
@@ -72,7 +72,8 @@ class Proxy(Trial):
 class _Scorer(Evaluator):
     def __init__(self, trial: Proxy, space: Space, seed: int) -> None:
         self.space, self.seed, self.names = space, seed, trial.names
-        train, self.loss, self.device = trial.data.train.plain(), trial.data.loss, CPU
+        data = trial.data.for_family(space.network)
+        train, self.loss, self.device = data.train.plain(), data.loss, CPU
         with seeded(seed):
             inputs, targets = next(train.batches([shuffled(len(train), seed)[: trial.batch]], CPU))
         self.inputs, self.targets = in_order(inputs), targets
@@ -116,8 +117,12 @@ def synflow(network: nn.Module, inputs: Tensor) -> float:
     positive = copy.deepcopy(network).double().eval()
     for parameter in positive.parameters():
         parameter.detach().abs_()
+    # Indices stay real ones, as 1 need not be valid.
+    ones = (
+        torch.ones_like(inputs[:1]).double() if inputs.is_floating_point() else inputs[:1].clone()
+    )
     with _WithoutNorms():
-        total = positive(torch.ones_like(inputs[:1], dtype=torch.double)).sum()
+        total = positive(ones).sum()
     flows = [(weight * slope).abs().sum() for weight, slope in _gradients(positive, total)]
     return float(torch.stack(flows).sum().log1p()) if flows else 0.0
 

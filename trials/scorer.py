@@ -43,7 +43,7 @@ class Scorer(Validator):
     """A score depends on the network, the weights and the data, never on what ran before."""
 
     def __init__(self, space: Space, trial: Subnet, weights: dict[str, Tensor]) -> None:
-        super().__init__(data := trial.data)
+        super().__init__(data := trial.data.for_family(space.network))
         self.space, self.weights = space, weights
         # Unless they fine-tune, workers get no more of the training split than this.
         chosen = shuffled(len(data.train), 0)[: trial.calibrate]
@@ -54,7 +54,7 @@ class Scorer(Validator):
         self._mixed_precision = trial.mixed_precision
         # A race must not see one class before the others.
         self._order = shuffled(len(self.valid), 0) if self._races else torch.arange(len(self.valid))
-        self._targets = self.valid.targets()
+        self._targets, self._classification = self.valid.targets(), data.classification
         self._reuse: tuple[Tracer, Passes, OrderedDict[Value, Step]] | None = None
 
     def fingerprint(self) -> Fingerprint:
@@ -126,7 +126,7 @@ class Scorer(Validator):
             if race:
                 join()
                 rows = self._order[len(right) :][: len(output)]
-                right = torch.cat([right, output.argmax(1).cpu() == self._targets[rows]])
+                right = torch.cat([right, self._right(output.cpu(), rows)])
                 if race.is_lost(right):
                     break
         join()
@@ -137,10 +137,14 @@ class Scorer(Validator):
         rows, places = self._order[: len(outputs)].sort()
         metrics = self.measured(outputs[places], self._targets[rows]) | {"images": len(rows)}
         if len(rows) == len(self._order):
-            return Step(metrics, marks=marks_of(outputs.argmax(1) == self._targets[self._order]))
+            return Step(metrics, marks=marks_of(self._right(outputs, self._order)))
         if race and outputs.isfinite().all():
             return Step(metrics | {"accuracy": race.estimate(right)}, pruned=True)
         return Step(metrics)  # Its accuracy is NaN, so it has failed.
+
+    def _right(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        assert self._classification is not None
+        return self._classification.right(outputs, self._targets[rows])
 
     def model(self, arch: Arch, state: bytes | None = None) -> nn.Module:
         if state is None:

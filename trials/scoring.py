@@ -1,11 +1,10 @@
 """Measuring a network on the validation split, as every trial that has data does it."""
 
-import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from raynas.errors import InputError
 from raynas.goal import Row
@@ -14,9 +13,11 @@ from raynas.trial import NetworkEvaluator
 from trials.data import Data
 from trials.shared_weights import device_for
 from trials.split import CPU, Split
+from trials.task import batched
 
 # The most examples and input values in a batch. On a CPU, activations then stay in its cache.
 VALIDATION_BATCH = {"cpu": (100, 300_000), "cuda": (1000, 40_000_000)}
+LUCK, MOST_TRIES = 0.02, 20  # The best of so many guessing networks escapes a warning that often.
 
 T = TypeVar("T")
 
@@ -40,6 +41,12 @@ class Validator(NetworkEvaluator):
             self._probe = self.example(2).to(self.device)
         return self._probe
 
+    def probe_for(self, network: nn.Module) -> Tensor:
+        """The `probe`, of the type that the network takes. Later examples have that type too."""
+        self.valid = self.valid.suited(network.eval(), self.device)
+        self._probe = None
+        return self.probe
+
     def example(self, count: int) -> Tensor:
         return next(self.valid.batches([torch.arange(count) % len(self.valid)], CPU))[0]
 
@@ -55,8 +62,11 @@ class Validator(NetworkEvaluator):
     def measure(
         self, forward: Callable[[Tensor], Tensor], split: Split | None = None
     ) -> dict[str, float]:
+        examples = (split or self.valid).suited(forward, self.device)
+
         def pairs(batch: int) -> list[tuple[Tensor, Tensor]]:
-            return [(forward(x), y) for x, y in (split or self.valid).in_order(batch, self.device)]
+            batches = examples.in_order(batch, self.device)
+            return [(batched(forward(x), len(y)), y) for x, y in batches]
 
         outputs, targets = zip(*self.in_batches_that_fit(pairs), strict=True)
         return self.measured(torch.cat(outputs).cpu(), torch.cat(targets).cpu())
@@ -90,13 +100,17 @@ def checked_data(data: Any, trial: str) -> Data:
 
 
 def at_chance(data: Data, rows: Sequence[Row], causes: str) -> list[str]:
-    """A warning, if no row is better than always naming the commonest class."""
-    scores = [row["accuracy"] for row in rows if isinstance(row.get("accuracy"), float)]
-    targets = data.valid.targets() if scores else None
-    if targets is None or targets.is_floating_point() or targets.ndim > 1:
+    """A warning, if no row is clearly better than always giving the commonest answer."""
+    scores = [x for row in rows if isinstance(x := row.get("accuracy"), float) and 0 <= x <= 1]
+    if not scores or data.classification is None:
         return []
-    chance = int(targets.bincount().max()) / len(targets)
-    if max(scores) > chance + 4 * math.sqrt(chance * (1 - chance) / len(targets)):
+    from scipy.special import bdtrc
+
+    chance, answers = data.classification.chance(data.valid.targets())
+    # The probability that guessing gets as many right. Few examples cannot make it small, so it
+    # is also enough to make under half as many mistakes as guessing does.
+    by_luck = bdtrc(round(max(scores) * answers) - 1, answers, chance)
+    if by_luck < LUCK / min(len(scores), MOST_TRIES) or max(scores) > (1 + chance) / 2:
         return []
     return [
         f"the best accuracy, {max(scores):.3f}, is at chance level ({chance:.3f}). Likely "

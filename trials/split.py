@@ -1,21 +1,24 @@
 """One split of a data set: tensors in memory, or rows of a torch `Dataset` read on demand."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset
+from torch.utils.data import DataLoader, Dataset
 
 from raynas.errors import InputError
 from raynas.fingerprint import digest
+from raynas.input_type import input_type
 from raynas.scoped import seeded
+from trials.dataset_parts import Part, parts_of
 
 MOST_RESIDENT_BYTES = 2 << 30  # A larger `Dataset` is streamed.
-PROBED_ROWS = 64  # Of a `Dataset`, so many go into its fingerprint.
+PROBED_ROWS = 64  # Of a `Dataset`, so many are always read: to digest, and to find randomness.
+KEYED_VALUES = 1 << 20  # At a time.
 
 Batch = tuple[Tensor, Tensor]
 Level = float | tuple[float, ...]  # A pixel value for all channels, or one for each.
@@ -24,6 +27,11 @@ Scale = tuple[Level, Level]  # Images stay bytes, and become (x - a) / b on use.
 
 class Split(Dataset[Batch], ABC):
     """It is a `Dataset` itself, of inputs as the network takes them."""
+
+    is_random = False  # Whether a user's `Dataset` gives other values at each reading.
+    is_of_files = False  # Whether each example is a file.
+    has_whole_inputs = False  # Whether a network may take them as indices.
+    definition = ""  # A digest of the user's `Dataset` object.
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -43,6 +51,29 @@ class Split(Dataset[Batch], ABC):
 
     @abstractmethod
     def digest(self) -> str: ...
+
+    def input_keys(self) -> Tensor | None:
+        """A number for each example, equal for equal inputs. None where that is not known."""
+        return None
+
+    def parts(self) -> list[Part]:
+        """The user's `Dataset`s that it reads."""
+        return []
+
+    def typed(self, dtype: torch.dtype) -> "Split":
+        """With inputs of that type, if they are whole numbers."""
+        return self
+
+    def suited(self, forward: Callable[[Tensor], Any], device: torch.device) -> "Split":
+        """With inputs of the type that `forward` takes."""
+        if not self.has_whole_inputs:
+            return self
+        return self.typed(input_type(forward, self.typed(torch.long).example().to(device)))
+
+    def example(self) -> Tensor:
+        """Two inputs."""
+        with seeded(0):
+            return next(self.plain().batches([torch.arange(2) % len(self)], CPU))[0]
 
     def plain(self) -> "Split":
         """Without the augmentation that raynas adds. Unlike `fixed`, it reads nothing."""
@@ -75,6 +106,10 @@ class Tensors(Split):
     inputs: Tensor
     labels: Tensor
     scale: Scale | None = None
+    dtype: torch.dtype = field(default=torch.float32, kw_only=True)  # Of the inputs in a batch.
+
+    def __post_init__(self) -> None:
+        self.has_whole_inputs = not (self.scale or self.inputs.is_floating_point())
 
     def __len__(self) -> int:
         return len(self.inputs)
@@ -85,7 +120,7 @@ class Tensors(Split):
     def batches(self, indices: Sequence[Tensor], device: torch.device) -> Iterator[Batch]:
         for batch in indices:
             batch = batch.to(self.inputs.device, non_blocking=True)  # Or the host would wait.
-            inputs = self.inputs[batch].to(device).float()  # A copy: a stage may work in place.
+            inputs = self.inputs[batch].to(device).to(self.dtype)  # A copy, to change in place.
             if self.scale:
                 inputs = normalise(inputs, self.scale)
             yield laid_out(inputs), self.labels[batch].to(device)
@@ -95,6 +130,13 @@ class Tensors(Split):
 
     def fixed(self) -> Split:
         return self
+
+    def input_keys(self) -> Tensor | None:
+        """Only the built-in data sets have a `scale`, and they are split as they are published."""
+        return None if self.scale else row_keys(self.inputs)
+
+    def typed(self, dtype: torch.dtype) -> Split:
+        return replace(self, dtype=dtype) if self.has_whole_inputs else self
 
     def preparation(self) -> str:
         return formula(self.scale) if self.scale else ""
@@ -113,52 +155,90 @@ class Streamed(Split):
     dataset: Any
     indices: Tensor
     seeded: bool = False
+    labels: Tensor | None = None
+    row_keys: Tensor | None = None
+    is_random: bool = False
+    is_of_files: bool = False
+    has_whole_inputs: bool = False
+    definition: str = ""
+    dtype: torch.dtype = torch.float32  # Of the inputs in a batch.
 
     def __len__(self) -> int:
         return len(self.indices)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Masks may be as large as the images, and workers read their own."""
+        is_large = self.labels is not None and self.labels.ndim > 1
+        return vars(self) | ({"labels": None} if is_large else {})
+
     def rows(self, indices: Tensor) -> Split:
-        return replace(self, indices=self.indices[indices])
+        labels, keys = (None if x is None else x[indices] for x in (self.labels, self.row_keys))
+        return replace(self, indices=self.indices[indices], labels=labels, row_keys=keys)
+
+    def read(self, indices: Sequence[Tensor], seed: int | None) -> Iterator[Batch]:
+        """Inputs of the type that the `Dataset` gives. With a seed, each row has a fixed draw."""
+        rows = [self.indices[batch].tolist() for batch in indices]
+        dataset = self.dataset if seed is None else _Seeded(self.dataset, seed)
+        for inputs, targets in DataLoader(dataset, batch_sampler=rows, collate_fn=_collate):
+            yield inputs.float() if inputs.is_floating_point() else inputs, as_targets(targets)
 
     def batches(self, indices: Sequence[Tensor], device: torch.device) -> Iterator[Batch]:
-        rows = [self.indices[batch].tolist() for batch in indices]
-        dataset = _Seeded(self.dataset) if self.seeded else self.dataset
-        for batch in DataLoader(dataset, batch_sampler=rows, collate_fn=_collate):
-            yield laid_out(batch[0].to(device).float()), _as_targets(batch[1]).to(device)
+        for inputs, targets in self.read(indices, 0 if self.seeded else None):
+            yield laid_out(inputs.to(device).to(self.dtype)), targets.to(device)
+
+    def _whole(self) -> Iterator[Batch]:
+        return self.read(torch.arange(len(self)).split(256), 0)
 
     def targets(self) -> Tensor:
-        dataset, indices = self.dataset, self.indices
-        while isinstance(dataset, Subset):
-            indices = torch.as_tensor(dataset.indices)[indices]
-            dataset = dataset.dataset
-        listed = getattr(dataset, "targets", None)
-        if listed is not None and getattr(dataset, "target_transform", None) is None:
-            return _as_targets(_as_tensor(listed, "targets"))[indices]
-        return torch.cat([targets for _, targets in self._seeded().in_order(256, CPU)])
+        if self.labels is None:
+            self.labels = torch.cat([targets for _, targets in self._whole()])
+        return self.labels
 
-    def _seeded(self) -> "Streamed":
-        return replace(self, seeded=True)
+    def input_keys(self) -> Tensor | None:
+        return self.row_keys
+
+    def parts(self) -> list[Part]:
+        return parts_of(self.dataset, self.indices)
+
+    def typed(self, dtype: torch.dtype) -> Split:
+        return replace(self, dtype=dtype) if self.has_whole_inputs else self
 
     def fixed(self) -> Split:
-        if self._seeded()[0][0].nbytes * len(self) > MOST_RESIDENT_BYTES:
-            return self._seeded()
-        inputs, targets = zip(*self._seeded().in_order(256, CPU), strict=True)
-        return Tensors(torch.cat(inputs), torch.cat(targets))
+        if self.example()[0].nbytes * len(self) > MOST_RESIDENT_BYTES:
+            return replace(self, seeded=True)
+        inputs, targets = zip(*self._whole(), strict=True)
+        return Tensors(torch.cat(inputs), torch.cat(targets), dtype=self.dtype)
+
+    def probed(self) -> Tensor:
+        count = min(len(self), PROBED_ROWS)
+        return torch.arange(count) * (len(self) - 1) // max(count - 1, 1)
 
     def digest(self) -> str:
-        probed = torch.linspace(0, len(self) - 1, min(len(self), PROBED_ROWS), dtype=torch.long)
-        return digest([self.indices, next(self._seeded().batches([probed], CPU))])
+        probed = next(self.read([self.probed()], 0))
+        return digest([self.indices, self.targets(), self.row_keys, probed])
 
 
 class _Seeded(Dataset[Any]):
     """Gives a row the same random augmentation every time."""
 
-    def __init__(self, dataset: Any) -> None:
-        self.dataset = dataset
+    def __init__(self, dataset: Any, seed: int) -> None:
+        self.dataset, self.seed = dataset, seed
 
     def __getitem__(self, index: int) -> Any:
-        with seeded(index):
+        with seeded(self.seed + index):
             return self.dataset[index]
+
+
+def row_keys(inputs: Tensor) -> Tensor:
+    """A 64-bit hash of each row: the sum of its numbers' bits, each times a random odd number."""
+    size = inputs[0].numel()
+    factors = np.random.RandomState(0).randint(2**64, size=size, dtype=np.uint64) | np.uint64(1)
+    keys = []
+    for rows in inputs.detach().split(max(1, KEYED_VALUES // max(size, 1))):
+        if rows.is_floating_point():
+            rows = (rows.float() + 0.0).view(torch.int32)  # The sum turns -0.0 into 0.0.
+        keys.append(rows.cpu().reshape(len(rows), size).long().numpy().view(np.uint64) @ factors)
+    return torch.from_numpy(np.concatenate(keys).view(np.int64))
 
 
 def _collate(rows: list[Any]) -> Any:
@@ -198,50 +278,5 @@ def laid_out(tensor: Tensor) -> Tensor:
     return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
 
-def _as_targets(targets: Tensor) -> Tensor:
+def as_targets(targets: Tensor) -> Tensor:
     return targets.float() if targets.is_floating_point() else targets.long()
-
-
-def _as_tensor(values: Any, name: str) -> Tensor:
-    if isinstance(values, Tensor):
-        return values.detach().cpu()
-    try:
-        return torch.from_numpy(np.require(values, requirements=["C", "W"]))
-    except (TypeError, ValueError) as error:
-        raise InputError(f"{name} must hold numbers, in rows of one shape ({error})") from None
-
-
-def as_split(given: Any, name: str) -> Split:
-    if isinstance(given, Split):
-        return given
-    if type(given) is TensorDataset:
-        given = given.tensors
-    split: Split
-    if isinstance(given, tuple | list) and len(given) == 2:
-        inputs, targets = (_as_tensor(part, name) for part in given)
-        if inputs.ndim < 2 or targets.ndim < 1 or len(inputs) != len(targets):
-            raise InputError(
-                f"{name}: inputs of shape {list(inputs.shape)} and targets of shape "
-                f"{list(targets.shape)} do not give each example its features and a target",
-                argument=name,
-            )
-        if not (inputs.isfinite().all() and targets.isfinite().all()):
-            raise InputError(f"{name} holds NaN or infinite values", argument=name)
-        split = Tensors(
-            inputs.float() if inputs.is_floating_point() else inputs, _as_targets(targets)
-        )
-    elif hasattr(given, "__getitem__") and hasattr(given, "__len__") and not _is_raw(given):
-        split = Streamed(given, torch.arange(len(given)))
-    else:
-        raise InputError(
-            f"{name}: {type(given).__name__} is neither a torch Dataset with a length nor a pair "
-            "(inputs, targets) of tensors or arrays",
-            argument=name,
-        )
-    if not len(split):
-        raise InputError(f"{name} is empty", argument=name)
-    return split
-
-
-def _is_raw(given: Any) -> bool:
-    return isinstance(given, str | dict | tuple | Tensor | np.ndarray)

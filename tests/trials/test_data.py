@@ -21,10 +21,15 @@ from trials.images.idx import IDX_FILES
 X, Y = np.arange(200.0).reshape(100, 2), np.repeat([0, 1, 2], [60, 30, 10])
 
 
-class Noisy(torch.utils.data.Dataset):
+class Rows(torch.utils.data.Dataset):
     def __len__(self):
         return 100
 
+    def __getitem__(self, index):
+        return torch.tensor(X[index]), int(Y[index])
+
+
+class Noisy(Rows):
     def __getitem__(self, index):
         return torch.tensor(X[index]) + torch.rand(2), int(Y[index])
 
@@ -43,7 +48,7 @@ def write_idx(folder, rename=lambda name: name, opener=open):
     return folder
 
 
-@pytest.mark.parametrize("train", [(X, Y), Noisy()], ids=["arrays", "dataset"])
+@pytest.mark.parametrize("train", [(X, Y), Rows()], ids=["arrays", "dataset"])
 def test_a_fraction_is_held_out_class_by_class(train):
     data = Data(train, valid=0.2)
     assert (data.shape, data.classes) == ((2,), 3)
@@ -54,9 +59,9 @@ def test_a_fraction_is_held_out_class_by_class(train):
 
 
 def test_a_dataset_too_large_for_memory_is_streamed_with_the_same_values(monkeypatch):
-    resident = Data(Noisy()).valid.fixed()
+    resident = Data(Rows(), Noisy()).valid.fixed()
     monkeypatch.setattr(split, "MOST_RESIDENT_BYTES", 8)
-    streamed = Data(Noisy()).valid.fixed()
+    streamed = Data(Rows(), Noisy()).valid.fixed()
     assert (type(resident), type(streamed)) == (split.Tensors, split.Streamed)
     assert torch.equal(whole(resident)[0], whole(streamed)[0])
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from raynas.fingerprint import digest
 from raynas.trial import Job
-from trials.data import hold_out, shuffled
+from trials.data import shuffled
 from trials.differentiable.mixture import Mixture
 from trials.methods import Method, descend
 from trials.shared_weights import SharedWeights
@@ -35,9 +35,8 @@ class Relaxation(Training):
 
     def __init__(self, given: "Differentiable", mixture: Mixture, costs: Tensor, job: Job) -> None:
         """`costs` are what each option adds to a share of the cost at the start."""
-        data, targets = copy.copy(given.data), given.data.train.targets()
-        is_labelled = targets.ndim == 1 and not targets.is_floating_point()
-        data.train, self.held = hold_out(data.train, 0.5, targets, is_labelled)
+        data = copy.copy(given.data.for_family(mixture.family))
+        data.train, self.held = data.held_out(0.5)
         super().__init__(Supernet(given.epochs, batch=given.batch, lr=given.lr), data, job)
         self.mixture, self.costs, self.penalty = mixture, costs, given.penalty
         self.is_gdas, self.arch_lr = given.method == "gdas", given.arch_lr
@@ -66,7 +65,7 @@ class Relaxation(Training):
                 soft = (noisy / self.temperature).softmax(0)[gene]
                 gates[name] = gene, 1 + (soft - soft.detach())
             outputs = self.mixture.sampled(gates, inputs, shared.run)
-        loss: Tensor = self.data.loss(self.data.checked(outputs), targets)
+        loss: Tensor = self.data.loss(outputs, targets)
         return loss
 
     def _start(

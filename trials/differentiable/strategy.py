@@ -60,11 +60,11 @@ class Differentiable(Strategy):
     def start(self) -> None:
         if self.problem.space.family is None:
             raise InputError("Differentiable needs a space of networks", argument="strategy")
-        family = self.problem.space.family.fitted(self.data.shape, self.data.classes)
+        family = self.data.fitted(self.problem.space.family)
         if twin := getattr(family.generator, "twin", None):
             family = type(family)(twin.generator, family.arguments)
         self._twin, self._mixture = twin, Mixture(family)
-        self._mixture.check_shapes(torch.zeros(2, *self.data.shape))
+        self._mixture.check_shapes(torch.zeros(2, *self.data.shape, dtype=family.input_type))
         own = self.problem.job.costs if self.problem.job and not twin else {}
         if self.cost not in (known := [*COUNTS, *own]):
             raise InputError(f"cost: {self.cost!r} is not one of {listing(known)}", argument="cost")

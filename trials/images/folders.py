@@ -3,17 +3,19 @@
 import os
 import re
 import stat
-import unicodedata
 from array import array
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from raynas.errors import InputError, listing, suggestion
 from raynas.progress import say
+from trials.dataset_parts import folded
+from trials.file_digests import file_digests, stamp
 
 ENDINGS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
@@ -34,7 +36,7 @@ class Files:
 
     root: str
     names: bytes
-    table: Tensor  # For each file: where its name starts and ends, its bytes and its label.
+    table: Tensor  # For each file: where its name starts and ends, its bytes, label and digest.
 
     def __len__(self) -> int:
         return len(self.table)
@@ -53,6 +55,10 @@ class Files:
     @property
     def labels(self) -> Tensor:
         return self.table[:, 3]
+
+    @property
+    def digests(self) -> Tensor:
+        return self.table[:, 4].contiguous()
 
 
 def find_splits(path: Path | str) -> dict[str, Path]:
@@ -132,37 +138,40 @@ def list_files(folder: Path, classes: list[str]) -> Files:
                 continue
             start = len(names)
             names += os.fsencode(path)[prefix:]
-            table.extend((start, len(names), _bytes(path), label))
+            table.extend((start, len(names), label, *_stamp(path)))
     if unread:
         problem = f"in a format that raynas cannot read, such as {unread[0]}. Convert them to JPEG"
         if not table:
             raise InputError(f"{folder} has only images {problem}")
         say(f"Left out {len(unread):,} of the images, which are {problem}")
-    return Files(str(folder), bytes(names), torch.frombuffer(table, dtype=torch.long).view(-1, 4))
+    rows = np.frombuffer(table, np.int64).reshape(-1, 7)
+
+    def path_of(row: int) -> str:
+        return os.path.join(folder, os.fsdecode(bytes(names[rows[row, 0] : rows[row, 1]])))
+
+    digests = file_digests(str(folder), rows[:, 3:], path_of)
+    columns = torch.column_stack([torch.from_numpy(rows[:, [0, 1, 3, 2]]), digests])
+    return Files(str(folder), bytes(names), columns)
 
 
 def _label(folder: Path, classes: list[str]) -> int:
     if folder.name in classes:
         return classes.index(folder.name)
-    alike = [label for label, name in enumerate(classes) if _folded(name) == _folded(folder.name)]
+    alike = [label for label, name in enumerate(classes) if folded(name) == folded(folder.name)]
     if len(alike) != 1:
         hint = suggestion(folder.name, classes)
         raise InputError(f"{folder} is a class that the training split lacks.{hint}")
     return alike[0]
 
 
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
-
-
-def _bytes(path: str) -> int:
+def _stamp(path: str) -> tuple[int, ...]:
     try:
         status = os.stat(path)
     except OSError as error:
         raise InputError(f"{path} cannot be read ({error.strerror})") from None
     if not (stat.S_ISREG(status.st_mode) and status.st_size):
         raise InputError(f"{path} is empty, not an image. Replace or remove it")
-    return status.st_size
+    return stamp(status)
 
 
 def _with_images(folder: Path) -> list[Path]:

@@ -3,15 +3,14 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 
 import numpy as np
 import torch
 from numpy.random import Generator
 from torch import Tensor
 
-from raynas.errors import InputError
 from raynas.fingerprint import digest
+from trials.file_digests import as_text
 from trials.images import dali, pillow
 from trials.images.augmentation import Augmentation, generator
 from trials.images.folders import Files
@@ -32,6 +31,7 @@ class ImageFiles(Split):
     scale: Scale
     loader: str
     augmentation: Augmentation = field(default_factory=Augmentation)
+    is_of_files = True
 
     def __len__(self) -> int:
         return len(self.files)
@@ -41,6 +41,9 @@ class ImageFiles(Split):
 
     def targets(self) -> Tensor:
         return self.files.labels
+
+    def input_keys(self) -> Tensor:
+        return self.files.digests
 
     def batches(self, indices: Sequence[Tensor], device: torch.device) -> Iterator[Batch]:
         rng = generator(indices) if self.augmentation else np.random.default_rng(0)
@@ -90,11 +93,7 @@ class ImageFiles(Split):
         return {"augmentation": str(self.augmentation), "loader": self.loader}
 
     def digest(self) -> str:
-        try:
-            contents = [digest(np.frombuffer(Path(p).read_bytes(), "u1")) for p in self._probed()]
-        except OSError as error:
-            raise InputError(f"{error.filename} cannot be read ({error.strerror})") from None
-        files = [self.files.sizes, self.files.labels, contents]
+        files = [self.files.sizes, self.files.labels, as_text(self.files.digests)]
         return digest([files, self.size, self.scale, self.settings()])
 
     def preparation(self) -> str:
