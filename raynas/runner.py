@@ -48,6 +48,8 @@ def run(
     if search.finish and search.storage:
         Storage.of(search.storage, folder.path, ".test")
     with _claimed(folder, config) as journal:
+        plan.trial.refresh()
+        judge.trial.refresh()
         review = Review(plan, folder, journal.history, changed)
         for predictor in plan.latencies.values():
             if not review.scores_hold and review.changes.keys() & {"space", "inputs"}:

@@ -73,7 +73,7 @@ def _save(
         snapshot.write(path, checkpoint, read_weights(checkpoint))
         return
     # A copy, as the file that the shared weights came from may be replaced or deleted.
-    shared = {name: tensor.cpu() for name, tensor in getattr(evaluator, "weights", {}).items()}
+    shared = {name: tensor.cpu() for name, tensor in evaluator.shared_weights().items()}
     base = path.with_name(f"shared-{digest(shared)}.safetensors")
     if not base.exists():
         write_weights(base, shared, {})

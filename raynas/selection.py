@@ -8,7 +8,8 @@ from raynas.goal import Goal, Row
 from raynas.history import Event, History, row_of
 from raynas.run_directory import RunDirectory
 
-_SCORING = ("validation examples", "loss", "metrics")  # The parts of the data that a score is of.
+# The parts of the data that a score is of.
+_SCORING = ("validation examples", "loss", "metrics")
 
 
 class Entry(NamedTuple):

@@ -189,6 +189,9 @@ class Trial(ABC):
         """The candidates for which it has the wanted metrics, if that is not all of them."""
         return None
 
+    def refresh(self) -> None:  # noqa: B027
+        """Called as a run starts. Drop any cached part of the fingerprint."""
+
     @abstractmethod
     def fingerprint(self, job: Job) -> Fingerprint: ...
 

@@ -112,6 +112,11 @@ class Data:
     def test_identity(self) -> str:
         return "" if self.test is None else self.test.digest() + self.test.definition
 
+    def forget_identity(self) -> None:
+        """Its arrays may have been edited in place since the last search of this process."""
+        for name in ("identity", "test_identity"):
+            vars(self).pop(name, None)
+
     @property
     def has_default_loss(self) -> bool:
         return self._given[0] is None

@@ -61,9 +61,12 @@ class Proxy(Trial):
     def _seed(self, job: Job) -> int:
         return int(job.seed if self.seed is None else self.seed)
 
+    def refresh(self) -> None:
+        self.data.forget_identity()
+
     def fingerprint(self, job: Job) -> Fingerprint:
         own = {"names": sorted(self.names), "batch": self.batch, "seed": self._seed(job)}
-        return {"data": self.data.identity, "trial": {k: str(x) for k, x in own.items()}}
+        return {"data": self.data.identity, "settings": {k: str(x) for k, x in own.items()}}
 
     def prepare(self, job: Job) -> Evaluator:
         return _Scorer(self, job.space, self._seed(job))

@@ -60,6 +60,9 @@ class Scorer(Validator):
     def fingerprint(self) -> Fingerprint:
         return {"weights": {"their values": digest(self.weights)}}
 
+    def shared_weights(self) -> dict[str, Tensor]:
+        return self.weights
+
     def start(self, gpu: bool) -> None:
         super().start(gpu)
         self.weights = {name: tensor.to(self.device) for name, tensor in self.weights.items()}

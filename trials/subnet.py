@@ -7,7 +7,7 @@ from raynas.errors import InputError, require_number
 from raynas.goal import Row
 from raynas.spaces.space import Space
 from raynas.trial import Evaluator, Fingerprint, Job, Trial
-from trials.data import Data, accuracy
+from trials.data import Data
 from trials.scorer import CALIBRATION_BATCH, Scorer
 from trials.scoring import at_chance, checked_data
 from trials.weight_source import Given, WeightSource
@@ -45,10 +45,10 @@ class Subnet(Trial):
         self.calibrate, self.finetune, self.finetune_lr = int(calibrate), int(finetune), finetune_lr
         if cache_bytes is not None:
             require_number("cache_bytes", cache_bytes, 0)
-        if race and data.metrics.get("accuracy") is not accuracy:
+        if race and not (data.classification and data.classification.has_one_answer):
             raise InputError(
                 "race=True compares networks example by example, and needs the built-in accuracy "
-                "of a classification",
+                "of a classification with one answer for each example",
                 argument="race",
             )
         self.cache_bytes = None if cache_bytes is None else int(cache_bytes)
@@ -68,7 +68,7 @@ class Subnet(Trial):
     def fit(self, space: Space) -> Space:
         if space.family is None:
             raise InputError("Subnet needs a space of networks, such as macro()", argument="space")
-        family = space.family.fitted(self.data.shape, self.data.classes)
+        family = self.data.fitted(space.family)
         self.source.check(family)
         return Space(family, space.hyper)
 
@@ -82,6 +82,9 @@ class Subnet(Trial):
         settings = {name: getattr(recipe, name) for name in names}
         settings["inherit"] = recipe.fine_tunes(space.network)
         return Train(self.data, recipe.epochs, workers=recipe.workers, **settings)
+
+    def refresh(self) -> None:
+        self.data.forget_identity()
 
     def fingerprint(self, job: Job) -> Fingerprint:
         own = {"calibrate": str(self.calibrate), "its batch": str(CALIBRATION_BATCH)}

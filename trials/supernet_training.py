@@ -56,7 +56,8 @@ class Training:
 
     def __init__(self, recipe: Supernet, data: Data, job: Job) -> None:
         self.family: Family = job.space.network
-        self.recipe, self.data, self.job = recipe.settled(self.family), data, job
+        self.recipe, self.job = recipe.settled(self.family), job
+        self.data = data.for_family(self.family)
         self.seed = int(job.seed if recipe.seed is None else recipe.seed)
         self.path = job.folder / self.file
         self.steps = max(1, len(data.train) // recipe.batch)  # In one epoch.

@@ -115,7 +115,7 @@ class Train(Trial):
                 argument="space",
             )
         if space.family:
-            space = Space(space.family.fitted(self.data.shape, self.data.classes), space.hyper)
+            space = Space(self.data.fitted(space.family), space.hyper)
             if self.source:
                 self.source.check(space.network)
         recipes = [self._check(recipe_of(self.recipe, space, c)) for _, c in _extremes(space)]
@@ -149,6 +149,9 @@ class Train(Trial):
         (_, middle), *others = _extremes(space)
         usual = shapes(middle)
         return fixed | {key for key, c in others if key not in SETTINGS and shapes(c) != usual}
+
+    def refresh(self) -> None:
+        self.data.forget_identity()
 
     def fingerprint(self, job: Job) -> Fingerprint:
         own = {name: digest(x) for name, x in dataclasses.asdict(self.recipe).items()}

@@ -96,7 +96,7 @@ class Trainer(Validator, StepEvaluator):
         if self.inherited:
             load_slices(network, self.inherited)
         network.to(self.device)
-        return lay_out(network, self.probe)
+        return lay_out(network, self.probe_for(network))
 
     def model(self, arch: Arch, state: bytes | None = None) -> nn.Module:
         assert state is not None

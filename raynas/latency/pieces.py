@@ -35,13 +35,13 @@ class Piece:
 
 
 class _Batched(Counter):
-    def __init__(self, shape: tuple[int, ...], batch: int) -> None:
+    def __init__(self, family: Family, batch: int) -> None:
         self._batch = batch
-        super().__init__(shape)
+        super().__init__(family.counter._shape, family.input_type)
 
     def _forget(self) -> None:
         super()._forget()
-        inputs = torch.empty(self._batch, *self._shape, device="meta")
+        inputs = torch.empty(self._batch, *self._shape, dtype=self._dtype, device="meta")
         self._input = self._input[0], self._index(inputs)
 
 
@@ -51,7 +51,7 @@ class Pieces:
     def __init__(self, family: Family, batch: int) -> None:
         self.family, self.shape = family, family.counter._shape
         self.input = "x".join(map(str, [batch, *self.shape]))
-        self._counter = family.counter if batch == 1 else _Batched(self.shape, batch)
+        self._counter = family.counter if batch == 1 else _Batched(family, batch)
         self._by_count: dict[Any, Piece] = {}
         self._by_text: dict[tuple[str, str], Piece] = {}
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from raynas import export
 from raynas.errors import InputError, SearchError, gist
+from raynas.input_type import input_type
 from raynas.latency.cost import Latency
 from raynas.progress import say
 from raynas.scoped import threads
@@ -112,7 +113,11 @@ def require_device(latency: Latency) -> str:
 
 
 def quick_network(network: nn.Module, shape: Sequence[int], latency: Latency) -> Call:
-    return quick(network, [noise([latency.batch, *shape])], latency)
+    return quick(network, [_inputs(network, [latency.batch, *shape])], latency)
+
+
+def _inputs(network: nn.Module, shape: Sequence[int]) -> Tensor:
+    return noise(shape, input_type(network.eval(), torch.zeros(2, *shape[1:])))
 
 
 def quick(module: nn.Module, inputs: Sequence[Tensor], latency: Latency) -> Call:
@@ -140,7 +145,7 @@ def exported(network: nn.Module, shape: Sequence[int], latency: Latency) -> Call
     """The very file that `raynas export` writes."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"network{latency.suffix}")
-        export.export(network, noise([2, *shape]), path, {})
+        export.export(network, _inputs(network, [2, *shape]), path, {})
         return loaded(path, latency)[0]
 
 

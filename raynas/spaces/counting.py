@@ -32,20 +32,21 @@ class Counter:
     Otherwise a cell would be counted anew for every width of the cells before it.
     """
 
-    def __init__(self, shape: tuple[int, ...]) -> None:
-        self._shape = shape
+    def __init__(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> None:
+        self._shape, self._dtype = shape, dtype
         self.uncounted: set[str] = set()  # Operations that some count has left out.
         self._forget()
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return Counter, (self._shape,)
+        return Counter, (self._shape, self._dtype)
 
     def _forget(self) -> None:
         self._stages: dict[Hashable, dict[_Shapes, tuple[Any, dict[Any, _Counted]]]] = {}
         self._parts: list[Any] = []
         self._indices: dict[str, int] = {}
         self._size = 0
-        (leaf,), nesting = pytree.tree_flatten(torch.empty(1, *self._shape, device="meta"))
+        example = torch.empty(1, *self._shape, dtype=self._dtype, device="meta")
+        (leaf,), nesting = pytree.tree_flatten(example)
         self._input = self._index(nesting), self._index(leaf)
 
     def _index(self, part: Any) -> int:

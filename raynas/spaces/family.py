@@ -19,7 +19,7 @@ from raynas.spaces.stage import Stage
 from raynas.spaces.text_form import parse_text
 
 if TYPE_CHECKING:
-    from torch import nn
+    from torch import dtype, nn
 
     from raynas.spaces.counting import Counter
     from raynas.spaces.pretrained import Pretrained
@@ -52,6 +52,7 @@ class Family:
     masks: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     parent: Family | None = None  # The family that `masks` narrow.
     pretrained: Pretrained | None = None
+    takes_indices: bool = False  # Whether its inputs are int64, as for `nn.Embedding`.
 
     @property
     def name(self) -> str:
@@ -96,6 +97,12 @@ class Family:
     @property
     def shape(self) -> tuple[int, ...] | None:
         return self.arguments.get("shape") or self._settings.get("shape")
+
+    @property
+    def input_type(self) -> dtype:
+        import torch
+
+        return torch.long if self.takes_indices else torch.float32
 
     def fitted(self, shape: tuple[int, ...], classes: int) -> Family:
         """This family for data of that shape and number of classes."""
@@ -195,7 +202,7 @@ class Family:
 
         if self.shape is None:
             raise self._lacks("shape")
-        return Counter(self.shape)
+        return Counter(self.shape, self.input_type)
 
     @cached_property
     def survey(self) -> Survey:

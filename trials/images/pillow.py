@@ -11,6 +11,7 @@ from numpy.random import Generator
 from torch import Tensor
 
 from raynas.errors import InputError
+from raynas.reads import unwatched
 from trials.images.ahead import ahead
 from trials.images.augmentation import Box, random_box
 
@@ -29,7 +30,8 @@ def opened(path: str) -> Iterator["Image"]:
 
     limit = f"the limit of {MOST_PIXELS // 10**6} megapixels. Scale it down"
     try:
-        with Image.open(path, formats=FORMATS) as image:
+        # The folder has a digest of its own, so the run need not record each file.
+        with unwatched(), Image.open(path, formats=FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise InputError(f"{path} is {image.width}x{image.height}, past {limit}")
             yield image
