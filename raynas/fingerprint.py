@@ -176,7 +176,7 @@ def _sort_key(value: Any) -> str:
         return repr(sorted(map(_sort_key, value)))
     if isinstance(value, type | FunctionType):
         return f"{value.__module__} {value.__qualname__}"
-    if type(value).__repr__ is not object.__repr__:  # type: ignore[comparison-overlap]
+    if type(value).__repr__ is not object.__repr__:
         return repr(value)
     settings = [(k, x) for k, x in getattr(value, "__dict__", {}).items() if _is_scalar(x)]
     return f"{type(value).__qualname__} {settings}"
