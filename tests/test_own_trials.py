@@ -4,6 +4,7 @@ import collections
 import functools
 import json
 import math
+import os
 import random
 import tempfile
 import time
@@ -15,16 +16,22 @@ import torch
 from ray import tune
 
 from raynas import ASHA, Grid, InputError, Results, Search, SearchError
+from raynas.isolation import project_path
 
 SPACE = {"x": tune.choice([1, 2, 3])}
 
 
+def shared(name):
+    """A file that all trials share, as its path is absolute."""
+    return Path(project_path(os.path.abspath(name)))
+
+
 def note(config, step):
     """Logs the step, and stands in for Ctrl-C at the one that the file `stop` names."""
-    if Path("stop").exists() and Path("stop").read_text() == f"{config['x']} {step}":
-        Path("stop").unlink()
+    if shared("stop").exists() and shared("stop").read_text() == f"{config['x']} {step}":
+        shared("stop").unlink()
         raise KeyboardInterrupt
-    with open("calls", "a") as calls:
+    with open(shared("calls"), "a") as calls:
         print(config["x"], step, file=calls)
     return {"score": config["x"] * step}
 
@@ -155,7 +162,7 @@ def test_200_trials_keep_the_checkpoints_of_the_front_only():
     class Counted(Own):
         def step(self):
             self.count += 1
-            with open("most", "a") as most:
+            with open(shared("most"), "a") as most:
                 print(len(list(Path("run/checkpoints").glob("*"))), file=most)
             return {"score": self.config["x"], "size": self.config["y"], "done": self.count == 2}
 
@@ -272,7 +279,7 @@ def endless(config):
         for step in range(1, 10**9):
             yield {"score": step}
     finally:
-        Path("tidied").touch()
+        shared("tidied").touch()
 
 
 def test_until_and_seconds_end_a_running_trial():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import time
@@ -13,6 +14,8 @@ from torch import Tensor, nn
 
 from raynas.errors import InputError
 from raynas.fingerprint import digest
+from raynas.isolation import copied
+from raynas.isolation.trials import Isolation
 from raynas.scoped import seeded
 from raynas.spaces.candidate import Arch, Candidate
 from raynas.spaces.space import Space
@@ -39,10 +42,16 @@ def recipe_of(recipe: Recipe, space: Space, candidate: Candidate) -> Recipe:
 
 
 def built(model: Callable[[dict[str, Any]], nn.Module], candidate: Candidate) -> nn.Module:
-    network = model(dict(candidate.config))
+    """The candidate's network. Nothing else that `model` changes lasts."""
+    with contextlib.closing(Isolation(model)) as isolation, isolation.call(candidate.config) as own:
+        return _returned(model, own)
+
+
+def _returned(model: Callable[[dict[str, Any]], nn.Module], config: dict[str, Any]) -> nn.Module:
+    network = model(config)
     if not isinstance(network, nn.Module):
         raise InputError(f"`model` returned a {type(network).__name__}, not an nn.Module")
-    return network
+    return copy.deepcopy(network)  # It may be a pretrained network that is returned every time.
 
 
 class Trainer(Validator, StepEvaluator):
@@ -54,16 +63,29 @@ class Trainer(Validator, StepEvaluator):
         if "lr" in job.mutated and not (self.recipe.schedule or self.recipe.milestones):
             self.recipe = dataclasses.replace(self.recipe, schedule="constant")  # PBT makes one.
         self.test = trial.data.test if job.final else None
+        self._isolation = Isolation(self.build)
 
     def start(self, gpu: bool) -> None:
         super().start(gpu)
         self.train = self.train.to(self.device)
+        self._isolation.start()
+
+    def close(self) -> None:
+        self._isolation.close()
 
     def steps(self, candidate: Candidate, origin: Origin) -> Steps:
+        if self.build is None:
+            return self._steps(candidate, candidate.config, origin)
+        # The whole training is isolated, as `forward` may read a global that `model` has set.
+        return self._isolation.steps(
+            lambda config, _: self._steps(candidate, config, origin), candidate.config
+        )
+
+    def _steps(self, candidate: Candidate, config: dict[str, Any], origin: Origin) -> Steps:
         recipe = recipe_of(self.recipe, self.space, candidate)
         seed = int(self.seed if recipe.seed is None else recipe.seed)
         with seeded(seed):
-            descent = Descent(self._network(candidate), recipe, self.data, self.device)
+            descent = Descent(self._network(candidate, config), recipe, self.data, self.device)
         if origin.state:
             descent.load(from_bytes(origin.state))
         for epoch in range(origin.step, recipe.epochs):
@@ -88,21 +110,41 @@ class Trainer(Validator, StepEvaluator):
         metrics = {} if parallel.rank() else self.measure(descent.network)
         return metrics | {"train_loss": loss, "last_lr": descent.optimizer.param_groups[0]["lr"]}
 
-    def _network(self, candidate: Candidate) -> nn.Module:
-        if self.build:  # A copy, as `model` may return the same pretrained network every time.
-            network = copy.deepcopy(built(self.build, candidate))
-        else:
-            network = self.space.build(candidate.values)
+    def _network(self, candidate: Candidate, config: dict[str, Any]) -> nn.Module:
+        network = (
+            _returned(self.build, config) if self.build else self.space.build(candidate.values)
+        )
         if self.inherited:
             load_slices(network, self.inherited)
         return lay_out(network.to(self.device), self.probe)
 
     def model(self, arch: Arch, state: bytes | None = None) -> nn.Module:
         assert state is not None
-        with seeded(0):
-            network = self._network(self.space.candidate(arch))
-        load_weights(network, from_bytes(state))
+        candidate = self.space.candidate(arch)
+
+        def trained(config: dict[str, Any]) -> nn.Module:
+            with seeded(0):
+                network = self._network(candidate, config)
+            load_weights(network, from_bytes(state))
+            return network
+
+        if self.build is None:
+            return standalone(trained(candidate.config))
+        with (
+            contextlib.closing(Isolation(self.build)) as isolation,
+            isolation.call(candidate.config) as config,
+        ):
+            network = trained(config)
+            outputs = self._outputs(network)
+        try:
+            torch.testing.assert_close(self._outputs(network), outputs, equal_nan=True)
+        except Exception:  # Its `forward` reads a global that `model` sets, so that must last.
+            network = trained(copied(candidate.config))
         return standalone(network)
+
+    def _outputs(self, network: nn.Module) -> Any:
+        with seeded(0), torch.no_grad():
+            return network(self.probe.clone())
 
 
 class Rehearsal(Trainer):

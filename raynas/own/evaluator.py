@@ -6,30 +6,45 @@ from collections.abc import Callable
 from typing import Any
 
 from raynas.fingerprint import digest
+from raynas.isolation.trials import Isolation
 from raynas.scoped import seed_all
 from raynas.spaces.candidate import Candidate
 from raynas.trial import Job, Origin, StepEvaluator, Steps
 
 
+def trial_folder(candidate: Candidate, number: int, finish: str | None) -> str:
+    """Where a trial's files are, within the run directory. Only stepwise trials have a number."""
+    name = number or digest(candidate.key)
+    return f"trials/final-{finish[:8]}-{name}" if finish else f"trials/{name}"
+
+
 class OwnEvaluator(StepEvaluator):
     def __init__(
-        self, code: Any, parameters: dict[str, Any], run: Callable[..., Steps], job: Job
+        self,
+        code: Any,
+        parameters: dict[str, Any],
+        run: Callable[..., Steps],
+        job: Job,
+        keeps_files: bool = True,
     ) -> None:
         self.code, self.parameters, self.run = code, parameters, run
-        self.seed, self.folder = job.trial_seed, job.folder
+        self.seed, self.finish = job.trial_seed, job.finish
+        self._isolation = Isolation((code, parameters), str(job.folder) if keeps_files else "")
+
+    def start(self, gpu: bool) -> None:
+        self._isolation.start()
+
+    def close(self) -> None:
+        self._isolation.close()
 
     def steps(self, candidate: Candidate, origin: Origin) -> Steps:
-        # A score then depends on neither the worker nor what ran before.
-        seed = zlib.crc32(f"{self.seed} {candidate.key}".encode(), origin.step)
-        seed_all(seed)
-        if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
-            torch.cuda.manual_seed_all(seed)
-        folder = f"{self.folder}/trials/{origin.trial or digest(candidate.key)}"
-        return self.run(self.code, _copied(candidate.config), self.parameters, origin, folder)
+        def run(config: dict[str, Any], folder: str) -> Steps:
+            # A score then depends on neither the worker nor what ran before.
+            seed = zlib.crc32(f"{self.seed} {candidate.key}".encode(), origin.step)
+            seed_all(seed)
+            if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
+                torch.cuda.manual_seed_all(seed)
+            return self.run(self.code, config, self.parameters, origin, folder)
 
-
-def _copied(value: Any) -> Any:
-    """New dicts and lists, so that a trial which edits its config does not edit the space."""
-    if type(value) is dict:
-        return {key: _copied(item) for key, item in value.items()}
-    return [_copied(item) for item in value] if type(value) is list else value
+        name = trial_folder(candidate, origin.trial, self.finish)
+        return self._isolation.steps(run, candidate.config, name, goes_on=origin.step > 0)

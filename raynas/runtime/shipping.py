@@ -16,6 +16,7 @@ from ray import cloudpickle
 from raynas.config import MODULE, Config
 from raynas.errors import InputError
 from raynas.finish import Finish
+from raynas.isolation import collectors
 from raynas.plan import Plan
 from raynas.runtime import sources
 from raynas.spaces.space import Space
@@ -48,6 +49,7 @@ class Parcel:
     def unpack(self, cpus: float) -> tuple[Space, Evaluator]:
         if home := os.environ.get("RAYNAS_HOME"):
             os.environ["HOME"] = home
+        collectors.is_collecting = False
         path = self.path
         if self.sources is not None:
             path = sources.placed(self.sources, path)
@@ -87,7 +89,8 @@ def pack(
     if config:
         cloudpickle.register_pickle_by_value(sys.modules[MODULE])
     try:
-        pickled = cloudpickle.dumps((job.space, evaluator, _settings(config) if config else {}))
+        with collectors.emptied():
+            pickled = cloudpickle.dumps((job.space, evaluator, _settings(config) if config else {}))
     except Exception as error:
         if config and finishing is not None:
             return parcel

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from ray import tune
 
 from raynas import NSGA2, Grid, InputError, Random, Results, Search, SearchError
@@ -22,11 +23,13 @@ def run(space, trial, out="run", **arguments):
 
 
 def test_workers_share_the_work_and_a_gpu_and_none_waits_for_a_generation():
+    project = Path.cwd()
+
     def trial(config):
-        Path(f"worker{os.getpid()}").touch()
+        Path(project, f"worker{os.getpid()}").touch()
         # One candidate of the first generation lasts until the third is under way.
-        Path(f"started{config['i']}").touch()
-        while config["i"] == 0 and len(list(Path().glob("started*"))) < 12:
+        Path(project, f"started{config['i']}").touch()
+        while config["i"] == 0 and len(list(project.glob("started*"))) < 12:
             time.sleep(0.05)
         return {"score": config["i"], "card": os.environ["CUDA_VISIBLE_DEVICES"]}
 
@@ -56,10 +59,12 @@ def test_subnet_scores_on_workers_as_it_does_inline(convnet, data, weights):
 
 
 def test_a_killed_worker_is_replaced_and_only_a_true_killer_fails():
+    project = Path.cwd()
+
     def trial(config):
-        unlucky = config["i"] == 40 and not Path("once").exists()
+        unlucky = config["i"] == 40 and not Path(project, "once").exists()
         if unlucky or config["i"] == 20:
-            Path("once" if unlucky else "other").touch()
+            Path(project, "once" if unlucky else "other").touch()
             os.kill(os.getpid(), signal.SIGKILL)
         return {"score": config["i"]}
 
@@ -171,3 +176,31 @@ def test_params_serve_a_plain_tuner(convnet):
     )
     (result,) = tuner.fit()
     assert len(space.build(result.config)) == result.metrics["depth"] + 1
+
+
+@pytest.mark.parametrize("stepwise", [False, True])
+def test_trials_on_two_workers_keep_their_files_and_globals_apart(stepwise):
+    Path("best.txt").write_text("by hand")
+    model, seen = torch.nn.Linear(1, 1, bias=False), []
+    torch.nn.init.zeros_(model.weight)
+
+    def function(config):
+        found = Path("best.txt").read_text()
+        Path("best.txt").write_text(str(config["i"]))
+        model.weight.data += 1
+        seen.append(1)
+        time.sleep(0.3)
+        score = int(Path("best.txt").read_text())
+        return {"score": score, "found": [found, model.weight.item(), len(seen)]}
+
+    def generator(config):
+        yield function(config) | {"mirror": os.getcwd().split("/root/")[0]}
+
+    trial = generator if stepwise else function
+    rows = run({"i": tune.randint(0, 8)}, trial, strategy=Grid(), workers=2).rows
+    assert [(row["score"], row["found"]) for row in rows] == [
+        (row["i"], ["by hand", 1, 1]) for row in rows
+    ]
+    kept = sorted(int(file.read_text()) for file in Path("run/trials").glob("*/best.txt"))
+    assert (kept, Path("best.txt").read_text()) == (list(range(8)), "by hand")
+    assert not any(Path(row["mirror"]).exists() for row in rows if stepwise)

@@ -1,0 +1,7 @@
+"""Keeping trials that share a process from affecting each other. Start at `trials.py`."""
+
+from raynas.isolation.collectors import is_collector
+from raynas.isolation.configs import copied
+from raynas.isolation.directory import project_path, remove_abandoned_mirrors
+
+__all__ = ["copied", "is_collector", "project_path", "remove_abandoned_mirrors"]
