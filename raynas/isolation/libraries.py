@@ -25,7 +25,7 @@ _DEPTH = 4
 
 def is_left_alone(value: Any) -> bool:
     """Whether the object is neither copied nor restored."""
-    kind = type(value)
+    kind: Any = type(value)
     return _is_service(kind) or (_may_be_client(kind) and _holds_service(value, _DEPTH))
 
 
@@ -59,7 +59,7 @@ def _may_be_client(kind: type) -> bool:
 
 def _holds_service(value: Any, depth: int) -> bool:
     """A client of any other package is known by its lock, socket or connection."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind in (list, tuple, dict):
         children = list(value.values() if kind is dict else value)[:20]
     elif _is_service(kind):

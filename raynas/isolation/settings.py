@@ -76,7 +76,7 @@ def _items(owner: Any, name: str) -> Setting:
         value[0][:] = value[1]
         setattr(owner, name, value[0])
         if owner is warnings:
-            warnings._filters_mutated()  # type: ignore[attr-defined]
+            warnings._filters_mutated()
 
     return Setting(lambda: (getattr(owner, name), list(getattr(owner, name))), put)
 

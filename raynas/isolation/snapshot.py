@@ -1,7 +1,6 @@
 """All that the user's code can reach, recorded once and restored in place after each trial."""
 
 import array
-import collections
 import functools
 import gc
 import operator
@@ -18,6 +17,7 @@ import numpy as np
 from raynas.isolation import collectors
 from raynas.isolation.buffers import Backups, Restore
 from raynas.isolation.configs import PLAIN
+from raynas.isolation.containers import KINDS, Containers
 from raynas.isolation.libraries import attributes, is_left_alone, is_users_class
 from raynas.user_code import instructions, is_users_file, is_users_function, outside_variables
 
@@ -41,7 +41,8 @@ class Snapshot:
     def __init__(self) -> None:
         collectors.forget_unused()
         self.reached: dict[int, Any] = {}  # By id. Holding the objects keeps their ids unique.
-        self._restores: list[Restore] = []
+        self._containers = {kind: Containers(kind) for kind in KINDS}
+        self._restores: list[Restore] = [each.restore for each in self._containers.values()]
         self._collectors: list[collectors.Collector] = []
         self._backups = Backups()
 
@@ -79,7 +80,7 @@ class Snapshot:
             self._restores.append(self._collectors[-1].restore)
             return ()
         if kind in (dict, list, set):
-            return self._container(value)
+            return self._containers[kind].add(value)
         if issubclass(kind, types.ModuleType):
             return self._module(value)
         if kind is types.FunctionType:
@@ -91,30 +92,8 @@ class Snapshot:
         return [kind, *self._instance(value), *self._contents(value)]
 
     def _container(self, value: Any) -> list[Any]:
-        """The methods are those of the built-in type, as a subclass may forbid or log changes."""
-        kinds = collections.OrderedDict, dict, list, set, collections.deque
-        kind: Any = next(base for base in kinds if issubclass(type(value), base))
-        if issubclass(kind, dict):
-            keys, items = list(kind.keys(value)), list(kind.values(value))
-
-            def restore() -> None:
-                if not (_same(kind.values(value), items) and _same(kind.keys(value), keys)):
-                    kind.clear(value)
-                    for key, item in zip(keys, items, strict=True):
-                        kind.__setitem__(value, key, item)
-
-        else:
-            items = list(kind.__iter__(value))
-
-            def restore() -> None:
-                if kind.__len__(value) != len(items) or not all(
-                    map(operator.is_, kind.__iter__(value), items)
-                ):
-                    kind.clear(value)
-                    (kind.update if kind is set else kind.extend)(value, items)
-
-        self._restores.append(restore)
-        return items
+        kind = next(base for base in KINDS if issubclass(type(value), base))
+        return self._containers[kind].add(value)
 
     def _variables(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         saved = {name: namespace.get(name, _MISSING) for name in names}
@@ -217,7 +196,7 @@ class Snapshot:
     def _contents(self, value: Any) -> Iterable[Any]:
         """What objects hold outside their attributes."""
         kind = type(value)
-        if issubclass(kind, dict | list | set | collections.deque):
+        if issubclass(kind, KINDS):
             return self._container(value)
         if issubclass(kind, tuple | frozenset):
             return list(value)

@@ -149,6 +149,7 @@ class _Trial:
             _whatever_interrupts(self._leave)
 
     def _enter(self) -> None:
+        self._outer = copy_on_write.active  # A trial may run a search of its own.
         self._callers = settings.current()
         if self._own is not None:
             settings.apply(self._own)
@@ -172,8 +173,7 @@ class _Trial:
     def _leave(self) -> None:
         if self._callers is None:
             return
-        if self._directory:
-            copy_on_write.active = None
+        copy_on_write.active = self._outer
         if self._imports in sys.meta_path:
             sys.meta_path.remove(self._imports)
         self._own = settings.current() if self.goes_on else None
