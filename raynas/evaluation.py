@@ -16,6 +16,7 @@ from raynas.changes import TRAINED, refusal
 from raynas.config import Config
 from raynas.courses import CourseLedger
 from raynas.display import Display
+from raynas.isolation import remove_abandoned_mirrors
 from raynas.journal import Journal
 from raynas.ledger import Ledger, Terms
 from raynas.own.trial import OwnTrial
@@ -54,6 +55,7 @@ class Evaluation:
 
     def __exit__(self, *_: object) -> None:
         self._stack.close()
+        remove_abandoned_mirrors()  # Those of workers that were killed.
 
     @staticmethod
     def ledger(plan: Plan, journal: Journal, terms: Terms) -> Ledger:
@@ -146,6 +148,7 @@ class Evaluation:
         plan = ledger.plan
         with Watcher() as watcher:
             evaluator = plan.trial.prepare(plan.job)
+        self._stack.callback(evaluator.close)
         ledger.note(watcher.take())
         if not plan.finish and (trained := evaluator.fingerprint()):
             recorded = self._folder.about()["fingerprint"].get("weights", {}).get(TRAINED)

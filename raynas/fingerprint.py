@@ -23,6 +23,7 @@ from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 from raynas import reads
+from raynas.isolation import is_collector
 from raynas.shadowing import PACKAGES
 from raynas.user_code import is_users_function, is_users_module, used_variables
 
@@ -71,6 +72,8 @@ class _Walk:
                 sha.update(b")" if stack else b"")
             elif isinstance(value, memoryview):
                 sha.update(value if value.c_contiguous else value.tobytes())
+            elif type(value) is list and is_collector(value):
+                sha.update(b"[];")
             elif _is_scalar(value):
                 sha.update(f"{self._portable(value)!r};".encode(errors="backslashreplace"))
             elif type(value) in (tuple, list) and all(map(_is_scalar, value)):

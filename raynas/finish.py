@@ -86,7 +86,9 @@ class Finish(Plan):
         job = plan.job
         super().__init__(second, job.folder, job.seed, job.team, final=True, config=job.config)
         # It keeps the search's goal, as a super-net may depend on its limits.
-        self.job = dataclasses.replace(self.job, goal=goal, finishing=search.finish is not None)
+        self.job = dataclasses.replace(
+            self.job, goal=goal, finishing=search.finish is not None, finish=name
+        )
         self.finish, self.samples = name, None
         self.first = [self.space.candidate(result["choices"]) for result in results]
         shown = set(goal.metrics) - set(measured or ())

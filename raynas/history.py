@@ -76,6 +76,9 @@ class History:
             case "stale":
                 for result in self.results:
                     result["stale"] = True
+                for result in (r for part in self.parts for r in part.results):
+                    if "trials" in event and result.get("folder", "").startswith("trials/"):
+                        result["folder"] = event["trials"] + result["folder"].removeprefix("trials")
                 for part in self.finishes.values():
                     part.is_current = False
                 self.finalists = None

@@ -21,12 +21,12 @@ _COPY = {**_TRIAL, **_SCORED, "schedule": _SCHEDULE, "checkpoint": str, "saved":
 _LATENCY = {"digest": str, "setting": str, "device": str, "local": bool, "check": str}
 EVENTS: dict[str, Any] = {
     "start": {"goal": _GOAL, "in_arch": [str], "original?": str, "outside?": [int]},
-    "stale": {},
+    "stale": {"trials?": str},
     "begin": {"trial": int, "choices": dict},
     "step": {**_TRIAL, "metrics": dict, "checkpoint?": str},
     "exploit": {"copies": [_COPY]},
     "result": _SCORED
-    | dict.fromkeys(["arch?", "error?", "checkpoint?", "marks?"], str)
+    | dict.fromkeys(["arch?", "error?", "checkpoint?", "marks?", "folder?"], str)
     | dict.fromkeys(["worker?", "trial?", "step?", "replaces?"], int)
     | {"schedule?": _SCHEDULE},
     "costs": {"row": int, "metrics": {str: NUMBER}},

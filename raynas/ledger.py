@@ -317,6 +317,8 @@ class Ledger:
         result["metrics"] = self._with_known(candidate, metrics, error)
         if error:
             result["error"] = error
+        if folder := self.plan.trial.folder(self.plan.job, candidate, more.get("trial", 0)):
+            result["folder"] = folder
         if candidate.key in self._retried:
             result["replaces"] = self._retried.pop(candidate.key)
         self.newest = result | more | {"elapsed": round(self.elapsed, 3)}

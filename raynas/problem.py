@@ -11,6 +11,7 @@ import numpy as np
 from raynas.catalogue import Catalogue
 from raynas.errors import InputError, figure
 from raynas.goal import Goal
+from raynas.isolation import copied
 from raynas.plain import plain
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.choices import Choice, Pick, is_number
@@ -69,7 +70,7 @@ class Problem:
                 row = self.catalogue.metrics[self.catalogue.places[candidate.key]]
                 costs |= {name: row[name] for name in self._listed}
             for name, function in self._functions.items():
-                costs[name] = value = plain(function(candidate.config))
+                costs[name] = value = plain(function(copied(candidate.config)))
                 if not is_number(value):
                     raise InputError(
                         f"costs: {name} of {candidate} is {value}, not a finite number",

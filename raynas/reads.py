@@ -51,7 +51,7 @@ class Watcher:
         global _active
         _install()
         self._started = time.time_ns()
-        self._add_modules()
+        self.add_modules()
         self._outer, _active = _active, self
         return self
 
@@ -60,7 +60,7 @@ class Watcher:
         _active = self._outer
 
     def take(self) -> Reads:
-        self._add_modules()
+        self.add_modules()
         if self._forked and os.fstat(self._forked.fileno()).st_size:
             self._forked.seek(0)
             paths = self._forked.read().split(b"\0")[:-1]
@@ -111,7 +111,7 @@ class Watcher:
             return False
         return path.startswith((*_SYSTEM, os.path.expanduser("~/.")))  # Credentials and caches.
 
-    def _add_modules(self) -> None:
+    def add_modules(self) -> None:
         if len(sys.modules) == len(self._modules):
             return
         loaded = dict(sys.modules)
@@ -131,12 +131,23 @@ class Watcher:
 
 
 _active: Watcher | None = None
+mirrors: set[str] = set()  # The roots of the working directories that `isolation` has made.
 _installed = False
 _thread = threading.local()
 
 
 def project_path(path: str) -> str:
+    """The real path that an absolute one inside a mirror stands for. Others stay as they are."""
+    for root in tuple(mirrors):
+        if path.startswith(root + "/"):
+            return path[len(root) :]
     return path
+
+
+def note_modules() -> None:
+    """Count the modules that are loaded now, as some are about to be unloaded."""
+    if _active:
+        _active.add_modules()
 
 
 @contextlib.contextmanager

@@ -105,6 +105,12 @@ class Results:
         cause = "was deleted to save disk" if "checkpoint" in result else "was never saved"
         raise InputError(f"the checkpoint of {self._name(row)} {cause}")
 
+    def folder(self, row: Row) -> Path:
+        """The folder with the files that the row's trial wrote."""
+        if name := self._result(row)[1].get("folder"):
+            return self.path / name
+        raise InputError(f"the trial of {self._name(row)} left no files in {self._run.name}")
+
     def schedule(self, row: Row) -> list[Row]:
         """Under PBT, the choices that the row's weights were trained with, from each `step` on."""
         result = self._result(row)[1]

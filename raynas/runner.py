@@ -110,7 +110,11 @@ def _claimed(folder: RunDirectory, config: Config | None) -> Iterator[Journal]:
 def _mark_stale(review: Review, journal: Journal, folder: RunDirectory) -> None:
     if review.rescores:
         count = sum("stale" not in result for result in journal.history.results)
-        journal.write({"event": "stale"})
+        event: Event = {"event": "stale"}
+        if (written := folder.path / "trials").exists():  # New trials would write over these.
+            event["trials"] = f"trials-stale-{len(journal.history.results)}"
+            written.rename(folder.path / event["trials"])
+        journal.write(event)
         journal.sync()
         for verdict in (folder.audit, folder.audit.with_suffix(".png")):  # Its trainings stay.
             verdict.unlink(missing_ok=True)

@@ -40,6 +40,7 @@ class Job:
     goal: Goal = field(default_factory=Goal)
     costs: Mapping[str, Callable[[dict[str, Any]], float]] = field(default_factory=dict)
     finishing: bool = False  # Whether the trial is the search's `finish`.
+    finish: str | None = None  # For networks that are trained alone, their name in the journal.
     config: Path | None = None  # The config file, where there is one.
 
     def inputs(self, name: str, run: Path | None = None) -> Inputs:
@@ -84,6 +85,9 @@ class Evaluator(ABC):
 
     def start(self, gpu: bool) -> None:  # noqa: B027
         """Get ready, in the worker, so that no candidate pays for it."""
+
+    def close(self) -> None:  # noqa: B027
+        """Give up what `start` has taken."""
 
     @abstractmethod
     def __call__(self, candidate: Candidate) -> Any:
@@ -220,6 +224,10 @@ class Trial(ABC):
             "this run's trial keeps no weights, so there is no trained network to give. "
             "space.build(row) makes an untrained one"
         )
+
+    def folder(self, job: Job, candidate: Candidate, number: int) -> str | None:
+        """The folder within the run directory that holds what this candidate's trial wrote."""
+        return None
 
     def doubts(self, rows: Sequence[Row]) -> list[str]:
         """Warnings about scores that look like nonsense."""

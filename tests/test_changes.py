@@ -551,3 +551,19 @@ def test_a_trial_that_catches_ctrl_c_gets_no_row():
     with pytest.raises(KeyboardInterrupt):
         run({"x": tune.randint(0, 3)}, trial, strategy=Grid())
     assert [row["x"] for row in Results.load("run").rows] == [0]
+
+
+def test_a_rows_files_stay_with_it_through_a_rescore():
+    def writing(text):
+        def trial(config):
+            Path("best.txt").write_text(f"{text} {config['x']}")
+            return {"score": config["x"]}
+
+        return trial
+
+    run({"x": tune.randint(0, 2)}, writing("old"))
+    results = run({"x": tune.randint(0, 2)}, writing("new"), changed="rescore")
+    for row in Results.load("run").rows:
+        text = "old" if row["status"] == "stale" else "new"
+        assert (results.folder(row) / "best.txt").read_text() == f"{text} {row['x']}"
+    assert len(results.rows) == 4

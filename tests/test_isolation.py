@@ -25,9 +25,10 @@ from sklearn.linear_model import SGDRegressor
 from torch import nn
 
 from raynas import PBT, Grid, Search
-from raynas.isolation import buffers, directory, is_collector, project_path, watcher
+from raynas.isolation import buffers, directory, is_collector, watcher
 from raynas.isolation.mirror import Budget
 from raynas.isolation.trials import Isolation
+from raynas.reads import project_path
 from trials import Train
 
 SPACE = {"x": tune.choice([1, 2, 3])}

@@ -19,7 +19,7 @@ PACKAGES = ["raynas", "searchspaces", "trials"]
 # The members that the manual names. Users make neither a Results nor a Space themselves.
 MEMBERS = {
     raynas.Search: "run",
-    raynas.Results: "load path rows front best final pick model checkpoint schedule",
+    raynas.Results: "load path rows front best final pick model checkpoint folder schedule",
     raynas.Space: "params build parse format cost only weights largest __or__",
     raynas.Strategy: "start ask tell",
     Problem: "draw near admits costs point at",

@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import sys
 from pathlib import Path
@@ -91,7 +92,7 @@ def test_only_edits_that_may_change_scores_are_refused(cli, write, file, old, ne
     assert cli("search", "config.py", "--inline").status == 0
     write(Path(file).read_text().replace(old, new), file)
     for module in ("helper", "late"):
-        del sys.modules[module]
+        sys.modules.pop(module, None)
     second = cli("search", "config.py", "--inline")
     assert second.status == (2 if named else 0), second.err
     assert not named or f" has changed ({named})" in second.err
@@ -151,7 +152,10 @@ def test_a_journal_that_an_editor_has_garbled_is_not_taken_for_a_torn_one(saved)
 
 
 def test_a_second_search_in_the_same_directory_is_refused():
+    project = Path.cwd()
+
     def nested(config):
+        os.chdir(project)
         with pytest.raises(InputError, match="another search is running in run"):
             run()
         return {"score": len(Results.load("run").rows)}

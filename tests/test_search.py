@@ -169,8 +169,10 @@ def test_metrics_become_plain_values():
 
 
 def test_a_hung_trial_fails_and_is_not_tried_again():
+    project = Path.cwd()
+
     def trial(config):
-        with Path("calls").open("a") as calls:
+        with Path(project, "calls").open("a") as calls:
             calls.write("x")
         time.sleep(3600 * (config["i"] == 2))
         return {"score": 1}

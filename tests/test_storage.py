@@ -5,7 +5,13 @@ import pytest
 from ray import tune
 
 from raynas import PBT, InputError, Search, SearchError
+from raynas.isolation import project_path
 from raynas.storage import is_stored
+
+
+def shared(name):
+    """A file that all trials share, as its path is absolute."""
+    return Path(project_path(str(Path(name).absolute())))
 
 
 class Sum:
@@ -13,8 +19,8 @@ class Sum:
         self.x, self.total, self.count = config["x"], 0, 0
 
     def step(self):
-        if self.count == 3 and Path("stop").exists():
-            Path("stop").unlink()
+        if self.count == 3 and shared("stop").exists():
+            shared("stop").unlink()
             raise KeyboardInterrupt
         self.total, self.count = self.total + self.x, self.count + 1
         return {"score": self.total}

@@ -92,7 +92,8 @@ def _try(
     """The seconds of one evaluation or step, and those of training the super-net."""
     evaluator, training = plan.trial.rehearse(plan.job)
     evaluator.start(plan.job.gpu)
-    with threads(max(1, int(resources.cpus))):  # As many as a worker has.
+    # As many threads as a worker has.
+    with contextlib.closing(evaluator), threads(max(1, int(resources.cpus))):
         if (plan.stepwise or plan.trial.can_step) and isinstance(evaluator, StepEvaluator):
             order = Order(candidate.genes, Origin(), 0, 0.0)
             stepping = Stepping(plan.space, evaluator, order, plan.search.trial_seconds, Watcher())

@@ -2,6 +2,6 @@
 
 from raynas.isolation.collectors import is_collector
 from raynas.isolation.configs import copied
-from raynas.isolation.directory import project_path, remove_abandoned_mirrors
+from raynas.isolation.directory import remove_abandoned_mirrors
 
-__all__ = ["copied", "is_collector", "project_path", "remove_abandoned_mirrors"]
+__all__ = ["copied", "is_collector", "remove_abandoned_mirrors"]

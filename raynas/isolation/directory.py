@@ -22,22 +22,12 @@ from raynas.isolation.mirror import (
     remove,
     signature,
 )
-from raynas.reads import unwatched
+from raynas.reads import mirrors, project_path, unwatched
 
 AT_THE_START = Budget(entries=1000, size=2**27)
 ABOVE = "_parent"  # In a trial's folder, it stands for `..`.
 _PREFIX = "raynas-mirror-"
 _CLOCK_TICK_NS = 50_000_000  # A file may change again within this time and keep its signature.
-
-_roots: set[str] = set()
-
-
-def project_path(path: str) -> str:
-    """The real path that an absolute one inside a mirror stands for. Others stay as they are."""
-    for root in tuple(_roots):
-        if path.startswith(root + "/"):
-            return path[len(root) :]
-    return path
 
 
 class WorkingDirectory:
@@ -56,7 +46,7 @@ class WorkingDirectory:
             self.close = weakref.finalize(self, _dispose, mirror, lock, os.getpid())
             mirror.fill(AT_THE_START)
             mirror.settle()
-        _roots.add(mirror.root)
+        mirrors.add(mirror.root)
         self.path = mirror.root + project
         self.copy_on_write = CopyOnWrite(mirror)
         # This trial's files, as they were last put in its folder.
@@ -129,7 +119,7 @@ def remove_abandoned_mirrors() -> None:
             home = os.path.dirname(root)
             with contextlib.suppress(OSError):  # Which includes a lock that is held.
                 is_own = is_directory(home) and os.stat(home).st_uid == os.getuid()
-                if is_own and os.path.realpath(root) not in _roots:
+                if is_own and os.path.realpath(root) not in mirrors:
                     with filelock.FileLock(f"{home}/lock", blocking=False):
                         remove(root)
                         remove(home)
@@ -138,7 +128,7 @@ def remove_abandoned_mirrors() -> None:
 def _dispose(mirror: Mirror, lock: "contextlib.AbstractContextManager[object]", pid: int) -> None:
     if os.getpid() != pid:  # A forked child is leaving.
         return
-    _roots.discard(mirror.root)
+    mirrors.discard(mirror.root)
     mirror.close()
     with unwatched(), contextlib.suppress(OSError):
         remove(mirror.root)

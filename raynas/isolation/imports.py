@@ -6,6 +6,7 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from raynas import reads
 from raynas.user_code import is_users_module
 
 
@@ -46,6 +47,8 @@ class ImportWatcher:
         compiled = {
             name.split(".")[0] for name, file in own.items() if not str(file).endswith(".py")
         }
+        if own:
+            reads.note_modules()
         for name in own:
             if name.split(".")[0] not in compiled:
                 parent, _, child = name.rpartition(".")

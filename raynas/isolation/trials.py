@@ -77,7 +77,7 @@ class Isolation:
                         steps.close()
                 if step is None:
                     return
-                yield self._handed_over(step, folder, trial.folder)
+                yield self._handed_over(step, trial.folder)
                 if step.last:
                     return
         finally:
@@ -109,13 +109,12 @@ class Isolation:
         snapshot.empty_collectors()
         return self._trial
 
-    def _handed_over(self, step: Step, name: str, folder: str) -> Step:
+    def _handed_over(self, step: Step, folder: str) -> Step:
         """With plain metrics, as the objects that held them will be restored."""
         if isinstance(step.metrics, Mapping):
             step.metrics = {key: metric_value(x) for key, x in flatten(step.metrics).items()}
         if self._directory:
             _keep(self._directory, folder)
-            step.folder = name if os.path.isdir(folder) else None
             for key, value in step.metrics.items() if type(step.metrics) is dict else ():
                 if isinstance(value, str):
                     step.metrics[key] = self._directory.kept_path(value, folder)

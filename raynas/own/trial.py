@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import os
 import sys
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -9,8 +10,9 @@ from typing import Any
 from raynas.errors import InputError
 from raynas.fingerprint import parts_of
 from raynas.own import classes, functions, wrappers
-from raynas.own.evaluator import OwnEvaluator
+from raynas.own.evaluator import OwnEvaluator, trial_folder
 from raynas.plain import plain
+from raynas.spaces.candidate import Candidate
 from raynas.trial import Fingerprint, Job, StepEvaluator, Steps, Trial
 from raynas.user_code import refers_to
 
@@ -44,6 +46,13 @@ class OwnTrial(Trial):
 
     def prepare(self, job: Job) -> StepEvaluator:
         return OwnEvaluator(self.code, self.parameters, self._run, job)
+
+    def rehearse(self, job: Job) -> tuple[StepEvaluator, float]:
+        return OwnEvaluator(self.code, self.parameters, self._run, job, keeps_files=False), 0.0
+
+    def folder(self, job: Job, candidate: Candidate, number: int) -> str | None:
+        name = trial_folder(candidate, number, job.finish)
+        return name if os.path.isdir(f"{job.folder}/{name}") else None
 
 
 def _innermost(function: Any) -> Any:

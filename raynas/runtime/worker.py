@@ -57,6 +57,10 @@ class _Unpacking(tune.Trainable):
         self._watcher = Watcher()
         return None
 
+    def cleanup(self) -> None:
+        if hasattr(self, "_evaluator"):
+            self._evaluator.close()
+
     def _letter(self) -> Any:
         letter = ray.get(self._mail.get.remote(self.trial_id))
         return letter and ray.cloudpickle.loads(letter)
@@ -116,8 +120,7 @@ class Runner(_Unpacking):
 
     def cleanup(self) -> None:
         self.reset_config({})
-        if self._team > 1 and hasattr(self, "_evaluator"):
-            self._evaluator.close()
+        super().cleanup()
 
 
 @contextlib.contextmanager

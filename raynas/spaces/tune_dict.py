@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raynas.errors import InputError, listing
+from raynas.isolation.configs import copied
 from raynas.limits import check_choices, check_depth
 from raynas.plain import flatten, from_text, plain
 from raynas.scoped import seeded
@@ -219,11 +220,19 @@ class _View(Mapping[str, Any]):
 
     def __init__(self, node: dict[str, Any], reading: Reading, config: Any) -> None:
         self._node, self._reading, self._config = node, reading, config
+        self._given: dict[str, Any] = {}
 
     def __getitem__(self, key: str) -> Any:
+        if key not in self._given:
+            self._given[key] = self._value(key)
+        return self._given[key]
+
+    def _value(self, key: str) -> Any:
         if isinstance(self._node[key], dict):
             return _View(self._node[key], self._reading, self._config)
-        return self._reading._settle(self._node[key], self._config)
+        value = self._reading._settle(self._node[key], self._config)
+        # A copy keeps the space as it is. An optimizer must be made for the config's own model.
+        return value if hasattr(value, "parameters") else copied(value)
 
     def __getattr__(self, key: str) -> Any:
         if key in self._node:

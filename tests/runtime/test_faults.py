@@ -23,10 +23,12 @@ from pathlib import Path
 from ray import tune
 from raynas import Search
 
+HERE = Path(__file__).parent
+
 def trial(config):
-    with open("calls", "a") as calls:
+    with open(HERE / "calls", "a") as calls:
         print(config["x"], file=calls)
-    while Path("hold").exists() and len(Path("calls").read_text().split()) > 16:
+    while (HERE / "hold").exists() and len((HERE / "calls").read_text().split()) > 16:
         time.sleep(0.1)
     return {"score": config["x"]}
 
@@ -96,13 +98,15 @@ from pathlib import Path
 from ray import tune
 from raynas import ASHA, PBT, Grid, Search
 
+HERE = Path(__file__).parent
+
 class Sum:
     def __init__(self, config):
         self.x, self.total, self.count = config["x"], 0, 0
 
     def step(self):
-        while Path("hold").exists() and self.count == 4:
-            Path("held").touch()
+        while (HERE / "hold").exists() and self.count == 4:
+            (HERE / "held").touch()
             time.sleep(0.1)
         self.total, self.count = self.total + self.x, self.count + 1
         return {"score": self.total, "count": self.count}

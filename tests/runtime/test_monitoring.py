@@ -53,9 +53,11 @@ def columns(folder):
 
 
 def test_short_trials_in_tensorboard_tunes_files_a_callback_and_the_page(capsys):
+    project = Path.cwd()
+
     def trial(config):
         time.sleep(1.5)
-        Path(f"seen{config['x']}").write_text(Path("run/activity.json").read_text())
+        Path(project, f"seen{config['x']}").write_text(Path("run/activity.json").read_text())
         return {"score": config["x"] + 0 / (3 - config["x"])}
 
     search(trial, callbacks=[seen := logger()]).run("run")
@@ -80,12 +82,14 @@ def test_short_trials_in_tensorboard_tunes_files_a_callback_and_the_page(capsys)
 
 
 def test_stepwise_trials_in_a_callback_tensorboard_and_storage():
+    stored = Path("shared/run").absolute()
+
     class Count:
         def __init__(self, config):
             self.x = config["x"]
 
         def step(self):
-            return {"score": self.x, "stored": len(list(Path("shared/run").iterdir()))}
+            return {"score": self.x, "stored": len(list(stored.iterdir()))}
 
         def state_dict(self):
             return 0

@@ -25,6 +25,7 @@ def run(space, trial, out="run", inline=False, **arguments):
 
 def counter():
     """Made in a function, so that it is sent to workers by value."""
+    project = Path.cwd()
 
     class Counter:
         def __init__(self, config):
@@ -32,8 +33,8 @@ def counter():
 
         def step(self):
             self.total, self.count = self.total + self.config["x"], self.count + 1
-            Path(f"worker{os.getpid()}").touch()
-            with open("steps", "a") as steps:
+            Path(project, f"worker{os.getpid()}").touch()
+            with open(project / "steps", "a") as steps:
                 print(self.config["x"], self.count, file=steps)
             return {"score": self.total, "count": self.count}
 
@@ -47,9 +48,11 @@ def counter():
 
 
 def test_asha_prunes_on_both_workers_and_tune_logs_each_curve():
+    project = Path.cwd()
+
     def trial(config):
-        Path(f"worker{os.getpid()}").touch()
-        while len(list(Path().glob("worker*"))) < 2:
+        Path(project, f"worker{os.getpid()}").touch()
+        while len(list(project.glob("worker*"))) < 2:
             time.sleep(0.05)
         for step in range(1, 100):
             yield {"score": config["x"] * step}
@@ -100,11 +103,13 @@ def test_tunes_own_function_and_class_run_unchanged():
 
 @pytest.mark.long
 def test_a_trial_outlives_its_worker_and_a_killer_or_hung_one_fails():
+    project = Path.cwd()
+
     class Unlucky(counter()):
         def step(self):
-            x, first = self.config["x"], not Path("once").exists()
+            x, first = self.config["x"], not Path(project, "once").exists()
             if self.count == 2 and (x == 2 or (x == 1 and first)):
-                Path("once" if x == 1 else "other").touch()
+                Path(project, "once" if x == 1 else "other").touch()
                 os.kill(os.getpid(), signal.SIGKILL)
             if self.count == 1 and x == 3:
                 signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGALRM])

@@ -21,14 +21,20 @@ from raynas import (
     Results,
     Search,
 )
+from raynas.isolation import project_path
 from raynas.schedulers.ranking import ranks
 from trials import Lookup
 
 
+def shared(name):
+    """A file that all trials share, as its path is absolute."""
+    return Path(project_path(str(Path(name).absolute())))
+
+
 def curve(config):
     for step in range(1, 100):
-        if Path("stop").exists() and Path("stop").read_text() == f"{config['x']} {step}":
-            Path("stop").unlink()
+        if shared("stop").exists() and shared("stop").read_text() == f"{config['x']} {step}":
+            shared("stop").unlink()
             raise KeyboardInterrupt
         yield {"loss": config["x"] + 1 / step, "size": config.get("y", 0) - config["x"]}
 

@@ -9,6 +9,12 @@ from ray import tune
 from ray.tune.schedulers import PopulationBasedTraining
 
 from raynas import PBT, InputError, Random, Search
+from raynas.isolation import project_path
+
+
+def shared(name):
+    """A file that all trials share, as its path is absolute."""
+    return Path(project_path(str(Path(name).absolute())))
 
 
 class Climb:
@@ -19,8 +25,8 @@ class Climb:
         self.config, self.total, self.count = config, 0.0, 0
 
     def step(self):
-        if Path("fuse").exists():
-            Path("fuse").write_text(str(left := int(Path("fuse").read_text()) - 1))
+        if shared("fuse").exists():
+            shared("fuse").write_text(str(left := int(shared("fuse").read_text()) - 1))
             if left == 0:
                 raise KeyboardInterrupt
         real = self.optimizer.param_groups[0]["momentum"]

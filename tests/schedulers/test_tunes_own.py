@@ -9,6 +9,12 @@ from ray.tune import schedulers
 from ray.tune.schedulers.pb2 import PB2
 
 from raynas import InputError, Random, Search
+from raynas.isolation import project_path
+
+
+def shared(name):
+    """A file that all trials share, as its path is absolute."""
+    return Path(project_path(str(Path(name).absolute())))
 
 
 class Fall:
@@ -16,8 +22,8 @@ class Fall:
         self.x, self.count, self.loss = config["x"], 0, 20.0
 
     def step(self):
-        if Path("fuse").exists():
-            Path("fuse").write_text(str(left := int(Path("fuse").read_text()) - 1))
+        if shared("fuse").exists():
+            shared("fuse").write_text(str(left := int(shared("fuse").read_text()) - 1))
             if left == 0:
                 raise KeyboardInterrupt
         self.count, self.loss = self.count + 1, self.loss - self.x

@@ -107,17 +107,17 @@ def test_going_on_from_a_checkpoint_ends_with_the_very_same_weights(data, settin
 
 
 def test_mixed_precision_trains_in_bfloat16_and_scores_in_full(data):
-    seen = set()
+    seen = []
 
     def model(config):
         network = mlp(config)
         network[1].register_forward_hook(
-            lambda m, _, y: seen.add((torch.is_grad_enabled(), y.dtype))
+            lambda m, _, y: seen.append((torch.is_grad_enabled(), y.dtype))
         )
         return network
 
     assert steps_of(Train(data, 3, model=model, mixed_precision=True))[-1].metrics["accuracy"] > 0.9
-    assert seen == {(True, torch.bfloat16), (False, torch.float32)}
+    assert set(seen) == {(True, torch.bfloat16), (False, torch.float32)}
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
