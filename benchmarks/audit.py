@@ -14,7 +14,7 @@ import sys
 from pathlib import Path
 
 from searchspaces import macro
-from trials.methods import RANDOM_NETWORKS, extreme
+from trials.supernet.methods import RANDOM_NETWORKS, extreme
 
 CONFIG = """
 import torch

@@ -9,8 +9,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from raynas import NSGA2, Bayes, Search, journal
-from raynas.runtime.session import private_ray
+from raynas import NSGA2, Bayes, Search
+from raynas.executors.ray.session import private_ray
+from raynas.storage import journal
 from searchspaces import macro
 
 

@@ -7,7 +7,7 @@ import time
 
 import psutil
 
-from raynas.cli.named import SPACES
+from raynas.statistics.named_networks import SPACES
 
 
 def main():

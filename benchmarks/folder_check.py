@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 
 from trials import image_folder
-from trials.images import folders, streamed
+from trials.data.images import folders, streamed
 
 
 def start(folder, checks=True):

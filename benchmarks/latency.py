@@ -14,8 +14,8 @@ from scipy.stats import kendalltau
 import searchspaces
 from raynas import Latency
 from raynas.latency import profiling, timing
-from raynas.latency.measuring import FILE_SECONDS
-from raynas.latency.pieces import Pieces
+from raynas.latency.stage_instances import StageInstances
+from raynas.trained.front_latency import FILE_SECONDS
 
 
 def resnet18(side):
@@ -45,13 +45,13 @@ def unseen(pieces, count):
 
 def measure(pieces, configs, latency):
     """With a stopwatch of its own, so that nothing of the profile's timing is reused."""
-    watch = timing.Stopwatch(profiling.yardstick(pieces, latency), latency)
+    watch = timing.Stopwatch(profiling.reference_model(pieces, latency), latency)
     networks = (timing.stand_in(partial(pieces.build, config)) for config in configs)
     ratios = [
         watch.ratio(timing.exported(n, pieces.shape, latency), FILE_SECONDS) for n in networks
     ]
     watch.warn_if_busy()
-    return np.array(ratios) * watch.yardstick_ms
+    return np.array(ratios) * watch.reference_ms
 
 
 def scores(predicted, measured):
@@ -70,7 +70,7 @@ def main():
     print(f"{latency.setting}, on {timing.device_name(latency)}")
     for name in arguments.spaces:
         space = SPACES[name]()
-        pieces, started = Pieces(space.family, latency.batch), time.monotonic()
+        pieces, started = StageInstances(space.family, latency.batch), time.monotonic()
         table = profiling.profile(pieces, latency)
         seconds = time.monotonic() - started
         configs = unseen(pieces, arguments.networks)

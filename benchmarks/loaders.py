@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 from trials import cifar10, image_folder, imagenet
-from trials.data import shuffled
-from trials.datasets import CIFAR_STATISTICS, IMAGENET_MEAN, IMAGENET_STD, LOADERS
+from trials.data.data import shuffled
+from trials.data.datasets import CIFAR_STATISTICS, IMAGENET_MEAN, IMAGENET_STD, LOADERS
 
 BATCH = 64
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")

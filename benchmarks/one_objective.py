@@ -12,7 +12,7 @@ from regret import TABLES, evaluations
 from threadpoolctl import threadpool_limits
 
 from raynas import DDPG, NSGA2, Annealing, Bayes, Optuna, Pymoo, Random, Reinforce, Search
-from raynas.plan import Plan
+from raynas.engine.plan import Plan
 from searchspaces import macro
 from trials import Lookup
 
@@ -127,9 +127,9 @@ def above_minimum(task):
     name, method, seed = task
     plan = Plan(PROBLEMS[name], Path())
     measure, least = plan.trial.prepare(plan.job), 0
-    if plan.catalogue:
+    if plan.benchmark:
         least = min(
-            plan.goal.losses(row)[0] for row in plan.catalogue.metrics if plan.goal.met_by(row)
+            plan.goal.losses(row)[0] for row in plan.benchmark.metrics if plan.goal.met_by(row)
         )
     with threadpool_limits(1):
         return evaluations(plan, STRATEGIES[method], seed, 100, measure).min() - least

@@ -21,9 +21,10 @@ import psutil
 from ray import tune
 from selenium import webdriver
 
-from raynas import Random, Search, journal
+from raynas import Random, Search
 from raynas.report.page import write_report
-from raynas.run_directory import RunDirectory
+from raynas.storage import journal
+from raynas.storage.directory import RunDirectory
 
 SPACE = {f"x{i}": tune.choice(range(10)) for i in range(8)}
 # It ends after the frame that has that count is painted. The count and the plots change together.

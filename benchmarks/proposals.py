@@ -12,7 +12,7 @@ from pathlib import Path
 from torch import nn
 
 from raynas import Bayes, Search, Stage, space
-from raynas.plan import Plan
+from raynas.engine.plan import Plan
 from raynas.strategies.strategy import propose, started
 
 OPS = {f"k{kernel}g{groups}": (kernel, groups) for kernel in (1, 3, 5, 7, 9) for groups in (1, 4)}

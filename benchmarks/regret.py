@@ -18,7 +18,7 @@ from sklearn.linear_model import Ridge
 from threadpoolctl import threadpool_limits
 
 from raynas import NSGA2, Bayes, Optuna, Random, Search, Strategy
-from raynas.plan import Plan
+from raynas.engine.plan import Plan
 from raynas.problem import Problem
 from raynas.strategies.bayes.encoding import Encoding
 from raynas.strategies.strategy import propose, started
@@ -40,14 +40,14 @@ class RidgePredictor(Strategy):
     """
 
     def start(self):
-        space, table = self.problem.space, self.problem.catalogue
+        space, table = self.problem.space, self.problem.benchmark
         self.encoding = Encoding(space.choices, space.conditional)
         self.everything = self.encoding.features(np.array([space.point(g) for g in table.genes]))
         self.points, self.losses, self.queue = [], [], []
 
     def ask(self):
         while self.queue:
-            genes = self.problem.catalogue.genes[self.queue.pop()]
+            genes = self.problem.benchmark.genes[self.queue.pop()]
             if self.problem.admits(candidate := self.problem.space.from_genes(genes)):
                 return candidate
         return self.problem.draw()
@@ -84,7 +84,7 @@ def plan_of(name, known):
 
 def evaluations(plan, strategy, seed, samples, measure):
     """The losses of a search on one worker, without the journal."""
-    problem = Problem(plan.space, plan.goal, {}, seed, plan.catalogue)
+    problem = Problem(plan.space, plan.goal, {}, seed, plan.benchmark)
     strategy, losses = started(strategy, problem), []
     for _ in range(samples):
         candidate = propose(strategy)
@@ -97,7 +97,7 @@ def regrets(task):
     name, method, seed = task
     known, strategy, samples, _ = METHODS[method]
     plan = plan_of(name, known)
-    table = plan.catalogue
+    table = plan.benchmark
     with threadpool_limits(1):
         found = evaluations(
             plan, strategy(seed), seed, samples, lambda c: table.metrics[table.places[c.key]]

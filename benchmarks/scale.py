@@ -12,8 +12,9 @@ from pathlib import Path
 
 from ray import tune
 
-from raynas import Search, journal
-from raynas.runtime.session import private_ray
+from raynas import Search
+from raynas.executors.ray.session import private_ray
+from raynas.storage import journal
 
 # Like NAS-Bench-Macro with twelve layers, but without torch, which would triple a worker's memory.
 SPACE = {f"layer{i}": tune.choice(["id", "k3e3", "k5e6"]) for i in range(12)}

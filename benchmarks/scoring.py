@@ -17,13 +17,13 @@ from plain_loops import BATCHES, AuthorsLoop, LoaderLoop, PlainLoop
 
 import raynas
 import searchspaces
-from raynas.attempt import attempt
-from raynas.journal import Journal
-from raynas.ledger import Ledger, Terms
-from raynas.plan import Plan
-from raynas.reads import Watcher
+from raynas.engine.controller import Controller, Terms
+from raynas.engine.plan import Plan
+from raynas.executors.attempt import attempt
+from raynas.storage.journal import Journal
+from raynas.tracking.reads import Watcher
 from trials import Data, Subnet, Supernet, cifar10, fashion_mnist
-from trials.shared_weights import initial_weights
+from trials.supernet.shared_weights import initial_weights
 
 SEARCHES = {
     "nsga2": lambda: raynas.NSGA2(),
@@ -53,16 +53,16 @@ class Run:
         search = raynas.Search(space, trial, strategy=strategy, samples=samples, seed=seed, **goal)
         plan = Plan(search, Path(self._folder.name))
         self.watcher = Watcher()
-        self.ledger = Ledger(plan, Journal(plan.job.folder / "journal.jsonl"), Terms())
-        self.ledger.open()
+        self.controller = Controller(plan, Journal(plan.job.folder / "journal.jsonl"), Terms())
+        self.controller.open()
         self.scorer, self.seconds = plan.trial.prepare(plan.job), 0.0
         self.scorer.start(gpu=True)
 
     def __iter__(self):
         while True:
             started = time.perf_counter()
-            for candidate in (batch := self.ledger.ask()):
-                self.ledger.tell(
+            for candidate in (batch := self.controller.ask()):
+                self.controller.tell(
                     candidate, report := attempt(self.scorer, candidate, None, self.watcher)
                 )
                 assert not report.error, report.error
@@ -72,7 +72,7 @@ class Run:
             yield candidate, report
 
     def points(self):
-        rows = [row for row in self.ledger.history.rows() if row["status"] == "ok"]
+        rows = [row for row in self.controller.history.rows() if row["status"] == "ok"]
         return np.array([(-row["accuracy"], row["macs"]) for row in rows])
 
 
@@ -100,7 +100,7 @@ def best_loop(scorer):
 
 def compare(name, run, loops, sample):
     """The loops take turns with the search, so that a busy spell slows all alike."""
-    count = int(run.ledger.wanted if run.ledger.wanted < 1e9 else run.scorer.space.size)
+    count = int(run.controller.wanted if run.controller.wanted < 1e9 else run.scorer.space.size)
     rng = random.Random(0)
     sampled = {rng.choice(part) for part in np.array_split(range(count), min(sample, count))}
     seconds, gap, plain = {label: [] for label in loops}, 0.0, []
@@ -126,7 +126,7 @@ def compare(name, run, loops, sample):
 
 def lost_to_racing(run, exact):
     """Against full scores of the very same candidates, which `exact` gives."""
-    rows, space = run.ledger.history.rows(), run.scorer.space
+    rows, space = run.controller.history.rows(), run.scorer.space
     full = [(-exact(space.candidate(row["arch"])).metrics["accuracy"], row["macs"]) for row in rows]
     seen = np.mean([row["images"] for row in rows]) / len(run.scorer.valid)
     pruned = sum(row["status"] == "pruned" for row in rows)
@@ -137,7 +137,7 @@ def lost_to_racing(run, exact):
 def time_to_front(sweep, plain, start, seeds):
     """The defaults really run. NSGA-II replays the sweep, at the plain loop's fitted times."""
     space, truth = sweep.scorer.space, sweep.points()
-    table = {row["arch"]: {"accuracy": row["accuracy"]} for row in sweep.ledger.history.rows()}
+    table = {row["arch"]: {"accuracy": row["accuracy"]} for row in sweep.controller.history.rows()}
 
     def features(candidate):
         return [candidate.genes[c.name] == i for c in space.choices for i in range(c.size)]

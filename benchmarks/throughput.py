@@ -10,9 +10,10 @@ from pathlib import Path
 
 from ray import tune
 
-from raynas import Random, Search, journal
-from raynas.runtime.session import private_ray
-from raynas.scoped import environment
+from raynas import Random, Search
+from raynas.executors.ray.session import private_ray
+from raynas.storage import journal
+from raynas.system.scoped import environment
 
 SPACE = {f"x{i}": tune.choice(range(10)) for i in range(8)}
 

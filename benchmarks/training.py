@@ -14,13 +14,13 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from raynas.fingerprint import digest
-from raynas.trial import Job, Origin
+from raynas.tracking.fingerprint import digest
+from raynas.trial import Job, ResumePoint
 from searchspaces import macro
 from trials import Data, Supernet, Train, fashion_mnist
-from trials.layout import subsample_first
-from trials.shared_weights import device_for
-from trials.supernet_training import Training
+from trials.supernet.shared_weights import device_for
+from trials.supernet.training import Training
+from trials.training.channels_last import subsample_first
 
 BATCH = 64
 DEVICE = device_for(gpu=True)
@@ -88,7 +88,7 @@ def main():
     for arch in ("00000000", "12121212"):
         trainer = Train(data, rounds + 2, lr=0.01).prepare(job)
         trainer.start(gpu=True)
-        ways = {"raynas": trainer.steps(space.candidate(arch), Origin()).__next__}
+        ways = {"raynas": trainer.steps(space.candidate(arch), ResumePoint()).__next__}
         for name, layout in LAYOUTS.items():
             same = [learner(space, arch, layout)] * steps
             ways[name] = lambda same=same, name=name: hand_loop(same, *tensors[name])

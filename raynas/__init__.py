@@ -3,27 +3,27 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from raynas.shadowing import warn_of_hidden_packages
+from raynas.system.shadowing import warn_of_hidden_packages
 
 if TYPE_CHECKING:
-    from raynas.cli.measure import stats
     from raynas.errors import InputError, SearchError
+    from raynas.executors.ray.searcher import TuneSearcher
     from raynas.latency.cost import Latency
     from raynas.results import Results
-    from raynas.runtime.searcher import TuneSearcher
     from raynas.schedulers.asha import ASHA
     from raynas.schedulers.pbt import PBT
     from raynas.search import Search
     from raynas.spaces.decorator import space
     from raynas.spaces.space import Space
     from raynas.spaces.stage import Stage
+    from raynas.statistics.stats import stats
     from raynas.strategies.annealing import Annealing
     from raynas.strategies.bayes.strategy import Bayes
-    from raynas.strategies.blind import Grid, Random
     from raynas.strategies.ddpg import DDPG
     from raynas.strategies.nsga2 import NSGA2
     from raynas.strategies.optuna import Optuna
     from raynas.strategies.pymoo import Pymoo
+    from raynas.strategies.random_and_grid import Grid, Random
     from raynas.strategies.reinforce import Reinforce
     from raynas.strategies.strategy import Strategy
 
@@ -63,19 +63,19 @@ _MODULES = {
     "Optuna": "strategies.optuna",
     "Pymoo": "strategies.pymoo",
     "Strategy": "strategies.strategy",
-    "TuneSearcher": "runtime.searcher",
-    "Grid": "strategies.blind",
+    "TuneSearcher": "executors.ray.searcher",
+    "Grid": "strategies.random_and_grid",
     "InputError": "errors",
     "Latency": "latency.cost",
     "NSGA2": "strategies.nsga2",
-    "Random": "strategies.blind",
+    "Random": "strategies.random_and_grid",
     "Results": "results",
     "Search": "search",
     "SearchError": "errors",
     "Space": "spaces.space",
     "Stage": "spaces.stage",
     "space": "spaces.decorator",
-    "stats": "cli.measure",
+    "stats": "statistics.stats",
 }
 
 

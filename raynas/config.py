@@ -18,7 +18,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from raynas.errors import InputError, suggestion
-from raynas.shadowing import hidden_by_package
+from raynas.system.shadowing import hidden_by_package
 
 if TYPE_CHECKING:
     from raynas.search import Search
@@ -55,8 +55,8 @@ class Config:
         return cls(file.resolve(), source, Path.cwd())
 
     def load(self) -> Search:
-        from raynas.scoped import seeded
         from raynas.search import Search
+        from raynas.system.scoped import seeded
 
         token = loading.set(True)
         try:
@@ -102,7 +102,7 @@ class Config:
 
     def explain(self, error: BaseException) -> str | None:
         """The error in one message that starts with its line, if it comes from the user's code."""
-        from raynas.user_code import is_users_file
+        from raynas.tracking.user_code import is_users_file
 
         if isinstance(error, SyntaxError):
             where = f"{Path(error.filename or self.path).name}, line {error.lineno or 1}"

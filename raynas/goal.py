@@ -70,7 +70,7 @@ class Goal:
             for name, side, bound in self._misses(metrics)
         )
 
-    def flaw(self, metrics: Mapping[str, Any]) -> str | None:
+    def invalid_reason(self, metrics: Mapping[str, Any]) -> str | None:
         """Why these metrics cannot be judged, if they cannot."""
         for name in self.metrics:
             if name not in metrics:
@@ -86,7 +86,7 @@ class Goal:
 
     def status(self, metrics: Mapping[str, Any], error: str | None) -> tuple[str, str | None]:
         """A result's status, and its error if it has failed."""
-        if error := error or self.flaw(metrics):
+        if error := error or self.invalid_reason(metrics):
             return "failed", error
         return "infeasible" if self.violation(metrics) else "ok", None
 

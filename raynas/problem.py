@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from raynas.catalogue import Catalogue
 from raynas.errors import InputError, figure
 from raynas.goal import Goal
 from raynas.isolation import copied
@@ -16,6 +15,7 @@ from raynas.plain import plain
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.choices import Choice, Pick, is_number
 from raynas.spaces.space import Space
+from raynas.spaces.tabular import TabularBenchmark
 from raynas.trial import Job
 
 Cost = Callable[[dict[str, Any]], float]
@@ -42,32 +42,32 @@ class Problem:
         goal: Goal,
         costs: Mapping[str, Cost],
         seed: int,
-        catalogue: Catalogue | None = None,
+        benchmark: TabularBenchmark | None = None,
         job: Job | None = None,
     ) -> None:
         self.space, self.goal, self.rng = space, goal, random.Random(seed)
-        self.catalogue, self.job = catalogue, job  # The job is for a strategy that trains.
+        self.benchmark, self.job = benchmark, job  # The job is for a strategy that trains.
         self._functions = costs
         countable = space.family and (space.family.shape or set(COUNTS) & set(goal.metrics))
-        self._listed = catalogue.known if catalogue else []
-        replaced = [*self._listed, *(catalogue.measured if catalogue else ())]
+        self._listed = benchmark.known if benchmark else []
+        replaced = [*self._listed, *(benchmark.measured if benchmark else ())]
         self._counts = [name for name in COUNTS if countable and name not in replaced]
         self.known = list(dict.fromkeys([*self._counts, *self._listed, *costs]))
         self._limited = [name for name in goal.limited if name in self.known]
         self._taken: set[str] = set()
         self._left: list[dict[str, Any]] | None = None  # Genes of what a listing found open.
         self._spans: dict[str, tuple[float, float]] = {}
-        if catalogue:
-            self._left = self.rng.sample(catalogue.genes, len(catalogue.genes))
-            self._closed = np.zeros(len(catalogue.genes), dtype=bool)
+        if benchmark:
+            self._left = self.rng.sample(benchmark.genes, len(benchmark.genes))
+            self._closed = np.zeros(len(benchmark.genes), dtype=bool)
 
     def costs(self, candidate: Candidate) -> dict[str, float]:
         """The metrics that are known without a trial."""
         if candidate.costs is None:
             counts = self.space.counts(candidate) if self._counts else {}
             costs: dict[str, float] = {name: counts[name] for name in self._counts}
-            if self.catalogue:
-                row = self.catalogue.metrics[self.catalogue.places[candidate.key]]
+            if self.benchmark:
+                row = self.benchmark.metrics[self.benchmark.places[candidate.key]]
                 costs |= {name: row[name] for name in self._listed}
             for name, function in self._functions.items():
                 costs[name] = value = plain(function(copied(candidate.config)))
@@ -90,7 +90,7 @@ class Problem:
         return self.goal.violation(costs)
 
     def can_score(self, candidate: Candidate) -> bool:
-        return self.catalogue is None or candidate.key in self.catalogue.places
+        return self.benchmark is None or candidate.key in self.benchmark.places
 
     def admits(self, candidate: Candidate) -> bool:
         """Whether it is worth proposing: new, and not ruled out by a known cost or a table."""
@@ -101,11 +101,11 @@ class Problem:
 
     def take(self, candidate: Candidate) -> None:
         self._taken.add(candidate.key)
-        if self.catalogue:
-            self._closed[self.catalogue.places[candidate.key]] = True
+        if self.benchmark:
+            self._closed[self.benchmark.places[candidate.key]] = True
 
     def outcome(self, metrics: Mapping[str, Any], error: str | None = None) -> Outcome:
-        if error or self.goal.flaw(metrics):
+        if error or self.goal.invalid_reason(metrics):
             return Outcome(None, 0.0, metrics)
         return Outcome(self.goal.losses(metrics), self.goal.violation(metrics), metrics)
 
@@ -116,10 +116,10 @@ class Problem:
     def walk(self, pick: Pick) -> Candidate:
         """As `Space.walk`. In place of a candidate that a table lacks comes the nearest it has."""
         candidate = self.space.walk(pick)
-        if self.catalogue is None or self.can_score(candidate):
+        if self.benchmark is None or self.can_score(candidate):
             return candidate
-        place = self.catalogue.nearest(self.point(candidate), self._closed)
-        return self.space.from_genes(self.catalogue.genes[place])
+        place = self.benchmark.nearest(self.point(candidate), self._closed)
+        return self.space.from_genes(self.benchmark.genes[place])
 
     def at(self, point: Sequence[float]) -> Candidate:
         """The candidate at a point of the unit cube. Chance decides where the point is NaN."""
@@ -159,7 +159,7 @@ class Problem:
 
     def draw(self) -> Candidate | None:
         """A random candidate that is admitted, or None if none is left to find."""
-        for _ in range(0 if self._left or self.catalogue else DRAWS):
+        for _ in range(0 if self._left or self.benchmark else DRAWS):
             if self.admits(candidate := self.space.sample(self.rng)):
                 return candidate
         if self._left is None and self.space.size <= MOST_LISTED + 2 * len(self._taken):
@@ -192,7 +192,7 @@ class Problem:
         if self._left is None:
             return f"no further candidate{within} was found"
         return (
-            f"every candidate{' of the table' if self.catalogue else ''}{within} has been evaluated"
+            f"every candidate{' of the table' if self.benchmark else ''}{within} has been evaluated"
         )
 
     def example(self) -> Candidate:
@@ -203,7 +203,7 @@ class Problem:
         asked = [f"{name} at most {figure(x)}" for name, x in self.goal.at_most.items()]
         asked += [f"{name} at least {figure(x)}" for name, x in self.goal.at_least.items()]
         spans = [f"{name} {figure(a)} to {figure(b)}" for name, (a, b) in self._spans.items()]
-        where = "The table has" if self.catalogue else "The space has"
+        where = "The table has" if self.benchmark else "The space has"
         where = "A search for one reached" if self._left is None else where
         raise InputError(
             f"no candidate has {' and '.join(asked)}. {where} {', '.join(spans)}. "

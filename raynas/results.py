@@ -8,20 +8,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from raynas import journal, selection
-from raynas.checkpoints import Checkpoints
 from raynas.errors import InputError, SearchError, listing, suggestion
 from raynas.goal import Goal, Row
-from raynas.history import Event, History
 from raynas.plain import to_text
-from raynas.progress import say
-from raynas.run_directory import RunDirectory
+from raynas.storage import journal, selection
+from raynas.storage.checkpoints import Checkpoints
+from raynas.storage.directory import RunDirectory
+from raynas.storage.history import Event, History
+from raynas.system.progress import say
 
 if TYPE_CHECKING:
     from torch import nn
 
     from raynas.search import Search
-    from raynas.trained import Trained
+    from raynas.trained.loader import NetworkLoader
 
 
 class Results:
@@ -90,7 +90,9 @@ class Results:
             raise InputError(f"no row has {name!r}; they have {known}.{suggestion(name, numbers)}")
         within = [row for row in ok if further.met_by(row)]
         if not within:
-            raise SearchError(self._nearest_miss(further, [r for r in ok if not further.flaw(r)]))
+            raise SearchError(
+                self._nearest_miss(further, [r for r in ok if not further.invalid_reason(r)])
+            )
         return min(within, key=self._goal.losses)
 
     def model(self, row: Row | str) -> nn.Module:
@@ -147,10 +149,10 @@ class Results:
         raise InputError(f"that is not a row of {self._run.name}")
 
     @cached_property
-    def _trained(self) -> Trained:
-        from raynas.trained import Trained
+    def _trained(self) -> NetworkLoader:
+        from raynas.trained.loader import NetworkLoader
 
-        return Trained(self._run, self._history, self._search)
+        return NetworkLoader(self._run, self._history, self._search)
 
     def _why_none(self) -> str:
         if not self.rows:

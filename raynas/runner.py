@@ -4,26 +4,26 @@ import contextlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from raynas import activity
-from raynas.changes import Review
 from raynas.config import Config
+from raynas.engine.changes import Review
+from raynas.engine.controller import SCORED, Controller, Terms
+from raynas.engine.finish import Finish, finalists
+from raynas.engine.plan import Plan
 from raynas.errors import InputError, SearchError
-from raynas.evaluation import Evaluation
-from raynas.files import write_csv
-from raynas.finish import Finish, finalists
+from raynas.executors.executor import Executor
 from raynas.goal import Row
-from raynas.history import Event, History, row_of
-from raynas.journal import Journal, read
-from raynas.ledger import SCORED, Ledger, Terms
-from raynas.plan import Plan
-from raynas.progress import duration, say
 from raynas.report import facts
 from raynas.report.page import write_report
 from raynas.results import Results
-from raynas.run_directory import RunDirectory
 from raynas.search import Search
-from raynas.signals import interruptible
-from raynas.storage import Storage
+from raynas.storage.directory import RunDirectory
+from raynas.storage.history import Event, History, row_of
+from raynas.storage.journal import Journal, read
+from raynas.storage.shared import Storage
+from raynas.system import activity
+from raynas.system.files import write_csv
+from raynas.system.progress import duration, say
+from raynas.system.signals import interruptible
 
 
 def run(
@@ -40,7 +40,7 @@ def run(
     if inline and address:
         raise InputError("--inline runs without Ray, so it takes no --address")
     folder = RunDirectory(out)
-    evaluation = Evaluation(search, folder, config, address, inline)
+    evaluation = Executor(search, folder, config, address, inline)
     team = None if inline else evaluation.team
     plan = Plan(search, folder.path, team=team, config=folder.home_of(config))
     plan.check_space()
@@ -58,7 +58,7 @@ def run(
         plan.example()
         _mark_stale(review, journal, folder)
         terms = Terms(review.scores_hold, retry_failed, review.keeps)
-        ledger = evaluation.ledger(plan, journal, terms)
+        controller = evaluation.controller(plan, journal, terms)
         folder.begin(review.record(), plan.job.seed, config)
         finish = review.name_of(judge) if search.finish else None
         with _optional(folder.facts):
@@ -66,7 +66,7 @@ def run(
         try:
             with evaluation:
                 _record_latencies(plan, journal)
-                _search(ledger, evaluation)
+                _search(controller, evaluation)
                 _measure(plan, journal, folder)
                 _save_networks(plan, folder, journal.history)
                 _finish(plan, finish, journal, evaluation, review)
@@ -91,7 +91,9 @@ def run(
         best = results.final[0] if results.final else results.best
         if not judge.require.met_by(best):
             name = "the best finalist" if results.final else "the best"
-            missed = judge.require.flaw(best) or f"{name} has {judge.require.broken(best)}"
+            missed = (
+                judge.require.invalid_reason(best) or f"{name} has {judge.require.broken(best)}"
+            )
             raise SearchError(f"the required result was missed: {missed}")
     return results
 
@@ -121,31 +123,33 @@ def _mark_stale(review: Review, journal: Journal, folder: RunDirectory) -> None:
         say(f"{count:,} rows are stale, as {review.description}")
 
 
-def _search(ledger: Ledger, evaluation: Evaluation) -> None:
-    for note in ledger.plan.notes:
+def _search(controller: Controller, evaluation: Executor) -> None:
+    for note in controller.plan.notes:
         say(f"warning: {note}")
-    ledger = evaluation.run(ledger, "Searching")
-    history, took = ledger.history, duration(ledger.elapsed)
-    say(f"Stopped after {ledger.count:,} evaluations in {took}: {history.reason}")
+    controller = evaluation.run(controller, "Searching")
+    history, took = controller.history, duration(controller.elapsed)
+    say(f"Stopped after {controller.count:,} evaluations in {took}: {history.reason}")
     if history.unfinished:
         say(f"Unfinished trials: {len(history.unfinished):,}. They go on when the search does")
-    _warn(ledger.plan, history.rows())
+    _warn(controller.plan, history.rows())
 
 
 def _save_networks(
     plan: Plan, folder: RunDirectory, history: History, finish: str | None = None
 ) -> None:
     if plan.trial.keeps_weights and bool(plan.finish) == bool(finish):
-        from raynas.saving import save_networks
+        from raynas.trained.saving import save_networks
 
         save_networks(plan, folder, history, finish)
 
 
 def _record_latencies(plan: Plan, journal: Journal) -> None:
     if plan.latencies or journal.history.latencies:
-        from raynas.latency import measuring
+        from raynas.trained import front_latency
 
-        known = {metric: measuring.facts(predictor) for metric, predictor in plan.latencies.items()}
+        known = {
+            metric: front_latency.facts(predictor) for metric, predictor in plan.latencies.items()
+        }
         if known != journal.history.latencies:
             journal.write({"event": "latencies", "of": known})
 
@@ -153,13 +157,13 @@ def _record_latencies(plan: Plan, journal: Journal) -> None:
 def _measure(plan: Plan, journal: Journal, folder: RunDirectory) -> None:
     """Before the finalists, so that none is trained which is over a limit."""
     if plan.latencies:
-        from raynas.latency import measuring
+        from raynas.trained import front_latency
 
-        measuring.measure_front(plan, journal, folder)
+        front_latency.measure_front(plan, journal, folder)
 
 
 def _finish(
-    plan: Plan, name: str | None, journal: Journal, evaluation: Evaluation, review: Review
+    plan: Plan, name: str | None, journal: Journal, evaluation: Executor, review: Review
 ) -> None:
     history = journal.history
     chosen = finalists(history.results, plan.goal, plan.search.finalists) if name else []
@@ -168,8 +172,8 @@ def _finish(
         journal.write({"event": "finalists", "of": name if chosen else None, "choices": choices})
     if name and chosen:
         finish = Finish(plan, chosen, name)
-        ledger = evaluation.ledger(finish, journal, Terms(True, keeps=review.keeps))
-        evaluation.run(ledger, f"Training {len(chosen)} finalist{'s' * (len(chosen) > 1)}")
+        controller = evaluation.controller(finish, journal, Terms(True, keeps=review.keeps))
+        evaluation.run(controller, f"Training {len(chosen)} finalist{'s' * (len(chosen) > 1)}")
         _warn(finish, [row for _, row in history.final()])
 
 
@@ -178,7 +182,7 @@ def _warn(plan: Plan, rows: list[Row]) -> None:
         say(f"warning: {len(failed):,} failed. The first: {failed[0]['error'].splitlines()[0]}")
         if not plan.finish and len(failed) < len(rows):
             say("To try them again, add --retry-failed (in Python, retry_failed=True)")
-    for doubt in plan.trial.doubts([row for row in rows if row["status"] != "stale"]):
+    for doubt in plan.trial.score_warnings([row for row in rows if row["status"] != "stale"]):
         say(f"warning: {doubt}")
 
 
@@ -217,10 +221,10 @@ def train_alone(
     with _opened(search, out, config, changed) as (plan, journal, evaluation, review):
         name = review.name_of(Finish(plan))
         finish = Finish(plan, [_named(arch, plan, journal.history)], name)
-        ledger = evaluation.ledger(finish, journal, Terms(True, keeps=review.keeps))
-        ledger = evaluation.run(ledger, "Training")
+        controller = evaluation.controller(finish, journal, Terms(True, keeps=review.keeps))
+        controller = evaluation.run(controller, "Training")
         _save_networks(finish, RunDirectory(out), journal.history, name)
-        result = ledger.history.latest(finish.first[0].values)
+        result = controller.history.latest(finish.first[0].values)
         assert result is not None
         row = row_of(result, finish.goal)
         if row["status"] == "failed":
@@ -244,10 +248,10 @@ def _named(arch: str, plan: Plan, history: History) -> Event:
 @contextlib.contextmanager
 def _opened(
     search: Search, out: Path | str, config: Config | None, changed: str | None
-) -> Iterator[tuple[Plan, Journal, Evaluation, Review]]:
+) -> Iterator[tuple[Plan, Journal, Executor, Review]]:
     """For a training in this process, which needs Ray only if it has several workers."""
     folder = RunDirectory(out)
-    evaluation = Evaluation(search, folder, config, None, inline=True)
+    evaluation = Executor(search, folder, config, None, inline=True)
     plan = Plan(search, folder.path, team=evaluation.team, config=folder.home_of(config))
     with _claimed(folder, config) as journal, evaluation:
         review = Review(plan, folder, journal.history, changed)

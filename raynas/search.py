@@ -13,13 +13,13 @@ from raynas import config
 from raynas.errors import InputError, require_number
 from raynas.goal import RESERVED, Goal
 from raynas.latency.cost import Latency
-from raynas.own.trial import as_trial
 from raynas.plain import plain
-from raynas.schedulers import kinds
+from raynas.schedulers import adapter
 from raynas.spaces.candidate import Arch
 from raynas.spaces.choices import is_number
 from raynas.spaces.space import Space, as_space
 from raynas.strategies.strategy import Strategy, checked_strategy
+from raynas.trainables.trial import as_trial
 from raynas.trial import Trial
 
 if TYPE_CHECKING:
@@ -67,8 +67,8 @@ class Search:
         if self.finish is not None:
             as_trial(self.finish, "finish")
         checked_strategy(self.strategy)
-        kinds.check(self.scheduler)
-        if self.strategy is not None and kinds.is_ours(self.scheduler, "PBT"):
+        adapter.check(self.scheduler)
+        if self.strategy is not None and adapter.is_ours(self.scheduler, "PBT"):
             raise InputError(
                 "PBT draws its own members, so leave `strategy` out; `first` can name some",
                 argument="strategy",

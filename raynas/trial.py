@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from raynas.errors import InputError
 from raynas.goal import Goal, Row
-from raynas.inputs import Inputs
 from raynas.spaces.candidate import Arch, Candidate
 from raynas.spaces.space import Space
+from raynas.tracking.inputs import Inputs
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from raynas.catalogue import Catalogue
+    from raynas.spaces.tabular import TabularBenchmark
 
 # By subject, such as "space" or "data": the parts that scores depend on, by name.
 Fingerprint = dict[str, dict[str, str]]
@@ -32,7 +32,7 @@ class Job:
     seed: int
     folder: Path
     gpu: bool  # Whether a GPU may be used, if there is one.
-    catalogue: Catalogue | None = None
+    benchmark: TabularBenchmark | None = None
     mutated: Sequence[str] = ()  # The choices that change while a trial runs.
     final: bool = False  # Its scores choose no candidate, so it may look at the test split.
     # Starts an evaluator where it should run, in that many processes. None: in this one only.
@@ -64,7 +64,7 @@ class Step:
 
 
 @dataclass(frozen=True)
-class Origin:
+class ResumePoint:
     """Where a stepwise trial starts: afresh, or from the state that it had after `step`."""
 
     trial: int = 0
@@ -102,11 +102,11 @@ class StepEvaluator(Evaluator):
     """An evaluator that can be watched, stopped and taken up again between its steps."""
 
     @abstractmethod
-    def steps(self, candidate: Candidate, origin: Origin) -> Steps: ...
+    def steps(self, candidate: Candidate, origin: ResumePoint) -> Steps: ...
 
     def __call__(self, candidate: Candidate) -> Step:
         """The only step. If a second one comes, the trial is left, to be run step by step."""
-        with closing(self.steps(candidate, Origin())) as steps:
+        with closing(self.steps(candidate, ResumePoint())) as steps:
             first = next(steps, None)
             if first is None:
                 raise InputError("the trial ended without reporting a step")
@@ -187,9 +187,9 @@ class Trial(ABC):
 
     def fixed_choices(self, space: Space) -> set[str]:
         """The keys of the choices that cannot change once a trial has a state."""
-        return set(space.family.survey.choices if space.family else ())
+        return set(space.family.trace.choices if space.family else ())
 
-    def catalogue(self, space: Space, wanted: Sequence[str]) -> Catalogue | None:
+    def benchmark(self, space: Space, wanted: Sequence[str]) -> TabularBenchmark | None:
         """The candidates for which it has the wanted metrics, if that is not all of them."""
         return None
 
@@ -214,7 +214,7 @@ class Trial(ABC):
             argument="trial",
         )
 
-    def rehearse(self, job: Job) -> tuple[Evaluator, float]:
+    def dry_run(self, job: Job) -> tuple[Evaluator, float]:
         """An evaluator made without long work or writing, and the seconds that was spared."""
         return self.prepare(job), 0.0
 
@@ -229,6 +229,6 @@ class Trial(ABC):
         """The folder within the run directory that holds what this candidate's trial wrote."""
         return None
 
-    def doubts(self, rows: Sequence[Row]) -> list[str]:
+    def score_warnings(self, rows: Sequence[Row]) -> list[str]:
         """Warnings about scores that look like nonsense."""
         return []

@@ -30,7 +30,7 @@ def network(
 ) -> nn.Module:
     """A published network or torchvision model with fresh weights, a genotype, or an ONNX file."""
     if _is_file(name):
-        from searchspaces import onnx_file
+        from searchspaces.onnx_import import onnx_file
 
         if classes is not None:
             raise InputError(f"classes: {name} has its own outputs", argument="classes")
@@ -59,7 +59,7 @@ def network(
 def shape_of(name: str | Path) -> tuple[int, ...]:
     """The published shape of one input."""
     if _is_file(name):
-        from searchspaces import onnx_file
+        from searchspaces.onnx_import import onnx_file
 
         if shape := onnx_file.shape_of(Path(name).expanduser()):
             return shape

@@ -83,7 +83,7 @@ def resnet18():
 
 @pytest.fixture(scope="session")
 def fashion_folder():
-    from trials.datasets import DEBIAN_FASHION_MNIST
+    from trials.data.datasets import DEBIAN_FASHION_MNIST
 
     return _needed(DEBIAN_FASHION_MNIST, "install Debian's dataset-fashion-mnist")
 

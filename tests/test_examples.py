@@ -10,7 +10,8 @@ import pytest
 import torch
 
 from raynas import Results
-from raynas.latency import measuring, profiling
+from raynas.latency import profiling
+from raynas.trained import front_latency
 from trials import fashion_mnist
 
 ROOT = Path(__file__).parent.parent
@@ -104,7 +105,7 @@ def test_a_published_networks_recipe_trains(cli, write, cifar_folder, name):
 def test_shrinking_a_pretrained_resnet(cli, write, cifar_folder, resnet18, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     monkeypatch.setattr(profiling.profile, "__defaults__", (profiling.Effort(2, 3, 2, True),))
-    monkeypatch.setattr(measuring, "FILE_SECONDS", 0.2)
+    monkeypatch.setattr(front_latency, "FILE_SECONDS", 0.2)
     Path("images").symlink_to(cifar_folder)
     text = re.sub(r"epochs=\d", "epochs=1", (ROOT / "examples/shrink_resnet18.py").read_text())
     text = text.replace("samples=80", "samples=2").replace("finalists=4", "finalists=1")

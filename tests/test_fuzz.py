@@ -17,13 +17,13 @@ import pytest
 from ray import tune
 
 from raynas import InputError, Latency, Results, Search, SearchError
-from raynas.cli.named import SPACES
 from raynas.cli.show import print_front
+from raynas.engine.plan import Plan
 from raynas.latency import table as latency_table
-from raynas.plan import Plan
 from raynas.report.follower import Follower
 from raynas.report.view import view
 from raynas.spaces.space import as_space
+from raynas.statistics.named_networks import SPACES
 from raynas.tables.reading import read_table
 from searchspaces import macro
 from trials import Lookup

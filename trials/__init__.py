@@ -1,12 +1,20 @@
 """What a candidate goes through: data, super-net training and scoring."""
 
-from trials.data import Data
-from trials.datasets import cifar10, cifar100, digits, fashion_mnist, image_folder, imagenet, mnist
+from trials.data.data import Data
+from trials.data.datasets import (
+    cifar10,
+    cifar100,
+    digits,
+    fashion_mnist,
+    image_folder,
+    imagenet,
+    mnist,
+)
 from trials.differentiable.strategy import Differentiable
 from trials.lookup import Lookup
 from trials.proxy import Proxy
 from trials.subnet import Subnet
-from trials.supernet import Supernet
+from trials.supernet.supernet import Supernet
 from trials.train import Train
 
 __all__ = [

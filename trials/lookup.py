@@ -7,16 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from raynas.catalogue import Catalogue
 from raynas.errors import InputError, listing, suggestion
-from raynas.fingerprint import digest
 from raynas.goal import RESERVED
 from raynas.problem import COUNTS
-from raynas.progress import say
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.choices import is_number
 from raynas.spaces.space import Space
+from raynas.spaces.tabular import TabularBenchmark
+from raynas.system.progress import say
 from raynas.tables.candidates import candidates, table_for
+from raynas.tracking.fingerprint import digest
 from raynas.trial import Evaluator, Fingerprint, Job, Trial
 
 
@@ -32,10 +32,10 @@ class Lookup(Trial):
         self.costs = [costs] if isinstance(costs, str) else list(costs)
         if not self.path.exists():
             raise InputError(f"there is no table {path}")
-        self._last: tuple[Any, Catalogue] | None = None
+        self._last: tuple[Any, TabularBenchmark] | None = None
         self._digest = ""
 
-    def catalogue(self, space: Space, wanted: Sequence[str]) -> Catalogue:
+    def benchmark(self, space: Space, wanted: Sequence[str]) -> TabularBenchmark:
         choices = [
             (choice.name, str(choice), getattr(choice, "labels", None)) for choice in space.choices
         ]
@@ -48,10 +48,10 @@ class Lookup(Trial):
         return {"data": {"the table": self._digest}}
 
     def prepare(self, job: Job) -> Evaluator:
-        assert job.catalogue is not None
-        return _Reader(job.catalogue.places, job.catalogue.metrics)
+        assert job.benchmark is not None
+        return _Reader(job.benchmark.places, job.benchmark.metrics)
 
-    def _read(self, space: Space, wanted: Sequence[str]) -> Catalogue:
+    def _read(self, space: Space, wanted: Sequence[str]) -> TabularBenchmark:
         keys = space.row_keys
         table = table_for(space, self.path, [*COUNTS, *self.costs, *wanted])
         others = [name for name in table.columns if name not in (*RESERVED, *keys)]
@@ -72,12 +72,14 @@ class Lookup(Trial):
                 + suggestion(name, numbers)
             )
         known = [name for name in self.costs if name in numbers]
-        catalogue = Catalogue(space, {}, [], [], known, [n for n in numbers if n not in known])
+        benchmark = TabularBenchmark(
+            space, {}, [], [], known, [n for n in numbers if n not in known]
+        )
         rows: list[int] = []
         found = candidates(table, space)
         needed = [name for name in numbers if name in (*known, *wanted)]
         for row, genes, key in found:
-            if (twin := catalogue.places.get(key)) is not None:
+            if (twin := benchmark.places.get(key)) is not None:
                 raise InputError(
                     f"{table.name}, {table.places[row]}: {space.from_genes(genes)} is also on "
                     f"{table.places[rows[twin]]}"
@@ -91,15 +93,15 @@ class Lookup(Trial):
                         f"{table.columns[name][row]!r}, not a number"
                     )
             if not lacking:
-                catalogue.places[key] = len(rows)
-                catalogue.genes.append(genes)
-                catalogue.metrics.append(metrics)
+                benchmark.places[key] = len(rows)
+                benchmark.genes.append(genes)
+                benchmark.metrics.append(metrics)
                 rows.append(row)
         if not rows:
             raise InputError(f"{table.name} has no row with {listing(wanted)}")
         if left := len(found) - len(rows):
             say(f"{left:,} rows of {table.name} have an empty cell among {listing(wanted)}")
-        return catalogue
+        return benchmark
 
 
 @dataclass

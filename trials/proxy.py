@@ -8,16 +8,16 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from raynas.errors import InputError, one_of, require_number
-from raynas.modules import copy_module
-from raynas.scoped import seeded
+from raynas.networks.modules import copy_module
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.space import Space
+from raynas.system.scoped import seeded
 from raynas.trial import Evaluator, Fingerprint, Job, Trial
-from trials.data import Data, shuffled
-from trials.layout import in_order
-from trials.scoring import checked_data
-from trials.shared_weights import device_for
-from trials.split import CPU
+from trials.data.data import Data, shuffled
+from trials.data.split import CPU
+from trials.supernet.shared_weights import device_for
+from trials.training.channels_last import in_order
+from trials.training.validation import checked_data
 
 NAMES = ("nwot", "synflow", "snip", "grad_norm")
 # Activations that are off below zero and on above it, by the names of torch's functions.

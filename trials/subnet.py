@@ -7,10 +7,10 @@ from raynas.errors import InputError, require_number
 from raynas.goal import Row
 from raynas.spaces.space import Space
 from raynas.trial import Evaluator, Fingerprint, Job, Trial
-from trials.data import Data
-from trials.scorer import CALIBRATION_BATCH, Scorer
-from trials.scoring import at_chance, checked_data
-from trials.weight_source import Given, WeightSource
+from trials.data.data import Data
+from trials.scoring.scorer import CALIBRATION_BATCH, Scorer
+from trials.supernet.weight_source import Given, WeightSource
+from trials.training.validation import at_chance, checked_data
 
 
 class Subnet(Trial):
@@ -107,11 +107,11 @@ class Subnet(Trial):
     def restore(self, job: Job) -> Scorer:
         return Scorer(job.space, self, self.source.read(job, train=False))
 
-    def rehearse(self, job: Job) -> tuple[Evaluator, float]:
-        weights, seconds = self.source.rehearse(job)
+    def dry_run(self, job: Job) -> tuple[Evaluator, float]:
+        weights, seconds = self.source.dry_run(job)
         return Scorer(job.space, self, weights), seconds
 
-    def doubts(self, rows: Sequence[Row]) -> list[str]:
+    def score_warnings(self, rows: Sequence[Row]) -> list[str]:
         causes = (
             "a super-net trained too briefly or at a bad `lr`, calibrate=0, inputs normalised "
             "unlike those the weights were trained on"

@@ -8,18 +8,18 @@ from typing import Any
 from torch import nn
 
 from raynas.errors import InputError, listing, require_number, suggestion
-from raynas.fingerprint import digest, parts_of
 from raynas.goal import Goal, Row
-from raynas.scoped import seeded
 from raynas.search import bounds
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.space import Space
+from raynas.system.scoped import seeded
+from raynas.tracking.fingerprint import digest, parts_of
 from raynas.trial import Evaluator, Fingerprint, Job, Trial
-from trials.data import Data
-from trials.recipe import Recipe
-from trials.scoring import at_chance, checked_data
-from trials.trainer import SETTINGS, Rehearsal, Trainer, built, recipe_of
-from trials.weight_source import Given, WeightSource
+from trials.data.data import Data
+from trials.supernet.weight_source import Given, WeightSource
+from trials.training.recipe import Recipe
+from trials.training.trainer import SETTINGS, DryRunTrainer, Trainer, built, recipe_of
+from trials.training.validation import at_chance, checked_data
 
 
 class Train(Trial):
@@ -171,11 +171,11 @@ class Train(Trial):
     def restore(self, job: Job) -> Trainer:
         return Trainer(self, job, None)
 
-    def rehearse(self, job: Job) -> tuple[Evaluator, float]:
-        weights, seconds = self.source.rehearse(job) if self.source else (None, 0.0)
-        return Rehearsal(self, job, weights), seconds
+    def dry_run(self, job: Job) -> tuple[Evaluator, float]:
+        weights, seconds = self.source.dry_run(job) if self.source else (None, 0.0)
+        return DryRunTrainer(self, job, weights), seconds
 
-    def doubts(self, rows: Sequence[Row]) -> list[str]:
+    def score_warnings(self, rows: Sequence[Row]) -> list[str]:
         return at_chance(self.data, rows, "too few epochs, a bad `lr`, inputs not normalised")
 
 
@@ -183,7 +183,7 @@ def _extremes(space: Space) -> list[tuple[str, Candidate]]:
     """A candidate in the middle, then each option or end of each hyper-parameter, by its key."""
     found = [("", space.walk(lambda choice: choice.gene(0.5)))]
     for moved in space.choices:
-        if not (space.family and moved.name in space.family.survey.choices):
+        if not (space.family and moved.name in space.family.trace.choices):
             count = min(moved.size or 2, 10)
             for unit in (place / max(count - 1, 1) for place in range(count)):
                 point = {moved.name: unit}

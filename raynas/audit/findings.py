@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from raynas.audit import agreement, verdict
-from raynas.files import replacing
 from raynas.report import scatter
-from raynas.run_directory import RunDirectory
+from raynas.storage.directory import RunDirectory
+from raynas.system.files import replacing
 
 MOST_DRAWN = 2000
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from raynas.cli.arguments import parser
 from raynas.errors import InputError, SearchError
-from raynas.signals import interruptible
+from raynas.system.signals import interruptible
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -8,21 +8,22 @@ import re
 import sys
 from pathlib import Path
 
-from raynas import Grid, Results, Search, changes
+from raynas import Grid, Results, Search
 from raynas.audit.findings import Findings, findings, save
 from raynas.cli.show import print_table
 from raynas.config import Config
+from raynas.engine import changes
+from raynas.engine.plan import Plan
 from raynas.errors import InputError, SearchError, require_number
-from raynas.files import write_csv
-from raynas.fingerprint import digest
 from raynas.goal import Row
-from raynas.plan import Plan
-from raynas.progress import say
 from raynas.report.audit import worded
 from raynas.report.page import write_report
 from raynas.spaces.space import Space
+from raynas.system.files import write_csv
+from raynas.system.progress import say
 from raynas.tables.correlation import arch_key, by_arch
 from raynas.tables.reading import read_table
+from raynas.tracking.fingerprint import digest
 from raynas.trial import Trial
 from trials import Data, Proxy, Subnet, Supernet, Train
 
@@ -92,7 +93,7 @@ class Audit:
             **self._proxy(list(truth)),
         }
         trial, lower = self.plan.trial, (self.is_lower, is_lower)
-        at_chance, true = bool(trial.doubts(rows)), (name, list(truth.values()))
+        at_chance, true = bool(trial.score_warnings(rows)), (name, list(truth.values()))
         is_supernet = isinstance(trial, Subnet)
         return findings(list(truth), predictors, true, lower, gaps, at_chance, is_supernet)
 

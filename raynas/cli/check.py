@@ -6,22 +6,22 @@ import math
 import sys
 from collections.abc import Callable
 
-from raynas.attempt import Order, Stepping, attempt
-from raynas.changes import Review
 from raynas.cli.configured import configured
+from raynas.engine.changes import Review
+from raynas.engine.finish import Finish
+from raynas.engine.plan import ENDLESS, Plan
 from raynas.errors import SearchError, figure
-from raynas.finish import Finish
-from raynas.journal import read
-from raynas.plan import ENDLESS, Plan
-from raynas.progress import duration
-from raynas.reads import Watcher
-from raynas.resources import Resources
-from raynas.run_directory import RunDirectory
-from raynas.runtime.session import local_resources
-from raynas.scoped import threads
+from raynas.executors.attempt import StepwiseAttempt, StepwiseTask, attempt
+from raynas.executors.ray.session import local_resources
+from raynas.executors.resources import Resources
 from raynas.spaces.candidate import Candidate
+from raynas.storage.directory import RunDirectory
+from raynas.storage.journal import read
 from raynas.strategies.strategy import started
-from raynas.trial import Origin, StepEvaluator
+from raynas.system.progress import duration
+from raynas.system.scoped import threads
+from raynas.tracking.reads import Watcher
+from raynas.trial import ResumePoint, StepEvaluator
 
 DRAWS = 200
 
@@ -39,7 +39,7 @@ def main(arguments: argparse.Namespace) -> None:
         plan = Plan(search, folder.path, config=folder.home_of(config))
         plan.check_space()
         finish = Finish(plan) if search.finish else None
-        latencies = [predictor.rehearse() for predictor in plan.latencies.values()]
+        latencies = [predictor.dry_run() for predictor in plan.latencies.values()]
         strategy, candidate = started(plan.strategy, plan.problem()), plan.example()
         for line in _describe(plan) + latencies:
             report(line)
@@ -57,7 +57,7 @@ def main(arguments: argparse.Namespace) -> None:
 
         each, training = _try(plan, candidate, resources, report)
         parts = [f"{duration(training)} to train the super-net"] if training else []
-        if ahead := strategy._rehearse():
+        if ahead := strategy._dry_run():
             parts.append(f"{duration(ahead)} for the strategy's training")
         steps = min(filter(None, (plan.steps, plan.trial.steps)), default=math.inf)
         steps = steps if plan.stepwise else 1
@@ -90,13 +90,15 @@ def _try(
     plan: Plan, candidate: Candidate, resources: Resources, report: Callable[[str], None]
 ) -> tuple[float, float]:
     """The seconds of one evaluation or step, and those of training the super-net."""
-    evaluator, training = plan.trial.rehearse(plan.job)
+    evaluator, training = plan.trial.dry_run(plan.job)
     evaluator.start(plan.job.gpu)
     # As many threads as a worker has.
     with contextlib.closing(evaluator), threads(max(1, int(resources.cpus))):
         if (plan.stepwise or plan.trial.can_step) and isinstance(evaluator, StepEvaluator):
-            order = Order(candidate.genes, Origin(), 0, 0.0)
-            stepping = Stepping(plan.space, evaluator, order, plan.search.trial_seconds, Watcher())
+            order = StepwiseTask(candidate.genes, ResumePoint(), 0, 0.0)
+            stepping = StepwiseAttempt(
+                plan.space, evaluator, order, plan.search.trial_seconds, Watcher()
+            )
             with contextlib.closing(stepping):
                 tried = stepping.advance()
             plan.stepwise = plan.stepwise or not (tried.last or tried.error)
@@ -109,10 +111,10 @@ def _try(
     may_come_later = plan.finish or (plan.stepwise and not tried.last)
     for goal in (plan.goal, plan.until, plan.require):
         given = dict.fromkeys(plan.trial.final_metrics, 0) | metrics
-        if (flaw := goal.flaw(given)) and not may_come_later:
-            raise SearchError(f"on {name}, {flaw}")
-        if flaw and not plan.finish:
-            report(f"warning: in its first step, {flaw}")
+        if (invalid_reason := goal.invalid_reason(given)) and not may_come_later:
+            raise SearchError(f"on {name}, {invalid_reason}")
+        if invalid_reason and not plan.finish:
+            report(f"warning: in its first step, {invalid_reason}")
     scores = [f"{k} {figure(v)}" for k, v in metrics.items() if isinstance(v, int | float)]
     what = f"the start of {who} on " if plan.stepwise else f"{who} on " if plan.finish else ""
     report(f"Tried {what}{name}{' with untrained weights' if training else ''}:")
@@ -131,8 +133,8 @@ def _describe(plan: Plan) -> list[str]:
     told = space.largest if pretrained and not space.network.masks else {}
     lines += [f"  {choice.name}: {choice}" for choice in space.choices if choice.name not in told]
     lines += pretrained.notes if pretrained else []
-    if plan.catalogue:
-        lines.append(f"The table has {len(plan.catalogue.genes):,} of them")
+    if plan.benchmark:
+        lines.append(f"The table has {len(plan.benchmark.genes):,} of them")
     if problem.known:
         drawn = [problem.at([math.nan] * len(space.choices)) for _ in range(DRAWS)]
         lines.append(f"Of {DRAWS} random candidates:")

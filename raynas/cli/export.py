@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING
 from raynas.cli.flags import input_shape, limit
 from raynas.config import Config
 from raynas.errors import InputError, figure
-from raynas.progress import say
 from raynas.results import Results
+from raynas.system.progress import say
 
 if TYPE_CHECKING:
-    from raynas.export import Forward
-    from raynas.trained import Network
+    from raynas.networks.export import Forward
+    from raynas.trained.loader import Network
 
 
 def main(arguments: argparse.Namespace) -> None:
@@ -29,17 +29,20 @@ def main(arguments: argparse.Namespace) -> None:
 def _of_name(arguments: argparse.Namespace) -> None:
     import torch
 
-    from raynas import export
-    from raynas.cli import named
+    from raynas.networks import export
+    from raynas.statistics import named_networks
 
     name, path = arguments.run, Path(arguments.output).expanduser()
     given = None if arguments.shape is None else input_shape(arguments.shape)
     is_file = name.lower().endswith(".onnx")  # It may leave its shape open.
-    shape = given if given and is_file else named.shape_of(name, arguments.arch)
+    shape = given if given and is_file else named_networks.shape_of(name, arguments.arch)
     if arguments.at_most or arguments.config:
         raise InputError(f"--at-most and --config are for a run, and {name[:60]} is not one")
     export.check_path(path)
-    network, shape = named.network(name, arguments.arch, given, arguments.classes), given or shape
+    network, shape = (
+        named_networks.network(name, arguments.arch, given, arguments.classes),
+        given or shape,
+    )
     example = torch.randn(7, *shape)
     try:
         with torch.no_grad():
@@ -61,8 +64,8 @@ def _of_run(arguments: argparse.Namespace) -> None:
     search = Config.read(arguments.config).load() if arguments.config else None
     results = Results.load(arguments.run, search=search)
     wanted = results._wanted(at_most) if arguments.arch is None else arguments.arch
-    from raynas import export
-    from raynas.latency.measuring import before_export
+    from raynas.networks import export
+    from raynas.trained.front_latency import before_export
 
     path = Path(arguments.output).expanduser()
     export.check_path(path)

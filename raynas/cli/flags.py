@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from raynas.errors import InputError, listing
-from raynas.limits import checked_shape
+from raynas.input_limits import checked_shape
 
 PLOT_SUFFIXES = (".png", ".pdf", ".svg")
 _SCALES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9}

@@ -6,7 +6,7 @@ import textwrap
 
 import raynas
 import trials
-from raynas.cli.named import SPACES
+from raynas.statistics.named_networks import SPACES
 from raynas.strategies.strategy import Strategy
 from searchspaces import shrink
 from searchspaces.named import SHAPES

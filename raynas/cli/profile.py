@@ -8,10 +8,10 @@ from pathlib import Path
 from raynas.cli.configured import configured
 from raynas.errors import InputError, figure, gist, listing, suggestion
 from raynas.latency.cost import Latency
-from raynas.own.trial import as_trial
-from raynas.run_directory import RunDirectory
 from raynas.search import Search
 from raynas.spaces.space import as_space
+from raynas.storage.directory import RunDirectory
+from raynas.trainables.trial import as_trial
 
 RUNTIMES = {".onnx": "onnxruntime", ".pt2": "torch"}
 FILE_SECONDS = 5.0

@@ -10,11 +10,11 @@ from typing import TextIO
 from raynas import runner
 from raynas.cli.configured import configured
 from raynas.cli.show import print_front
-from raynas.own.trial import as_trial
-from raynas.progress import say
 from raynas.results import Results
-from raynas.run_directory import RunDirectory
 from raynas.search import Search
+from raynas.storage.directory import RunDirectory
+from raynas.system.progress import say
+from raynas.trainables.trial import as_trial
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -8,14 +8,14 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from raynas.cli.flags import plot_path
-from raynas.columns import aligned, printable
 from raynas.errors import figure
 from raynas.goal import Row, measured
 from raynas.latency.notes import notes
 from raynas.plain import to_text
-from raynas.progress import say
 from raynas.results import Results
-from raynas.run_directory import RunDirectory
+from raynas.storage.directory import RunDirectory
+from raynas.system.columns import aligned, printable
+from raynas.system.progress import say
 
 MOST_TIES = 20
 

@@ -7,12 +7,12 @@ import sys
 from typing import Any
 
 from raynas.cli.flags import input_shape, limit
-from raynas.cli.measure import stats
 from raynas.config import Config
 from raynas.errors import InputError, listing, require_number
-from raynas.progress import say
 from raynas.results import Results
 from raynas.statistics import tables
+from raynas.statistics.stats import stats
+from raynas.system.progress import say
 
 
 def main(arguments: argparse.Namespace) -> None:

@@ -12,10 +12,10 @@ from pathlib import Path
 from raynas.cli.flags import limit, plot_path
 from raynas.cli.show import print_table
 from raynas.errors import InputError, SearchError, listing, require_number
-from raynas.files import write_csv
 from raynas.goal import Goal, Row
-from raynas.progress import say
 from raynas.results import Results
+from raynas.system.files import write_csv
+from raynas.system.progress import say
 from raynas.tables.reading import read_table
 from raynas.tables.table import Table, loose
 
@@ -122,7 +122,7 @@ def _spellings(text: str) -> Iterator[str]:
     """The text itself, as a tuple, and then as each built-in space would write it."""
     yield text
     yield f"({text.strip('[]() ')})"
-    from raynas.cli.named import SPACES
+    from raynas.statistics.named_networks import SPACES
 
     for make in SPACES.values():
         with contextlib.suppress(InputError):
@@ -164,11 +164,14 @@ def _correlate(arguments: argparse.Namespace) -> None:
                 f"and --y, one of {listing(other.values())}"
             )
     every = [Pairs.of(a, x, b, y, rows) for x, y in names]
-    pairs, flaws = [p for p in every if not p.flaw(a, b)], [p.flaw(a, b) or "" for p in every]
+    pairs, flaws = (
+        [p for p in every if not p.invalid_reason(a, b)],
+        [p.invalid_reason(a, b) or "" for p in every],
+    )
     if not pairs:
         raise InputError("; ".join(flaws))
-    for flaw in filter(None, flaws):
-        say(f"Left out: {flaw}")
+    for invalid_reason in filter(None, flaws):
+        say(f"Left out: {invalid_reason}")
     figures: list[Row] = [pair.figures() for pair in pairs]
     if arguments.json:
         print(json.dumps(figures[0] if is_named else figures, indent=2))

@@ -6,9 +6,9 @@ import gc
 import threading
 
 from raynas.errors import InputError, require_number
-from raynas.progress import say
 from raynas.report.server import Server
-from raynas.run_directory import RunDirectory
+from raynas.storage.directory import RunDirectory
+from raynas.system.progress import say
 
 PORT = 8377
 

@@ -1,7 +1,7 @@
 """Keeping trials that share a process from affecting each other. Start at `trials.py`."""
 
-from raynas.isolation.collectors import is_collector
 from raynas.isolation.configs import copied
 from raynas.isolation.directory import remove_abandoned_mirrors
+from raynas.tracking.collectors import is_collector
 
 __all__ = ["copied", "is_collector", "remove_abandoned_mirrors"]

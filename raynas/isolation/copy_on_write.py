@@ -13,7 +13,7 @@ from types import ModuleType
 from typing import Any
 
 from raynas.isolation.mirror import BYTECODE, Budget, Mirror
-from raynas.reads import unwatched
+from raynas.tracking.reads import unwatched
 
 FOR_SUBPROCESSES = Budget(entries=20_000, size=2**30)
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC

@@ -22,7 +22,7 @@ from raynas.isolation.mirror import (
     remove,
     signature,
 )
-from raynas.reads import mirrors, project_path, unwatched
+from raynas.tracking.reads import mirrors, project_path, unwatched
 
 AT_THE_START = Budget(entries=1000, size=2**27)
 ABOVE = "_parent"  # In a trial's folder, it stands for `..`.

@@ -6,8 +6,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from raynas import reads
-from raynas.user_code import is_users_module
+from raynas.tracking import reads
+from raynas.tracking.user_code import is_users_module
 
 
 class ImportWatcher:

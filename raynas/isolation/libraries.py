@@ -5,8 +5,8 @@ import io
 import sys
 from typing import Any
 
-from raynas.shadowing import PACKAGES
-from raynas.user_code import is_users_module
+from raynas.system.shadowing import PACKAGES
+from raynas.tracking.user_code import is_users_module
 
 # Objects of these packages stand for something outside the process, or belong to the search.
 _SERVICES = tuple(

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from raynas.user_code import is_in_library
+from raynas.tracking.user_code import is_in_library
 
 
 @dataclass(frozen=True, eq=False)

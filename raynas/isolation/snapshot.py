@@ -14,12 +14,17 @@ from typing import Any
 
 import numpy as np
 
-from raynas.isolation import collectors
 from raynas.isolation.buffers import Backups, Restore
 from raynas.isolation.configs import PLAIN
 from raynas.isolation.containers import KINDS, Containers
 from raynas.isolation.libraries import attributes, is_left_alone, is_users_class
-from raynas.user_code import instructions, is_users_file, is_users_function, outside_variables
+from raynas.tracking import collectors
+from raynas.tracking.user_code import (
+    instructions,
+    is_users_file,
+    is_users_function,
+    outside_variables,
+)
 
 _MISSING = object()
 _HEAP_TYPE = 1 << 9

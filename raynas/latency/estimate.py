@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.optimize import nnls
 
-from raynas.latency.pieces import Sizes
+from raynas.latency.stage_instances import Sizes
 
 NEIGHBOURS = 3
 

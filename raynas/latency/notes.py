@@ -2,7 +2,7 @@
 
 from raynas.errors import figure
 from raynas.goal import Goal, measured
-from raynas.history import History
+from raynas.storage.history import History
 
 
 def notes(history: History) -> list[str]:

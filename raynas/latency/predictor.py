@@ -9,10 +9,10 @@ from pathlib import Path
 from raynas.errors import InputError
 from raynas.latency import profiling, timing
 from raynas.latency.cost import RUNTIMES, Latency
-from raynas.latency.pieces import Config, Pieces
+from raynas.latency.stage_instances import Config, StageInstances
 from raynas.latency.table import Table, key, read
-from raynas.progress import duration, say
 from raynas.spaces.space import Space
+from raynas.system.progress import duration, say
 
 MOST_NAMED = 5
 
@@ -27,7 +27,7 @@ class Predictor:
                 argument="costs",
             )
         self.metric, self.latency, self.family = metric, latency, space.family
-        self.pieces = Pieces(space.family, latency.batch)
+        self.pieces = StageInstances(space.family, latency.batch)
         name = "" if metric == "latency_ms" else "-" + re.sub(r"\W", "_", metric)
         self.path = folder / f"latency{name}.csv"
 
@@ -56,7 +56,7 @@ class Predictor:
         if self.path.exists():
             self.path.replace(self.path.with_suffix(".csv.old"))
 
-    def rehearse(self) -> str:
+    def dry_run(self) -> str:
         """Make do with a few seconds of timing if there is no table, and say which it is."""
         if table := self._existing():
             self.table = table
@@ -111,7 +111,7 @@ class Predictor:
                 argument="table",
             )
         first = (p for c in itertools.islice(self.pieces.configs(), 3) for p in self.pieces.of(c))
-        pieces = list(dict.fromkeys(first) if table.is_sample else self.pieces.survey())
+        pieces = list(dict.fromkeys(first) if table.is_sample else self.pieces.trace())
         if changed := next(filter(table.is_outdated, pieces), None):
             raise InputError(
                 f"{table.name} has other macs or params for {changed} than that stage has, so its "

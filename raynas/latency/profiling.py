@@ -16,9 +16,9 @@ from torch.utils import _pytree as pytree
 from raynas.errors import InputError, SearchError
 from raynas.latency import timing
 from raynas.latency.cost import Latency
-from raynas.latency.pieces import Config, Piece, Pieces
+from raynas.latency.stage_instances import Config, StageInstance, StageInstances
 from raynas.latency.table import NETWORK, Entry, Table
-from raynas.progress import Bar
+from raynas.system.progress import Bar
 
 PIECE_SECONDS = 0.4
 FEW_PIECES, MANY_PIECES = 120, 1200  # Between these, more pieces get less time each.
@@ -38,7 +38,7 @@ FULL = Effort(piece_seconds=300, networks=20, network_seconds=90, is_rough=False
 ROUGH = Effort(piece_seconds=8, networks=3, network_seconds=4, is_rough=True)
 
 
-def profile(pieces: Pieces, latency: Latency, effort: Effort = FULL) -> Table:
+def profile(pieces: StageInstances, latency: Latency, effort: Effort = FULL) -> Table:
     device = timing.require_device(latency)
     with Bar("Profiling") as bar:
         # First, so that a network which the runtime cannot take is found at once.
@@ -53,12 +53,12 @@ def profile(pieces: Pieces, latency: Latency, effort: Effort = FULL) -> Table:
             bar.show(None, "an exported file")
             ratio = watch.ratio(timing.real(network, pieces.shape, latency), 4 * NETWORK_SECONDS)
     watch.warn_if_busy()
-    times = [x * ratio * watch.yardstick_ms for x in times]
-    alone = {piece: x * ratio * watch.yardstick_ms for piece, x in alone.items()}
+    times = [x * ratio * watch.reference_ms for x in times]
+    alone = {piece: x * ratio * watch.reference_ms for piece, x in alone.items()}
     entries = [Entry(piece.text, piece.input, ms, piece.sizes) for piece, ms in alone.items()]
     table = Table("the table", entries, None, is_sample, device, latency.runtime, latency.threads)
 
-    def features(piece: Piece) -> np.ndarray:
+    def features(piece: StageInstance) -> np.ndarray:
         _, params, numbers = piece.sizes
         ms = table.predict([piece])
         return np.array([ms, 1, numbers, params, 0] if ms else [0] * 5, dtype=float)
@@ -83,16 +83,16 @@ def fit(sums: np.ndarray, times: np.ndarray) -> np.ndarray:
     """
     relative = sums / times[:, None]
     scale = np.where(relative.any(0), relative.mean(0), 1)
-    doubts = DOUBT * np.eye(len(scale))[1:]
-    targets = np.concatenate([np.ones(len(times)), np.zeros(len(doubts))])
-    return np.linalg.lstsq(np.vstack([relative / scale, doubts]), targets)[0] / scale
+    score_warnings = DOUBT * np.eye(len(scale))[1:]
+    targets = np.concatenate([np.ones(len(times)), np.zeros(len(score_warnings))])
+    return np.linalg.lstsq(np.vstack([relative / scale, score_warnings]), targets)[0] / scale
 
 
-def yardstick(pieces: Pieces, latency: Latency) -> timing.Call:
+def reference_model(pieces: StageInstances, latency: Latency) -> timing.Call:
     return timing.quick_network(_typical(pieces), pieces.shape, latency)
 
 
-def _typical(pieces: Pieces) -> nn.Module:
+def _typical(pieces: StageInstances) -> nn.Module:
     """The lightest of a few random networks, since it is run beside everything else."""
     drawn = itertools.islice(pieces.configs(), 2, 6)
     config = min(drawn, key=lambda config: sum(piece.sizes[0] for piece in pieces.of(config)))
@@ -109,7 +109,7 @@ def _timing(what: object, latency: Latency) -> Iterator[None]:
 
 
 def _networks(
-    pieces: Pieces, latency: Latency, effort: Effort, watch: timing.Stopwatch, bar: Bar
+    pieces: StageInstances, latency: Latency, effort: Effort, watch: timing.Stopwatch, bar: Bar
 ) -> tuple[list[Config], list[float]]:
     """Some whole networks, and their times."""
     drawn = itertools.islice(pieces.configs(), effort.networks)
@@ -126,16 +126,16 @@ def _networks(
 
 
 def _pieces(
-    pieces: Pieces, latency: Latency, effort: Effort, watch: timing.Stopwatch, bar: Bar
-) -> tuple[dict[Piece, float], bool]:
+    pieces: StageInstances, latency: Latency, effort: Effort, watch: timing.Stopwatch, bar: Bar
+) -> tuple[dict[StageInstance, float], bool]:
     """The time of each piece alone, and whether some were left out."""
-    end, survey = monotonic() + effort.piece_seconds, pieces.survey()
+    end, trace = monotonic() + effort.piece_seconds, pieces.trace()
     count = (
-        MANY_PIECES if effort.is_rough else len([*itertools.islice(pieces.survey(), MANY_PIECES)])
+        MANY_PIECES if effort.is_rough else len([*itertools.islice(pieces.trace(), MANY_PIECES)])
     )
     seconds = PIECE_SECONDS * min(1, FEW_PIECES / count)
-    alone: dict[Piece, float] = {}
-    for piece in survey:
+    alone: dict[StageInstance, float] = {}
+    for piece in trace:
         alone[piece], module = 0.0, _Alone(piece)
         if module.computed:
             with _timing(piece, latency):
@@ -144,13 +144,13 @@ def _pieces(
         bar.show(len(alone) / count if count < MANY_PIECES else None, f"{len(alone):,} stages")
         if monotonic() > end and any(alone.values()):
             break
-    return alone, next(survey, None) is not None
+    return alone, next(trace, None) is not None
 
 
 class _Alone(nn.Module):
     """A stage as a function of tensors, which returns only those that it computes."""
 
-    def __init__(self, piece: Piece) -> None:
+    def __init__(self, piece: StageInstance) -> None:
         super().__init__()
         self.stage = timing.stand_in(piece.stage.build)
         self._leaves, self._nesting = pytree.tree_flatten(piece.inputs)

@@ -9,9 +9,9 @@ from functools import cached_property
 from pathlib import Path
 
 from raynas.errors import InputError, listing, suggestion
-from raynas.files import replacing
 from raynas.latency.estimate import Estimate
-from raynas.latency.pieces import Piece, Sizes
+from raynas.latency.stage_instances import Sizes, StageInstance
+from raynas.system.files import replacing
 from raynas.tables.reading import read_table
 from raynas.tables.table import loose
 
@@ -47,7 +47,7 @@ class Table:
     device: str
     runtime: str | None
     threads: int | None
-    _found: dict[Piece, float] = field(default_factory=dict)
+    _found: dict[StageInstance, float] = field(default_factory=dict)
 
     @cached_property
     def _by_key(self) -> dict[tuple[str, str], Entry]:
@@ -62,10 +62,10 @@ class Table:
     def can_estimate(self) -> bool:
         return self._estimate is not None
 
-    def has(self, piece: Piece) -> bool:
+    def has(self, piece: StageInstance) -> bool:
         return key(piece.text, piece.input) in self._by_key
 
-    def is_outdated(self, piece: Piece) -> bool:
+    def is_outdated(self, piece: StageInstance) -> bool:
         """Whether its row was made for other layers, as before an edit of the stage's code."""
         entry = self._by_key.get(key(piece.text, piece.input))
         if not (entry and entry.sizes):
@@ -73,13 +73,13 @@ class Table:
         counts = zip(entry.sizes[:2], piece.sizes[:2], strict=True)
         return not all(math.isclose(old, new, rel_tol=ROUNDING) for old, new in counts)
 
-    def predict(self, chain: Iterable[Piece]) -> float:
+    def predict(self, chain: Iterable[StageInstance]) -> float:
         total = sum(map(self._time, chain))
         # A correction that was fitted to larger networks must not use up a tiny one.
         total = max(total + (self.network.latency_ms if self.network else 0), total / 4)
         return float(f"{total:.6g}")
 
-    def _time(self, piece: Piece) -> float:
+    def _time(self, piece: StageInstance) -> float:
         if piece not in self._found:
             if entry := self._by_key.get(key(piece.text, piece.input)):
                 self._found[piece] = entry.latency_ms
@@ -89,7 +89,7 @@ class Table:
                 raise self.lacks([piece])
         return self._found[piece]
 
-    def lacks(self, pieces: list[Piece], more: bool = False) -> InputError:
+    def lacks(self, pieces: list[StageInstance], more: bool = False) -> InputError:
         first = key(pieces[0].text, "")[0]
         inputs = [entry.input for (stage, _), entry in self._by_key.items() if stage == first]
         hint = f" It has the first on {listing(inputs, 4)} only." if inputs else ""

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from raynas import export
 from raynas.errors import InputError, SearchError, gist
-from raynas.input_type import input_type
 from raynas.latency.cost import Latency
-from raynas.progress import say
-from raynas.scoped import threads
+from raynas.networks import export
+from raynas.networks.input_type import input_type
+from raynas.system.progress import say
+from raynas.system.scoped import threads
 
 Call = Callable[[], object]
 
@@ -42,8 +42,8 @@ class Stopwatch:
     yardstick too, so ratios to it hold, and its own time comes from the best moments of all.
     """
 
-    def __init__(self, yardstick: Call, latency: Latency) -> None:
-        self._yardstick, self._latency = yardstick, latency
+    def __init__(self, reference_model: Call, latency: Latency) -> None:
+        self._yardstick, self._latency = reference_model, latency
         self._own_ms: list[float] = []
         is_one_thread = latency.threads == 1 and latency.device == "cpu"
         # One thread's CPU time leaves out other programs' turns. On Windows it ticks every 16 ms.
@@ -65,11 +65,11 @@ class Stopwatch:
         self.ratio(self._yardstick, seconds)
 
     @property
-    def yardstick_ms(self) -> float:
+    def reference_ms(self) -> float:
         return float(np.quantile(self._own_ms, UNDISTURBED))
 
     def warn_if_busy(self) -> None:
-        if (slower := statistics.median(self._own_ms) / self.yardstick_ms) > BUSY:
+        if (slower := statistics.median(self._own_ms) / self.reference_ms) > BUSY:
             say(
                 f"warning: this machine was busy: a typical call took {slower:.1f} times as long "
                 "as an undisturbed one. The times are those of undisturbed calls"
@@ -89,7 +89,7 @@ def milliseconds(call: Call, latency: Latency, seconds: float) -> float:
     watch = Stopwatch(call, latency)
     watch.wait(seconds)
     watch.warn_if_busy()
-    return watch.yardstick_ms
+    return watch.reference_ms
 
 
 def device_name(latency: Latency) -> str | None:

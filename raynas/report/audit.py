@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from raynas.run_directory import RunDirectory
+from raynas.storage.directory import RunDirectory
 
 COLUMNS = ("predictor", "Kendall (95%)", "at like cost", "the search's lead")
 

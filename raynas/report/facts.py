@@ -6,12 +6,12 @@ import dataclasses
 import json
 from typing import TYPE_CHECKING
 
-from raynas.files import replacing
 from raynas.goal import Goal, Row
-from raynas.run_directory import RunDirectory
+from raynas.storage.directory import RunDirectory
+from raynas.system.files import replacing
 
 if TYPE_CHECKING:
-    from raynas.plan import Plan
+    from raynas.engine.plan import Plan
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,7 +42,7 @@ def recorded(folder: RunDirectory, goal: Goal) -> Facts:
 
 def _true_front(plan: Plan) -> list[Row]:
     """The front of a whole table, within the limits."""
-    table, goal, space = plan.catalogue, plan.goal, plan.space
+    table, goal, space = plan.benchmark, plan.goal, plan.space
     if table is None:
         return []
     rows = table.metrics

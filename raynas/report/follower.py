@@ -5,17 +5,17 @@ from array import array
 from collections import Counter
 from pathlib import Path
 
-from raynas import journal
 from raynas.errors import InputError
 from raynas.goal import Goal
-from raynas.history import Event, History, row_of
 from raynas.plain import is_finite
+from raynas.storage import journal
+from raynas.storage.history import Event, History, row_of
 
 STATUSES = ("ok", "infeasible", "pruned", "failed", "stale", "outside")
 MARK_BYTES = 200
 
 
-class Tally(History):
+class ColumnarHistory(History):
     """A history, with its results as columns and its steps by trial."""
 
     def __init__(self) -> None:
@@ -74,9 +74,9 @@ class Follower:
         self._forget()
 
     def _forget(self) -> None:
-        self._tally, self._size, self._mark = Tally(), 0, b""
+        self._tally, self._size, self._mark = ColumnarHistory(), 0, b""
 
-    def read(self) -> Tally:
+    def read(self) -> ColumnarHistory:
         if self._ends() != self._mark:  # The run was deleted and begun again, or a line mended.
             self._forget()
         try:

@@ -4,8 +4,8 @@ import shlex
 from collections.abc import Callable, Collection
 from typing import Any
 
-from raynas.history import Event
 from raynas.plain import to_text
+from raynas.storage.history import Event
 
 
 def label(result: Event, in_arch: Collection[str]) -> str:

@@ -5,10 +5,10 @@ import importlib.metadata
 import json
 from pathlib import Path
 
-from raynas.files import replacing
 from raynas.report.follower import Follower
 from raynas.report.view import View, view
-from raynas.run_directory import RunDirectory
+from raynas.storage.directory import RunDirectory
+from raynas.system.files import replacing
 
 STATIC = Path(__file__).parent / "static"
 SCRIPTS = ("text.js", "plots.js", "page.js")

@@ -9,10 +9,10 @@ from matplotlib import rc_context
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from raynas.files import replacing
 from raynas.goal import Goal
-from raynas.history import Event
 from raynas.report.view import View
+from raynas.storage.history import Event
+from raynas.system.files import replacing
 
 STYLES: dict[str, dict[str, Any]] = {
     "ok": {"label": "dominated", "color": "#9aa5b4", "s": 12, "alpha": 0.6, "linewidths": 0},

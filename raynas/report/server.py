@@ -18,7 +18,7 @@ from raynas.report.activity import activity
 from raynas.report.follower import Follower
 from raynas.report.page import page
 from raynas.report.view import view
-from raynas.run_directory import RunDirectory
+from raynas.storage.directory import RunDirectory
 
 
 class Watched:

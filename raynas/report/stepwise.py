@@ -4,20 +4,20 @@ from collections.abc import Sequence
 from typing import Any
 
 from raynas.goal import Goal
-from raynas.history import Event, History
 from raynas.plain import is_finite
-from raynas.report.follower import STATUSES, Tally
+from raynas.report.follower import STATUSES, ColumnarHistory
 from raynas.report.naming import label, short
+from raynas.storage.history import Event, History
 
 MOST_CURVES = 200
 MOST_STEPS = 150
 MOST_COPIES = 2000
 
 
-def curves(tally: Tally, front: Sequence[int]) -> list[Event]:
+def curves(tally: ColumnarHistory, front: Sequence[int]) -> list[Event]:
     """Those of the front, of unfinished trials and of the newest others, and the finalists'."""
     leaders = [tally.results[row].get("trial") for row in front[: MOST_CURVES // 2]]
-    wanted = dict.fromkeys([*leaders, *tally.courses, *reversed(tally.curves)])
+    wanted = dict.fromkeys([*leaders, *tally.trial_states, *reversed(tally.curves)])
     drawn = []
     for trial in [trial for trial in wanted if trial in tally.curves][:MOST_CURVES]:
         assert trial is not None
@@ -25,7 +25,7 @@ def curves(tally: Tally, front: Sequence[int]) -> list[Event]:
             kind = "front" if trial in leaders else STATUSES[tally.statuses[row]]
             name = label(tally.results[row], tally.in_arch)
         else:
-            kind, name = "unfinished", label(vars(tally.courses[trial]), ())
+            kind, name = "unfinished", label(vars(tally.trial_states[trial]), ())
         drawn.append(_curve(trial, kind, name, tally.curves[trial]))
     finish = tally.finalists and tally.finalists["of"]
     return drawn + (_of_finalists(tally.part(finish)) if finish else [])
@@ -35,7 +35,7 @@ def _of_finalists(part: History) -> list[Event]:
     steps: dict[int, dict[int, Event]] = {}
     for event in part.steps:
         steps.setdefault(event["trial"], {})[event["step"]] = event["metrics"]
-    known = {r.get("trial"): r for r in [*map(vars, part.courses.values()), *part.results]}
+    known = {r.get("trial"): r for r in [*map(vars, part.trial_states.values()), *part.results]}
     return [
         _curve(trial, "finalist", label(known[trial], part.in_arch), by_step)
         for trial, by_step in steps.items()
@@ -55,13 +55,13 @@ def _curve(trial: int, kind: str, name: str, by_step: dict[int, Event]) -> Event
     return {"trial": trial, "kind": kind, "label": name, "steps": steps, "metrics": metrics}
 
 
-def population(tally: Tally, front: Sequence[int]) -> Event | None:
+def population(tally: ColumnarHistory, front: Sequence[int]) -> Event | None:
     """Who copied whom, and the choices that each member's weights were trained with."""
     ended = [tally.results[row] for row in tally.by_trial.values()]
     ended = [result for result in ended if "schedule" in result]
     if not (tally.copies or ended):
         return None
-    members = [*ended, *map(vars, tally.courses.values())]
+    members = [*ended, *map(vars, tally.trial_states.values())]
     best = tally.results[front[0]] if front else _leader(members, tally.goal or Goal())
     values: dict[str, list[Any]] = {}
     for member in members:

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from raynas.goal import Goal
-from raynas.history import Event
 from raynas.latency.notes import notes
 from raynas.plain import is_finite
 from raynas.report import audit, facts, fronts, stepwise
-from raynas.report.follower import STATUSES, Tally
+from raynas.report.follower import STATUSES, ColumnarHistory
 from raynas.report.importance import importance
 from raynas.report.naming import export_command, label
-from raynas.run_directory import RunDirectory
+from raynas.storage.directory import RunDirectory
+from raynas.storage.history import Event
 
 View = dict[str, Any]
 
@@ -25,7 +25,7 @@ MOST_ERRORS = 50
 MOST_ERROR_CHARACTERS = 5000
 
 
-def view(folder: RunDirectory, tally: Tally) -> View:
+def view(folder: RunDirectory, tally: ColumnarHistory) -> View:
     goal = tally.goal or Goal()
     known = facts.recorded(folder, goal)
     has_config = bool(tally.goal and folder.about().get("config"))
@@ -113,7 +113,11 @@ def _drawn(rows: np.ndarray, losses: np.ndarray, most: int) -> list[int]:
 
 
 def _progress(
-    tally: Tally, ok: np.ndarray, losses: np.ndarray, front: np.ndarray, true_front: np.ndarray
+    tally: ColumnarHistory,
+    ok: np.ndarray,
+    losses: np.ndarray,
+    front: np.ndarray,
+    true_front: np.ndarray,
 ) -> Event | None:
     if not (tally.goal and len(ok)):
         return None
@@ -130,7 +134,7 @@ def _progress(
     }
 
 
-def _failures(tally: Tally, in_arch: set[str]) -> View:
+def _failures(tally: ColumnarHistory, in_arch: set[str]) -> View:
     """Equal errors are one entry. The finalists' come first, then the most frequent."""
     groups = [
         (row["error"], 1, [f"finalist {label(result, in_arch)}"])

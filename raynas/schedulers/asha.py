@@ -6,8 +6,8 @@ from ray.tune.schedulers import FIFOScheduler
 
 from raynas.errors import require_number
 from raynas.problem import Problem
-from raynas.progress import say
 from raynas.schedulers.ranking import Standing, ranks, standing
+from raynas.system.progress import say
 
 GOLDEN_RATIO = (1 + 5**0.5) / 2
 
@@ -38,7 +38,7 @@ class ASHA(FIFOScheduler):
         return f"ASHA(steps={self.steps}, grace={self.grace}, factor={self.factor:g})"
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        passed = [step for step in self.rungs if step <= trial.course.step]
+        passed = [step for step in self.rungs if step <= trial.state.step]
         if not passed or trial.trial_id in (rung := self.rungs[passed[-1]]):
             return self.CONTINUE
         rung[trial.trial_id] = own = standing(self.problem.goal, result)

@@ -55,9 +55,11 @@ class PBT(PopulationBasedTraining):
 
     def go_on(self) -> None:
         """Find the last barrier that the members, as a journal has them, are through."""
-        courses = [trial.course for trial in self._trial_state]
-        behind = [(course.step - 1) // self.every * self.every for course in courses]
-        barrier = max([0, *behind, *(course.schedule[-1]["step"] for course in courses)])
+        trial_states = [trial.trial_state for trial in self._trial_state]
+        behind = [(trial_state.step - 1) // self.every * self.every for trial_state in trial_states]
+        barrier = max(
+            [0, *behind, *(trial_state.schedule[-1]["step"] for trial_state in trial_states)]
+        )
         self._next_perturbation_sync = barrier + self.every
         for state in self._trial_state.values():
             state.last_perturbation_time = state.last_train_time = barrier

@@ -9,8 +9,8 @@ import torch
 from torch.utils import _pytree as pytree
 
 from raynas.errors import InputError
-from raynas.macs import count_macs
-from raynas.spaces.hollow import Hollow
+from raynas.networks.macs import count_macs
+from raynas.spaces.meta_device import MetaDeviceMode
 from raynas.spaces.stage import Stage
 
 MOST_CACHED = 100_000
@@ -96,12 +96,12 @@ class Counter:
     def _run(
         self, stage: Stage, shapes: _Shapes, device: str, dtype: torch.dtype | None = None
     ) -> _Counted:
-        with torch.device(device), Hollow():
+        with torch.device(device), MetaDeviceMode():
             module = stage.build()
             module.eval()
         given = [_zeros_like(self._parts[index], device, dtype) for index in shapes[1:]]
         inputs = self._parts[shapes[0]].unflatten(given)
-        with Hollow() as hollow:
+        with MetaDeviceMode() as hollow:
             outputs, macs, uncounted = count_macs(module, inputs)
         self.uncounted |= uncounted
         params = sum(parameter.numel() for parameter in module.parameters())

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from raynas.errors import InputError
-from raynas.limits import check_choices
+from raynas.input_limits import check_choices
 
 # By the modules of their classes, so that none of these libraries is imported.
 _LIBRARIES = {

@@ -14,8 +14,8 @@ RANDOM_SETTINGS = 30  # A choice may matter only beside certain others.
 
 def idle_choices(family: Family) -> list[str]:
     """The choices whose options all gave the same layers, in every network tried."""
-    choices, rng = family.survey.choices, random.Random(0)
-    settings = [dict.fromkeys(choices, 0) | genes for genes in family.survey.widening]
+    choices, rng = family.trace.choices, random.Random(0)
+    settings = [dict.fromkeys(choices, 0) | genes for genes in family.trace.widening]
     for _ in range(RANDOM_SETTINGS):
         settings.append({name: rng.randrange(choice.size) for name, choice in choices.items()})
     described: dict[Hashable, int] = {}

@@ -11,12 +11,12 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from raynas.errors import InputError
-from raynas.fingerprint import parts_of
-from raynas.limits import MOST_NETWORK_OPTIONS, MOST_STAGES, check_choices
+from raynas.input_limits import MOST_NETWORK_OPTIONS, MOST_STAGES, check_choices
 from raynas.plain import flatten
 from raynas.spaces.choices import Options, unknown_choice
 from raynas.spaces.stage import Stage
 from raynas.spaces.text_form import parse_text
+from raynas.tracking.fingerprint import parts_of
 
 if TYPE_CHECKING:
     from torch import dtype, nn
@@ -32,7 +32,7 @@ Decide = Callable[[Options], Any]  # Returns one of the choice's options.
 
 
 @dataclass
-class Survey:
+class SpaceTrace:
     """What walking a generator has shown."""
 
     layout: Layout
@@ -128,9 +128,9 @@ class Family:
 
     def _check_masks(self, masks: Mapping[str, Sequence[Any]]) -> None:
         for name, values in masks.items():
-            if name not in self.survey.choices:
-                raise unknown_choice(name, list(self.survey.choices))
-            self.survey.choices[name].only(values)
+            if name not in self.trace.choices:
+                raise unknown_choice(name, list(self.trace.choices))
+            self.trace.choices[name].only(values)
 
     @property
     def widest(self) -> Family:
@@ -139,26 +139,26 @@ class Family:
     @property
     def identity(self) -> dict[str, str]:
         """Digests of its choices, tensors, code and arguments, by name."""
-        survey = self.survey
-        parts = {name: choice.options for name, choice in survey.choices.items()}
+        trace = self.trace
+        parts = {name: choice.options for name, choice in trace.choices.items()}
         shapes = sorted(
-            (name, slot.shape + slot.parts) for name, slot in survey.layout.slots.items()
+            (name, slot.shape + slot.parts) for name, slot in trace.layout.slots.items()
         )
         whole = {"its tensors": shapes, "its code": self.generator}
         return parts_of(parts | whole | {"its arguments": sorted(self.arguments.items())})
 
     def stages(self, decide: Decide) -> Iterator[Stage]:
         """One network's stages, made as they are read: a lambda then sees its loop's variables."""
-        survey = self.survey
+        trace = self.trace
 
         def choose(name: str, options: Sequence[Any]) -> Any:
-            if name not in survey.choices:
+            if name not in trace.choices:
                 raise InputError(
                     f"the choice {name} was missed when the space {self.name} was explored. "
                     "Show it a network that reads it, with @space(examples=[...])"
                 )
-            _same_options(name, options, survey.offered[name])
-            return decide(survey.choices[name])
+            _same_options(name, options, trace.offered[name])
+            return decide(trace.choices[name])
 
         return self._checked(choose)
 
@@ -205,7 +205,7 @@ class Family:
         return Counter(self.shape, self.input_type)
 
     @cached_property
-    def survey(self) -> Survey:
+    def trace(self) -> SpaceTrace:
         """Walk the extremes, then at random, then every neighbour of a walk that showed news.
 
         Random walks alone miss the end of a long chain of `break`s.
@@ -214,7 +214,7 @@ class Family:
 
         if self.parent:
             self.parent._check_masks(self.masks)
-        survey, rng, read = Survey(Layout()), random.Random(0), set()
+        trace, rng, read = SpaceTrace(Layout()), random.Random(0), set()
         fertile: deque[dict[str, int]] = deque()
         named: set[str] = set()
 
@@ -225,22 +225,22 @@ class Family:
 
         def walk(pick: Callable[[Options], int]) -> None:
             genes: dict[str, int] = {}
-            known = len(survey.choices)
+            known = len(trace.choices)
 
             def choose(name: str, options: Sequence[Any]) -> Any:
-                if name not in survey.choices:
-                    self._admit(survey, name, options)
-                _same_options(name, options, survey.offered[name])
-                choice = survey.choices[name]
+                if name not in trace.choices:
+                    self._admit(trace, name, options)
+                _same_options(name, options, trace.offered[name])
+                choice = trace.choices[name]
                 if name not in genes:
                     genes[name] = pick(choice)
                 return choice.options[genes[name]]
 
-            grew = [survey.layout.add(stage) for stage in map(well_named, self._checked(choose))]
+            grew = [trace.layout.add(stage) for stage in map(well_named, self._checked(choose))]
             read.add(frozenset(genes))
-            if any(grew) or len(survey.choices) > known:
+            if any(grew) or len(trace.choices) > known:
                 fertile.append(genes)
-                survey.widening.append(genes)
+                trace.widening.append(genes)
 
         walk(lambda choice: 0)
         walk(lambda choice: choice.size - 1)
@@ -252,13 +252,13 @@ class Family:
         while fertile:
             genes = fertile.popleft()
             for name in genes:
-                for other in set(range(survey.choices[name].size)) - {genes[name]}:
+                for other in set(range(trace.choices[name].size)) - {genes[name]}:
                     near = genes | {name: other}
                     walk(lambda c, near=near: near.get(c.name, rng.randrange(c.size)))  # type: ignore[misc]
-        survey.conditional = len(read) > 1
-        return survey
+        trace.conditional = len(read) > 1
+        return trace
 
-    def _admit(self, survey: Survey, name: str, options: Sequence[Any]) -> None:
+    def _admit(self, trace: SpaceTrace, name: str, options: Sequence[Any]) -> None:
         is_list = isinstance(options, Sized) and not isinstance(options, str | set | frozenset)
         if not (isinstance(name, str) and is_list):
             raise InputError(f"choose takes a name and a list, not {name!r} and {options!r}")
@@ -268,10 +268,10 @@ class Family:
                 f"{MOST_NETWORK_OPTIONS:,}. List fewer, as in range(8, 4097, 8)",
                 argument="space",
             )
-        survey.offered[name] = list(options)
-        check_choices(len(survey.offered), sum(map(len, survey.offered.values())))
+        trace.offered[name] = list(options)
+        check_choices(len(trace.offered), sum(map(len, trace.offered.values())))
         choice = Options(name, options)
-        survey.choices[name] = choice.only(self.masks[name]) if name in self.masks else choice
+        trace.choices[name] = choice.only(self.masks[name]) if name in self.masks else choice
 
     def _shown(self, choice: Options, example: Mapping[str, Any]) -> int:
         try:

@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raynas.fingerprint import digest
-from raynas.shadowing import PACKAGES
-from raynas.user_code import is_users_function, is_users_module
+from raynas.system.shadowing import PACKAGES
+from raynas.tracking.fingerprint import digest
+from raynas.tracking.user_code import is_users_function, is_users_module
 
 _TORCHS_OWN = frozenset(vars(nn.Module()))
 _HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")

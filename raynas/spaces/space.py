@@ -11,10 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from raynas import reads
 from raynas.errors import InputError, listing
-from raynas.fingerprint import digest, parts_of
-from raynas.limits import check_choices, check_depth
+from raynas.input_limits import check_choices, check_depth
 from raynas.plain import flatten, plain, to_text
 from raynas.spaces.candidate import Arch, Candidate
 from raynas.spaces.choices import Choice, Computed, Options, Pick, is_data, unknown_choice
@@ -23,6 +21,8 @@ from raynas.spaces.family import Decide, Family
 from raynas.spaces.stage import Stage
 from raynas.spaces.text_form import format_text, parse_text
 from raynas.spaces.tune_dict import Branch, Constant, Reading, first_of, leaves, tree_of, within
+from raynas.tracking import reads
+from raynas.tracking.fingerprint import digest, parts_of
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -58,7 +58,7 @@ class Space:
         """The Tune parameter space, for a plain `tune.Tuner`."""
         from ray import tune
 
-        network = self.family.survey.choices if self.family else {}
+        network = self.family.trace.choices if self.family else {}
         hyper: dict[str, Any] = with_domains(self.hyper)
         return {name: tune.choice(choice.options) for name, choice in network.items()} | hyper
 
@@ -123,13 +123,13 @@ class Space:
     def choices(self) -> list[Choice]:
         """Every choice that some candidate reads."""
         hyper = [leaf for _, leaf in leaves(self._tree) if isinstance(leaf, Choice)]
-        for name in self.family.widest.survey.choices.keys() & self.hyper if self.family else ():
+        for name in self.family.widest.trace.choices.keys() & self.hyper if self.family else ():
             raise InputError(
                 f"{name} is a choice of the network and a key of the dict; "
                 f"to narrow the choice, use .only({name}=[...])",
                 argument="space",
             )
-        choices = [*(self.family.survey.choices.values() if self.family else ()), *hyper]
+        choices = [*(self.family.trace.choices.values() if self.family else ()), *hyper]
         check_choices(len(choices), sum(c.size for c in choices if isinstance(c, Options)))
         return choices
 
@@ -179,7 +179,7 @@ class Space:
         """The text form, followed by the choices that it does not cover."""
         if self.family is None:
             return format_text(values, None)
-        others = {k: v for k, v in values.items() if k not in self.family.survey.choices}
+        others = {k: v for k, v in values.items() if k not in self.family.trace.choices}
         return ",".join(filter(None, [self.format(values), format_text(others, None)]))
 
     def stages(self, arch: Arch) -> Iterator[Stage]:
@@ -244,7 +244,7 @@ class Space:
     @cached_property
     def conditional(self) -> bool:
         """Whether some choices are read only by some candidates."""
-        in_network = self.family is not None and self.family.survey.conditional
+        in_network = self.family is not None and self.family.trace.conditional
         return in_network or any(choice.name != choice.key for choice in self.choices)
 
     @property
@@ -329,7 +329,7 @@ class Space:
 
     @cached_property
     def _keys(self) -> set[str]:
-        network = self.family.widest.survey.choices if self.family else {}
+        network = self.family.widest.trace.choices if self.family else {}
         return {*network, *(key for key, _ in leaves(self._tree))}
 
 

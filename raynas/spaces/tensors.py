@@ -9,7 +9,7 @@ from torch.nn.utils.parametrize import ParametrizationList
 
 from raynas.errors import InputError
 from raynas.spaces.fused import fused_parts
-from raynas.spaces.hollow import Hollow
+from raynas.spaces.meta_device import MetaDeviceMode
 from raynas.spaces.stage import Stage
 
 
@@ -156,7 +156,7 @@ class Layout:
 def outline(stage: Stage) -> nn.Module:
     """The stage's module, without the cost of its weights where it can be built so."""
     try:
-        with torch.device("meta"), Hollow():
+        with torch.device("meta"), MetaDeviceMode():
             return stage.build()
     except Exception:
         with torch.random.fork_rng(devices=[]):  # A true fault shows again here.

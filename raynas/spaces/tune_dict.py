@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from raynas.errors import InputError, listing
+from raynas.input_limits import check_choices, check_depth
 from raynas.isolation.configs import copied
-from raynas.limits import check_choices, check_depth
 from raynas.plain import flatten, from_text, plain
-from raynas.scoped import seeded
 from raynas.spaces.choices import Choice, Computed, Options, Pick, Range
 from raynas.spaces.distributions import as_domain, contents, is_grid, refuse_domains_inside
+from raynas.system.scoped import seeded
 
 
 @dataclass

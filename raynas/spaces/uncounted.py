@@ -10,11 +10,11 @@ MOST_NETWORKS = 40
 
 def refuse_uncounted_macs(family: Family) -> None:
     """It counts the first option of every choice, then the second of each, and so on."""
-    choices = family.survey.choices
+    choices = family.trace.choices
     longest = max((choice.size for choice in choices.values()), default=1)
     settings = [dict.fromkeys(choices, place) for place in range(min(longest, MOST_NETWORKS))]
-    if family.survey.conditional:  # Some stages are reached only by certain options together.
-        settings += family.survey.widening[:MOST_NETWORKS]
+    if family.trace.conditional:  # Some stages are reached only by certain options together.
+        settings += family.trace.widening[:MOST_NETWORKS]
     for genes in settings:
         config = {
             name: c.options[min(genes.get(name, 0), c.size - 1)] for name, c in choices.items()

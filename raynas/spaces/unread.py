@@ -17,7 +17,7 @@ Cost = Callable[[dict[str, Any]], Any]
 
 def refuse_unread_choices(space: Space, trial: str, costs: Iterable[Cost]) -> None:
     """Each choice of the Tune dict must change a cost, or its settings would repeat one row."""
-    costs, network = list(costs), space.network.survey.choices
+    costs, network = list(costs), space.network.trace.choices
     for choice in space.choices:
         if choice.name not in network and _repeats_rows(space, choice, costs):
             raise InputError(

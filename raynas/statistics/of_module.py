@@ -13,8 +13,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from raynas.errors import InputError
-from raynas.limits import checked_shape
-from raynas.macs import Counts, MacCounter, short_name, tensors_in
+from raynas.input_limits import checked_shape
+from raynas.networks.macs import Counts, MacCounter, short_name, tensors_in
 from raynas.statistics import arrays, fields, torch_fields
 from raynas.statistics.arrays import Arrays
 from raynas.statistics.records import Layer, Statistics, Values, unique

@@ -11,15 +11,15 @@ import numpy as np
 from onnx import NodeProto, helper
 
 from raynas.errors import InputError, listing
-from raynas.limits import checked_shape
-from raynas.macs import Counts, supplied
-from raynas.onnx_graph import Graph, dims_of, dtype_of, every, operator, type_name
-from raynas.progress import say
+from raynas.input_limits import checked_shape
+from raynas.networks.macs import Counts, supplied
+from raynas.networks.onnx_graph import Graph, dims_of, dtype_of, every, operator, type_name
 from raynas.statistics import arrays, fields, onnx_fields
 from raynas.statistics.arrays import Arrays
 from raynas.statistics.onnx_macs import macs_of
 from raynas.statistics.onnx_shapes import Shape, Shapes
 from raynas.statistics.records import Layer, Statistics, Values, unique
+from raynas.system.progress import say
 
 _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity", "Dropout")
 

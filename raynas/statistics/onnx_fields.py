@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
-from raynas.onnx_graph import attributes
+from raynas.networks.onnx_graph import attributes
 from raynas.statistics import fields
 from raynas.statistics.fields import LOST, Field
 from raynas.statistics.onnx_macs import ELEMENTWISE, is_familiar

@@ -7,7 +7,7 @@ from typing import Any
 
 from onnx import NodeProto
 
-from raynas.onnx_graph import attributes, every, operator
+from raynas.networks.onnx_graph import attributes, every, operator
 
 # The inputs' shapes, the first output's, and the node's attributes.
 Formula = Callable[[list[Any], Any, dict[str, Any]], int]
@@ -49,7 +49,7 @@ def _einsum(inputs: list[Any], output: Any, settings: dict[str, Any]) -> int:
     """As torch runs the same equation."""
     import torch
 
-    from raynas.macs import MacCounter
+    from raynas.networks.macs import MacCounter
 
     operands = [torch.empty(shape, device="meta") for shape in inputs]
     with MacCounter() as counter:

@@ -14,7 +14,7 @@ from onnx import NodeProto, TypeProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from raynas.errors import InputError
-from raynas.onnx_graph import Graph, attributes, dims_of, every, operator, size_of
+from raynas.networks.onnx_graph import Graph, attributes, dims_of, every, operator, size_of
 
 Shape = tuple[int, ...]
 

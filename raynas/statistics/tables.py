@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
-from raynas.columns import aligned, printable
+from raynas.system.columns import aligned, printable
 
 if TYPE_CHECKING:
     from raynas.statistics.records import Row, Statistics

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from raynas.macs import ACTIVATIONS, MOVES, short_name, tensors_in
+from raynas.networks.macs import ACTIVATIONS, MOVES, short_name, tensors_in
 from raynas.statistics import fields
 from raynas.statistics.fields import LOST, Field
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from raynas.errors import require_number
-from raynas.strategies.learner import Learner
+from raynas.strategies.rl_controller import RLController
 
 HIDDEN = 64
 BATCH = 64
@@ -18,7 +18,7 @@ MEMORY = 2000
 
 
 @dataclass
-class DDPG(Learner):
+class DDPG(RLController):
     """An actor and a critic for one objective. An action sets all choices at once.
 
     The observation is the step number and the previous action. `noise` shrinks with each

@@ -55,7 +55,7 @@ class Pymoo(Strategy):
         self._shape = shape_of(problem, constrained=bool(problem.goal.limited))
         seed = problem.rng.getrandbits(31)
         try:
-            _rehearse(copy.deepcopy(self.algorithm), self._shape)
+            _dry_run(copy.deepcopy(self.algorithm), self._shape)
         except Exception as error:  # pymoo raises plain exceptions and assertions.
             raise InputError(
                 f"{name} cannot run this search: {error}. NSGA2() can", argument="strategy"
@@ -151,7 +151,7 @@ class Pymoo(Strategy):
         return np.nan_to_num(self.problem.point(candidate), nan=0.5)
 
 
-def _rehearse(algorithm: Any, shape: Any) -> None:
+def _dry_run(algorithm: Any, shape: Any) -> None:
     """A few generations on made-up scores show whether it can take this shape of problem."""
     algorithm.setup(shape, termination=NoTermination(), seed=0)
     for _ in range(3 if shape.n_var else 0):

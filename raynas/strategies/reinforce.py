@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from raynas.errors import require_number
-from raynas.strategies.learner import Learner
+from raynas.strategies.rl_controller import RLController
 
 BINS = 16  # An ordered choice with more settings is cut into so many tokens.
 BASELINE_DECAY = 0.99
@@ -16,7 +16,7 @@ CLIP = 5.0
 
 
 @dataclass
-class Reinforce(Learner):
+class Reinforce(RLController):
     """An LSTM that writes one choice after another, trained by REINFORCE on one objective."""
 
     _: KW_ONLY

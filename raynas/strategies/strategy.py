@@ -34,7 +34,7 @@ class Strategy(ABC):
         """
         return False
 
-    def _rehearse(self) -> float:
+    def _dry_run(self) -> float:
         """For `raynas check`: the seconds that it will train before its first proposal."""
         return 0.0
 

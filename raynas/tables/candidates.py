@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from raynas.errors import InputError, suggestion
-from raynas.progress import say
 from raynas.spaces.candidate import key_of
 from raynas.spaces.choices import Options, is_number
 from raynas.spaces.space import Space
 from raynas.spaces.text_form import parse_text
 from raynas.spaces.tune_dict import Branch
+from raynas.system.progress import say
 from raynas.tables.reading import read_table
 from raynas.tables.table import Table, loose
 
@@ -30,7 +30,7 @@ def table_for(space: Space, path: Path, metrics: Sequence[str] = ()) -> Table:
 def candidates(table: Table, space: Space) -> list[tuple[int, Genes, str]]:
     """The rows that lie in the space: their index, and their candidate's genes and key."""
     by_arch = "arch" in table.columns and space.family is not None
-    in_arch = space.network.widest.survey.choices if by_arch else {}
+    in_arch = space.network.widest.trace.choices if by_arch else {}
     for choice in space.choices:
         if choice.key not in {*table.columns, *in_arch} and not isinstance(choice, Branch):
             raise InputError(
@@ -51,8 +51,12 @@ def candidates(table: Table, space: Space) -> list[tuple[int, Genes, str]]:
             found.append((row, *identify(given)))
         except InputError as error:
             # A space may cover part of a table, but an architecture must be one of its family's.
-            if flaw := _flaw(space, table.columns["arch"][row]) if by_arch else None:
-                raise InputError(f"{table.name}, {place}: {flaw}") from None
+            if (
+                invalid_reason := _invalid_reason(space, table.columns["arch"][row])
+                if by_arch
+                else None
+            ):
+                raise InputError(f"{table.name}, {place}: {invalid_reason}") from None
             outside = outside or f"on {place}, {error}"
     if not found:
         raise InputError(f"no row of {table.name} lies in the space: {outside or 'it is empty'}")
@@ -100,7 +104,7 @@ def _values(table: Table, key: str, space: Space) -> list[Any]:
     return [cell if cell in names else x for cell, x in zip(cells, numbers, strict=True)]
 
 
-def _flaw(space: Space, arch: str) -> InputError | None:
+def _invalid_reason(space: Space, arch: str) -> InputError | None:
     try:
         Space(space.network.widest).parse(arch)
     except InputError as error:

@@ -49,7 +49,7 @@ class Pairs:
         whole = ~(np.isnan(xs) | np.isnan(ys))
         return cls((x, y), xs[whole], ys[whole], int((~whole).sum()))
 
-    def flaw(self, a: Table, b: Table) -> str | None:
+    def invalid_reason(self, a: Table, b: Table) -> str | None:
         """Why there is no correlation, if there is none."""
         if len(self.x) < 3:
             both = " and ".join(dict.fromkeys(self.names))

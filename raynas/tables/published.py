@@ -9,7 +9,7 @@ from typing import Any
 
 from raynas.errors import InputError
 from raynas.goal import Row
-from raynas.progress import Bar
+from raynas.system.progress import Bar
 from raynas.tables import pickles
 
 # By data set: the columns that its evaluations fill.

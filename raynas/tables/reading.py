@@ -9,8 +9,8 @@ from pathlib import Path
 
 from raynas.errors import InputError, listing
 from raynas.plain import to_text
-from raynas.progress import say
 from raynas.results import Results
+from raynas.system.progress import say
 from raynas.tables.table import Table, loose
 
 MOST_BYTES, MOST_CELLS = 512 << 20, 20_000_000

@@ -6,7 +6,7 @@ from typing import Any
 
 from raynas import InputError, Stage, space
 from raynas.errors import listing, require_number
-from raynas.spaces.twins import Factor, LogChances, Twin
+from raynas.spaces.relaxed import Factor, LogChances, RelaxedSpace
 from searchspaces.darts_cells import layers
 from searchspaces.darts_cells.genotype import OPS, SEARCHED, Cell, Genotype, read
 from searchspaces.darts_cells.published import cell
@@ -131,7 +131,7 @@ def _node_factors(logs: LogChances) -> list[Factor]:
     return [list(ways(kind, node)) for kind in Genotype._fields for node in NODES]
 
 
-darts.__wrapped__.twin = Twin(darts_edges, _node_factors)
+darts.__wrapped__.twin = RelaxedSpace(darts_edges, _node_factors)
 
 
 def _fields(cells: int) -> Fields:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from raynas import InputError
-from raynas.weight_files import read_weights
+from raynas.networks.weight_files import read_weights
 from searchspaces.once_for_all.family import DEEPEST, KERNELS, STAGES
 
 _BLOCKS = {

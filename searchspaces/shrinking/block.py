@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from raynas.modules import copy_module, recompute_weights
+from raynas.networks.modules import copy_module, recompute_weights
 from raynas.spaces.settings import described, layer_settings
 from raynas.spaces.tensors import slots
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from raynas.macs import tensors_in
+from raynas.networks.macs import tensors_in
 
 _VIEWS = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "as_strided")
 _ELEMENTWISE = (

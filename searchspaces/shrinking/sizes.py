@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from raynas.macs import tensors_in
+from raynas.networks.macs import tensors_in
 
 MOST_LAYERS = 5  # A module with more is not one block. An MBConv with squeeze-excite has five.
 

@@ -12,9 +12,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from raynas.errors import InputError, gist, require_number, suggestion
-from raynas.export import quietly
-from raynas.macs import tensors_in
-from raynas.modules import (
+from raynas.networks.export import quietly
+from raynas.networks.macs import tensors_in
+from raynas.networks.modules import (
     allow_pickling,
     copy_module,
     held_in_eval,

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from raynas.errors import InputError, gist
-from raynas.macs import tensors_in
+from raynas.networks.macs import tensors_in
 from searchspaces.shrinking.sizes import localise_sizes
 
 # Their subclasses are not looked into either, or a trace would fix them in `eval` mode.

@@ -11,7 +11,7 @@ from torch import nn
 
 from raynas import Results, SearchError
 from raynas.cli import main
-from raynas.export import export
+from raynas.networks.export import export
 
 CONFIG = """
 from pathlib import Path

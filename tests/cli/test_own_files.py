@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from raynas.fingerprint import digest
+from raynas.tracking.fingerprint import digest
 
 CONFIG = """
 from raynas import Grid, Search

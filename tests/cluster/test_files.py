@@ -12,7 +12,7 @@ import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from raynas import InputError
-from raynas.runtime import address, sources, versions
+from raynas.executors.ray import address, sources, versions
 
 ROOT = Path(__file__).parent.parent.parent
 

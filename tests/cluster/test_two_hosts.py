@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from raynas import Results, journal
+from raynas import Results
+from raynas.storage import journal
 
 pytestmark = [pytest.mark.cluster, pytest.mark.timeout(600)]
 

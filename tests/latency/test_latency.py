@@ -13,13 +13,14 @@ from torch import nn
 from torch.utils.flop_counter import FlopCounterMode
 
 from raynas import InputError, Latency, Results, Search, Stage, space
-from raynas.export import export
-from raynas.latency import measuring, profiling, timing
-from raynas.latency.pieces import Pieces
+from raynas.latency import profiling, timing
 from raynas.latency.predictor import Predictor
+from raynas.latency.stage_instances import StageInstances
+from raynas.networks.export import export
 from raynas.report.follower import Follower
 from raynas.report.view import view
-from raynas.run_directory import RunDirectory
+from raynas.storage.directory import RunDirectory
+from raynas.trained import front_latency
 from searchspaces import macro, nasbench201
 
 CALL_MS, MS_PER_MAC = 0.25, 1e-4
@@ -77,9 +78,9 @@ def counted(monkeypatch, brief):
 @pytest.fixture
 def brief(monkeypatch):
     monkeypatch.setattr(profiling, "NETWORK_SECONDS", 0.001)
-    monkeypatch.setattr(measuring, "APPEAL_SECONDS", 0.001)
+    monkeypatch.setattr(front_latency, "APPEAL_SECONDS", 0.001)
     monkeypatch.setattr(profiling, "PIECE_SECONDS", 0.001)
-    monkeypatch.setattr(measuring, "FILE_SECONDS", 0.001)
+    monkeypatch.setattr(front_latency, "FILE_SECONDS", 0.001)
     monkeypatch.setattr("raynas.cli.profile.FILE_SECONDS", 0.001)
 
 
@@ -332,7 +333,7 @@ def macs_ms(space, config):
 
 def test_stages_that_pass_tuples_or_do_nothing(counted, brief):
     cells = nasbench201(shape=(3, 4, 4), width=2, cells=1)
-    pieces = Pieces(cells.family, 1)
+    pieces = StageInstances(cells.family, 1)
     effort = profiling.Effort(300, 8, 300, is_rough=True)
     table = profiling.profile(pieces, Latency("torch"), effort)
     assert not table.is_sample
@@ -361,7 +362,7 @@ def test_a_space_too_large_to_time_is_sampled(counted, monkeypatch):
 
     ticks = iter(range(10**6))
     monkeypatch.setattr(profiling, "monotonic", lambda: next(ticks))
-    pieces = Pieces(wide().family, 1)
+    pieces = StageInstances(wide().family, 1)
     table = profiling.profile(pieces, Latency("torch"), profiling.Effort(30, 8, 300, True))
     assert (table.is_sample, len(table.entries)) == (True, 31)
     table.write(Path("sample.csv"))
@@ -382,7 +383,7 @@ def test_a_slow_spell_of_the_machine_changes_no_time(monkeypatch, capsys):
 
     watch, wanted = timing.Stopwatch(taking(2), Latency()), [1 + x / 10 for x in range(45)]
     ratios = [watch.ratio(taking(ms), 0.1) for ms in wanted]
-    assert [ratio * watch.yardstick_ms for ratio in ratios] == pytest.approx(wanted)
+    assert [ratio * watch.reference_ms for ratio in ratios] == pytest.approx(wanted)
     watch.warn_if_busy()
     assert "took 3.0 times as long" in capsys.readouterr().err
 

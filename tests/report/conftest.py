@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from raynas.report.server import Server
-from raynas.run_directory import RunDirectory
+from raynas.storage.directory import RunDirectory
 
 
 class Written:

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from raynas.report.server import Server
-from raynas.run_directory import RunDirectory
+from raynas.storage.directory import RunDirectory
 
 
 def status(server, user):

@@ -10,7 +10,7 @@ from ray import tune
 
 from raynas import Grid, InputError, Search, runner
 from raynas.report import fronts
-from raynas.report.follower import Follower, Tally
+from raynas.report.follower import ColumnarHistory, Follower
 from raynas.report.importance import importance
 from raynas.report.naming import export_command
 from raynas.report.view import MOST_POINTS, view
@@ -46,8 +46,10 @@ def test_each_status_has_its_place_and_follows_the_latest_limits(written):
 
 
 def test_only_new_lines_are_read_and_a_torn_one_waits(written, monkeypatch):
-    events, apply = [], Tally.apply
-    monkeypatch.setattr(Tally, "apply", lambda self, e: (events.append(e), apply(self, e)))
+    events, apply = [], ColumnarHistory.apply
+    monkeypatch.setattr(
+        ColumnarHistory, "apply", lambda self, e: (events.append(e), apply(self, e))
+    )
     follower = Follower(written.folder.journal)
     assert shown(written, follower)["goal"] is None
     written.start()

@@ -9,12 +9,12 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from raynas import InputError, Search
-from raynas.cli.named import SPACES
-from raynas.export import export
+from raynas.networks.export import export
 from raynas.spaces.effects import idle_choices
 from raynas.spaces.tensors import load_slices
+from raynas.statistics.named_networks import SPACES
 from trials import Data, Subnet, Train
-from trials.shared_weights import SharedWeights, initial_weights
+from trials.supernet.shared_weights import SharedWeights, initial_weights
 
 SHAPE, CLASSES = (2, 19, 23), 5  # Odd sizes, which paths that are summed must agree on.
 SMALLER = {

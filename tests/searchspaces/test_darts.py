@@ -8,9 +8,9 @@ from searchspaces.darts_cells import layers
 from searchspaces.darts_cells.genotype import OPS, read
 from searchspaces.darts_cells.published import GENOTYPES
 from trials import Data, Train
-from trials.descent import Descent
-from trials.recipe import Recipe
-from trials.shared_weights import initial_weights
+from trials.supernet.shared_weights import initial_weights
+from trials.training.loop import TrainingLoop
+from trials.training.recipe import Recipe
 
 V2 = str(GENOTYPES["DARTS_V2"])
 NESTED = """genotype = Genotype(
@@ -113,7 +113,7 @@ def test_drop_path_drops_whole_samples_and_never_an_identity():
 
 def trained(epochs, state=None, **settings):
     torch.manual_seed(0)
-    descent = Descent(SMALL.build(V2), Recipe(4, **settings), DATA, torch.device("cpu"))
+    descent = TrainingLoop(SMALL.build(V2), Recipe(4, **settings), DATA, torch.device("cpu"))
     if state:
         descent.load(state)
     for epoch in epochs:

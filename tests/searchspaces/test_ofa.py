@@ -42,7 +42,7 @@ def test_logits_equal_the_authors_for_ten_subnets(width):
     theirs, space = authors(width), ofa(width=width, resolutions=[64])
     torch.save({"state_dict": theirs.state_dict()}, "ofa_mbv3")
     weights, x = ofa_weights("ofa_mbv3"), torch.randn(2, 3, 64, 64)
-    layout = space.family.survey.layout
+    layout = space.family.trace.layout
     layout.check(weights, layout, "the checkpoint")
     random.seed(0)
     for _ in range(10):

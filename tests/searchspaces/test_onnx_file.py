@@ -10,8 +10,10 @@ from torch import nn
 from torch.nn import functional as F
 from torchvision import models
 
-from raynas import InputError, Results, export
-from searchspaces import network, onnx_file, onnx_operators
+from raynas import InputError, Results
+from raynas.networks import export
+from searchspaces import network
+from searchspaces.onnx_import import onnx_file, onnx_operators
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 

@@ -13,7 +13,7 @@ from torch.nn.utils import prune
 from torchvision import models
 
 from raynas import InputError, Search
-from raynas.fingerprint import digest
+from raynas.tracking.fingerprint import digest
 from searchspaces import macro, shrink
 from trials import Data, Subnet
 

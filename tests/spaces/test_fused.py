@@ -8,7 +8,7 @@ from torch.nn.utils import parametrizations, prune
 from raynas import Grid, Search, Stage, space
 from raynas.spaces.tensors import load_slices
 from trials import Data, Subnet, Train
-from trials.shared_weights import SharedWeights, initial_weights
+from trials.supernet.shared_weights import SharedWeights, initial_weights
 
 CPU = torch.device("cpu")
 RECURRENT = {

@@ -36,7 +36,7 @@ SHORT = {"kernel0": 3, "kernel1": 5, "keep2": False}
 
 
 def shapes(space):
-    return {name: slot.shape for name, slot in space.family.survey.layout.slots.items()}
+    return {name: slot.shape for name, slot in space.family.trace.layout.slots.items()}
 
 
 def one_stage(make, shape):

@@ -5,7 +5,8 @@ from torch import nn
 from torch.nn import functional as F
 from torch.utils.flop_counter import register_flop_formula
 
-from raynas import InputError, Stage, macs, space, stats
+from raynas import InputError, Stage, space, stats
+from raynas.networks import macs
 
 
 class Does(nn.Module):

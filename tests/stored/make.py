@@ -10,8 +10,8 @@ from pathlib import Path
 from unittest import mock
 
 from raynas.cli import main
-from raynas.journal import Journal
-from raynas.run_directory import FORMAT
+from raynas.storage.directory import FORMAT
+from raynas.storage.journal import Journal
 
 HERE = Path(__file__).resolve().parent
 UNNEEDED = shutil.ignore_patterns("report.html", ".lock")  # The report has 5 MB.

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from raynas import Results
-from raynas.run_directory import FORMAT
+from raynas.storage.directory import FORMAT
 
 HERE = Path(__file__).parent
 RUNS = sorted(HERE.glob("format*/*/"))

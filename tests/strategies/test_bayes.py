@@ -11,8 +11,13 @@ from raynas import Bayes
 from raynas.goal import Goal
 from raynas.problem import Problem
 from raynas.spaces.space import as_space
-from raynas.strategies.bayes.improvement import OpenRegion
-from raynas.strategies.bayes.process import PESSIMISM, Belief, Certainty, Process
+from raynas.strategies.bayes.ehvi import EHVIBoxes
+from raynas.strategies.bayes.gaussian_process import (
+    PESSIMISM,
+    GaussianProcess,
+    KnownValue,
+    Posterior,
+)
 from raynas.strategies.strategy import propose, started
 
 
@@ -28,15 +33,15 @@ def test_a_certain_gain_is_the_gain_in_hypervolume(objectives, seed):
     random, reference = np.random.default_rng(seed), np.full(objectives, 0.9)
     front, new = random.random((12, objectives)).round(1), random.uniform(-0.2, 1, (50, objectives))
     expected = [volume(np.vstack([front, p]), reference) - volume(front, reference) for p in new]
-    gains = OpenRegion(front, reference).expected_gain([Certainty(column) for column in new.T])
+    gains = EHVIBoxes(front, reference).expected_gain([KnownValue(column) for column in new.T])
     assert gains == pytest.approx(expected, abs=1e-12)
 
 
 def test_an_uncertain_gain_is_the_mean_over_draws():
     random = np.random.default_rng(0)
-    region = OpenRegion(random.random((8, 2)), np.array([1.2, 1.2]))
-    beliefs = [Belief(-0.3, np.array([mean]), np.array([0.6])) for mean in (-0.5, -1)]
-    draws = [Certainty(-0.3 + random.lognormal(mean, 0.6, 200_000)) for mean in (-0.5, -1)]
+    region = EHVIBoxes(random.random((8, 2)), np.array([1.2, 1.2]))
+    beliefs = [Posterior(-0.3, np.array([mean]), np.array([0.6])) for mean in (-0.5, -1)]
+    draws = [KnownValue(-0.3 + random.lognormal(mean, 0.6, 200_000)) for mean in (-0.5, -1)]
     assert region.expected_gain(beliefs)[0] == pytest.approx(
         region.expected_gain(draws).mean(), rel=0.01
     )
@@ -50,7 +55,7 @@ def observations():
 
 
 def test_the_gradient_of_the_settings(observations):
-    process = Process(np.array([0, 0, 1, 2]))
+    process = GaussianProcess(np.array([0, 0, 1, 2]))
     x, y = observations[0].astype(float), observations[1]
     free = np.random.default_rng(1).normal(size=len(process._prior)) / 2
     numeric = optimize.approx_fprime(free, lambda at: process._misfit(at, x, y)[0], 1e-6)
@@ -59,7 +64,7 @@ def test_the_gradient_of_the_settings(observations):
 
 def test_predictions_equal_scikit_learns(observations):
     x, y = observations
-    process = Process(np.arange(4))
+    process = GaussianProcess(np.arange(4))
     process.tune(x[:25], y[:25])
     process.fit(x[:25], y[:25], x[:0])
     belief = process.predict(x[25:])

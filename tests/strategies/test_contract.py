@@ -15,10 +15,10 @@ from pymoo.algorithms.soo.nonconvex.ga import GA
 from ray import tune
 
 from raynas import DDPG, NSGA2, Annealing, Bayes, Grid, Optuna, Pymoo, Random, Reinforce, Search
-from raynas.attempt import Report
-from raynas.journal import Journal
-from raynas.ledger import Ledger, Terms
-from raynas.plan import Plan
+from raynas.engine.controller import Controller, Terms
+from raynas.engine.plan import Plan
+from raynas.executors.attempt import Report
+from raynas.storage.journal import Journal
 
 BLIND = {"Random": Random(), "Grid": Grid()}
 LEARNING = {
@@ -125,15 +125,15 @@ def test_results_may_come_in_any_order_while_many_are_pending(strategy):
     plan = Plan(search(strategy, WIDE, count_c, samples=70), Path())
     rng, pending, asked = random.Random(0), [], []
     with contextlib.closing(Journal(Path("journal"))) as journal:
-        ledger = Ledger(plan, journal, Terms())
-        ledger.open()
-        while ledger.count < 70:
+        controller = Controller(plan, journal, Terms())
+        controller.open()
+        while controller.count < 70:
             while len(pending) < 20 and len(asked) < 70:
-                (candidate,) = ledger.ask()  # No worker is kept waiting.
+                (candidate,) = controller.ask()  # No worker is kept waiting.
                 pending.append(candidate)
                 asked.append(candidate.key)
             done = pending.pop(rng.randrange(len(pending)))
-            ledger.tell(done, Report(count_c(done.config)))
+            controller.tell(done, Report(count_c(done.config)))
     assert len(set(asked)) == 70
 
 

@@ -9,15 +9,15 @@ from ray import tune
 from torch import nn
 
 from raynas import InputError, Search, Stage, space
-from raynas.weight_files import read_weights
+from raynas.networks.weight_files import read_weights
 from searchspaces import darts, macro, nasbench201, nats_size, ofa
 from searchspaces.darts_cells.families import darts_edges
 from trials import Data, Differentiable, Lookup
+from trials.data.split import CPU
 from trials.differentiable.mixture import Mixture
 from trials.differentiable.relaxation import Relaxation
 from trials.differentiable.strategy import likeliest
-from trials.shared_weights import SharedWeights, initial_weights
-from trials.split import CPU
+from trials.supernet.shared_weights import SharedWeights, initial_weights
 
 METHODS = pytest.mark.parametrize("method", ["darts", "gdas"])
 

@@ -7,10 +7,10 @@ from torch import nn
 from torch.nn.utils import parametrizations, prune
 
 from raynas import Grid, Search, Stage, space, stats
-from raynas.export import export
+from raynas.networks.export import export
 from searchspaces import shrink
 from trials import Data, Proxy, Subnet, Supernet, Train
-from trials.shared_weights import SharedWeights, initial_weights
+from trials.supernet.shared_weights import SharedWeights, initial_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.*deprecated")
 

@@ -15,8 +15,8 @@ from raynas import Grid, InputError, Results, Search, Stage, space
 from raynas.trial import Job
 from searchspaces import macro
 from trials import Data, Subnet, Supernet
-from trials.data import shuffled
-from trials.shared_weights import initial_weights
+from trials.data.data import shuffled
+from trials.supernet.shared_weights import initial_weights
 
 A, B = "depth=2,w0=8,w1=8", "depth=3,w0=16,w1=4,w2=32"
 

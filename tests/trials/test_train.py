@@ -13,14 +13,14 @@ from torch import nn
 from torch.nn import functional
 
 from raynas import ASHA, PBT, Grid, InputError, Search, Stage, space
-from raynas.fingerprint import digest
-from raynas.plan import Plan
-from raynas.scoped import seeded
-from raynas.trial import Origin
+from raynas.engine.plan import Plan
+from raynas.system.scoped import seeded
+from raynas.tracking.fingerprint import digest
+from raynas.trial import ResumePoint
 from trials import Data, Subnet, Supernet, Train
-from trials.data import shuffled
-from trials.recipe import Recipe
-from trials.split import CPU
+from trials.data.data import shuffled
+from trials.data.split import CPU
+from trials.training.recipe import Recipe
 
 
 def mlp(config):
@@ -33,7 +33,7 @@ def steps_of(trial, origin=None, gpu=False):
     plan = Plan(Search({}, trial, maximize="accuracy"), Path("run"))
     trainer = trial.prepare(plan.job)
     trainer.start(gpu)
-    return list(trainer.steps(plan.example(), origin or Origin()))
+    return list(trainer.steps(plan.example(), origin or ResumePoint()))
 
 
 def whole(split):
@@ -102,7 +102,7 @@ def test_averaged_weights_are_scored_and_follow_the_last(data):
 def test_going_on_from_a_checkpoint_ends_with_the_very_same_weights(data, settings):
     trial = Train(data, 3, model=lambda config: mlp({"dropout": 0.2}), **settings)
     first, _, last = steps_of(trial)
-    assert steps_of(trial, Origin(1, 1, first.state))[-1] == last
+    assert steps_of(trial, ResumePoint(1, 1, first.state))[-1] == last
     assert load(last.state).keys() == mlp({}).state_dict().keys()
 
 
@@ -124,7 +124,7 @@ def test_mixed_precision_trains_in_bfloat16_and_scores_in_full(data):
 def test_on_a_gpu(data):
     trial = Train(data, 3, model=mlp, mixed_precision=True, ema=0.9, optimizer="adamw", lr=0.01)
     first, _, last = steps_of(trial, gpu=True)
-    again = steps_of(trial, Origin(1, 1, first.state), gpu=True)[-1]
+    again = steps_of(trial, ResumePoint(1, 1, first.state), gpu=True)[-1]
     assert min(last.metrics["accuracy"], again.metrics["accuracy"]) > 0.85
 
 
@@ -213,9 +213,9 @@ def test_under_pbt_the_real_rate_is_the_logged_one_and_shapes_stay(data):
     results = search.run("a", inline=True)
     rates, exploits = {}, 0
     for event in map(json.loads, Path("a/journal.jsonl").read_text().splitlines()):
-        for course in event.get("copies", [event] if event["event"] == "begin" else []):
-            rates[course["trial"]], exploits = (
-                course["choices"]["lr"],
+        for state in event.get("copies", [event] if event["event"] == "begin" else []):
+            rates[state["trial"]], exploits = (
+                state["choices"]["lr"],
                 exploits + ("copies" in event),
             )
         if event["event"] == "step":

@@ -42,8 +42,8 @@ class Mixture:
 
     def __init__(self, family: Family) -> None:
         self.family = family
-        self.choices = {name: c for name, c in family.survey.choices.items() if c.size > 1}
-        if family.survey.conditional:
+        self.choices = {name: c for name, c in family.trace.choices.items() if c.size > 1}
+        if family.trace.conditional:
             raise refusal(family, "some choices decide whether others exist")
         if not self.choices:
             raise refusal(family, "there is no choice between layers")

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from raynas.fingerprint import digest
+from raynas.tracking.fingerprint import digest
 from raynas.trial import Job
-from trials.data import shuffled
+from trials.data.data import shuffled
 from trials.differentiable.mixture import Mixture
-from trials.methods import Method, descend
-from trials.shared_weights import SharedWeights
-from trials.supernet import Supernet
-from trials.supernet_training import Training
+from trials.supernet.methods import Method, descend
+from trials.supernet.shared_weights import SharedWeights
+from trials.supernet.supernet import Supernet
+from trials.supernet.training import Training
 
 if TYPE_CHECKING:
     from trials.differentiable.strategy import Differentiable

@@ -13,17 +13,17 @@ import torch
 from torch import Tensor
 
 from raynas.errors import InputError, listing, one_of, require_number
+from raynas.networks.weight_files import read_weights
 from raynas.problem import COUNTS, Outcome
 from raynas.spaces.candidate import Candidate
+from raynas.spaces.relaxed import Factor
 from raynas.spaces.space import Space
-from raynas.spaces.twins import Factor
 from raynas.strategies.strategy import Strategy
 from raynas.trial import Job
-from raynas.weight_files import read_weights
-from trials.data import Data
+from trials.data.data import Data
 from trials.differentiable.mixture import Mixture
 from trials.differentiable.relaxation import LOGITS, Relaxation, by_choice
-from trials.scoring import checked_data
+from trials.training.validation import checked_data
 
 METHODS = ("darts", "gdas")
 PATIENCE = 20_000  # After so many networks in a row that are ruled out, chance proposes.
@@ -87,7 +87,7 @@ class Differentiable(Strategy):
         return True
 
     def _factors(self) -> list[Factor]:
-        choices = self._mixture.family.survey.choices
+        choices = self._mixture.family.trace.choices
         learnt = {k: x.log_softmax(0).tolist() for k, x in self._logits().items()}
         logs = {name: learnt.get(name, [0.0]) for name in choices}
         if not self._twin:
@@ -96,7 +96,7 @@ class Differentiable(Strategy):
                 for name, c in choices.items()
             ]
         chances = {k: dict(zip(c.options, logs[k], strict=True)) for k, c in choices.items()}
-        allowed = self.problem.space.network.survey.choices  # `only` narrows these, not the twin's.
+        allowed = self.problem.space.network.trace.choices  # `only` narrows these, not the twin's.
         return [
             [way for way in factor if all(x in allowed[k].options for k, x in way[1].items())]
             for factor in self._twin.factors(chances)
@@ -113,15 +113,15 @@ class Differentiable(Strategy):
         job = replace(job, space=Space(self._mixture.family))
         return Relaxation(self, self._mixture, self._costs(), job)
 
-    def _rehearse(self) -> float:
+    def _dry_run(self) -> float:
         assert self.problem.job is not None
         training = self._training(self.problem.job)
-        return 0.0 if training.find() else training.rehearse()[1]
+        return 0.0 if training.find() else training.dry_run()[1]
 
     def _costs(self) -> Tensor:
         """What each option adds to the cost, as a share of the mean network's."""
         mixture, base = self._mixture, self._mixture.base
-        choices = mixture.family.survey.choices
+        choices = mixture.family.trace.choices
 
         def cost(genes: Mapping[str, int]) -> float:
             if not (self._function and self.penalty):

@@ -9,10 +9,10 @@ from threadpoolctl import ThreadpoolController
 from raynas.errors import require_number
 from raynas.problem import Outcome
 from raynas.spaces.candidate import Candidate
+from raynas.strategies.bayes.ehvi import EHVIBoxes
 from raynas.strategies.bayes.encoding import Encoding
-from raynas.strategies.bayes.improvement import OpenRegion
+from raynas.strategies.bayes.gaussian_process import GaussianProcess, KnownValue, Posterior
 from raynas.strategies.bayes.pool import Pool
-from raynas.strategies.bayes.process import Belief, Certainty, Process
 from raynas.strategies.strategy import Strategy, require_objectives
 
 MOST_MODELLED = 300  # Past so many results, the models see the best, the newest and a sample.
@@ -46,7 +46,7 @@ class Bayes(Strategy):
         self._limits = {(name, 1): bound for name, bound in goal.at_most.items()}
         self._limits |= {(name, -1): -bound for name, bound in goal.at_least.items()}
         self._signed = list(dict.fromkeys([*self._objectives, *self._limits]))
-        self._models: dict[tuple[str, int], Process] = {}
+        self._models: dict[tuple[str, int], GaussianProcess] = {}
         self._points: list[list[float]] = []
         self._costs: list[list[float]] = []
         self._values: list[list[float]] = []  # NaN where a trial failed.
@@ -100,7 +100,7 @@ class Bayes(Strategy):
             expected = np.column_stack([beliefs[key].median for key in self._objectives])
             front = np.vstack([front, expected[self._chance_within_limits(beliefs) > 0.5]])
         reference = self._reference(front, losses[np.isfinite(violations)])
-        region = OpenRegion(_thinned(front), reference)
+        region = EHVIBoxes(_thinned(front), reference)
 
         def promise(points: np.ndarray, costs: np.ndarray) -> np.ndarray:
             beliefs = self._beliefs(points, costs)
@@ -129,24 +129,24 @@ class Bayes(Strategy):
                 # A failure counts as the worst result, which steers the search away from its like.
                 column = np.nan_to_num(column, nan=np.nanmax(column))
                 if key not in self._models:
-                    self._models[key] = Process(self._pool.owners)
+                    self._models[key] = GaussianProcess(self._pool.owners)
                 if is_due:
                     self._models[key].tune(features, column)
                 self._models[key].fit(features, column, pending)
 
     def _beliefs(
         self, points: np.ndarray, costs: np.ndarray
-    ) -> dict[tuple[str, int], Belief | Certainty]:
+    ) -> dict[tuple[str, int], Posterior | KnownValue]:
         features, known = self._pool.features(points, costs), self.problem.known
         return {
-            (name, sign): Certainty(sign * costs[:, known.index(name)])
+            (name, sign): KnownValue(sign * costs[:, known.index(name)])
             if name in known
             else self._models[name, sign].predict(features)
             for name, sign in self._signed
         }
 
     def _chance_within_limits(
-        self, beliefs: dict[tuple[str, int], Belief | Certainty]
+        self, beliefs: dict[tuple[str, int], Posterior | KnownValue]
     ) -> np.ndarray:
         chance = np.ones_like(beliefs[self._objectives[0]].median)
         for key, bound in self._limits.items():

@@ -1,0 +1,1 @@
+"""The search loop without its workers: what to evaluate next, and recording each result."""

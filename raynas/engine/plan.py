@@ -1,0 +1,204 @@
+"""A search with its parts fitted together and checked against each other."""
+
+import contextlib
+import random
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raynas.errors import InputError, listing, suggestion
+from raynas.goal import RESERVED
+from raynas.latency.cost import Latency
+from raynas.problem import COUNTS, Cost, Problem
+from raynas.schedulers import adapter
+from raynas.search import Search, argument_naming, bounds, goal_of
+from raynas.spaces.candidate import Candidate
+from raynas.spaces.space import as_space
+from raynas.spaces.uncounted import refuse_uncounted_macs
+from raynas.spaces.unread import refuse_unread_choices
+from raynas.strategies.random_and_grid import Grid, Random
+from raynas.trainables.trial import UserTrial, as_trial
+from raynas.trial import Fingerprint, Job, Team
+from trials.scoring import incumbents
+
+if TYPE_CHECKING:
+    from raynas.latency.predictor import Predictor
+
+DEFAULT_SAMPLES = 100
+ENDLESS = (
+    'a trial goes on until its step() returns "done": True. To end each after N steps, give '
+    "scheduler=ASHA(steps=N, grace=N)"
+)
+_LATENCY_HINT = ' To have it predicted, give costs={"latency_ms": Latency()}'
+
+
+class Plan:
+    finish: str | None = None  # In the plan of a search's `finish`, its name in the journal.
+    carried: Mapping[str, dict[str, Any]] = {}  # By candidate: its metrics in that search.
+
+    def __init__(
+        self,
+        search: Search,
+        folder: Path,
+        seed: int | None = None,
+        team: Team | None = None,
+        final: bool = False,
+        config: Path | None = None,
+    ) -> None:
+        self.search, self.goal, self.trial = search, goal_of(search), as_trial(search.trial)
+        self.space = self.trial.fit(as_space(search.space))
+        seed = int(search.seed) if seed is None else seed
+        self.until = self.goal.target(bounds("until", search.until), "until")
+        # With a `finish`, it is that trial's results which are held against `require`.
+        required = None if search.finish else search.require
+        self.require = self.goal.target(bounds("require", required), "require")
+        if not (self.space.choices or self.space.family or self.trial.keeps_weights):
+            raise InputError(
+                "the space is empty: it has no choice. Write values to search as "
+                "tune.choice([...]), tune.uniform(...) and the like; a bare list is a constant",
+                argument="space",
+            )
+        self.strategy, self.samples = search.strategy, search.samples
+        endless = search.samples is None and search.seconds is None and not search.until
+        if endless and not isinstance(search.strategy, Grid):
+            self.samples = DEFAULT_SAMPLES
+        self.notes: list[str] = []
+        self._schedule(search.scheduler)
+        if alone := all(choice.size == 1 for choice in self.space.choices):
+            self.strategy = self.strategy or Random()
+        wanted = dict.fromkeys([*self.goal.metrics, *self.until.metrics, *self.require.metrics])
+        self.benchmark = self.trial.benchmark(self.space, list(wanted))
+        gpu = search.gpus != 0
+        self._bind_costs(folder)
+        job = Job(self.space, seed, folder, gpu, self.benchmark, self.mutated, final or alone, team)
+        self.job = replace(job, goal=self.goal, costs=self.costs, config=config)
+        self.known = self.problem().known
+        self.counted = [name for name in COUNTS if self.space.family and name in self.known]
+        self._check_names(self.known)
+        if self.trial.races:
+            incumbents.check_goal(self.goal, self.known)
+        self.first = self._first()
+        self.original = None if final or self.mutated else self._original()
+
+    def check_space(self) -> None:
+        """Only before a search: a run that these checks refuse must still export."""
+        counts_macs = "macs" in self.counted and not (self.benchmark or "macs" in self.costs)
+        if counts_macs and "macs" in self.goal.metrics:
+            refuse_uncounted_macs(self.space.network)
+        if self.trial.estimates:
+            own = [cost for name, cost in self.costs.items() if name not in self.latencies]
+            refuse_unread_choices(self.space, type(self.trial).__name__, own)
+
+    def _bind_costs(self, folder: Path) -> None:
+        self.costs: dict[str, Cost] = {}
+        self.latencies: dict[str, Predictor] = {}
+        for metric, cost in (self.search.costs or {}).items():
+            if isinstance(cost, Latency):
+                from raynas.latency import predictor
+
+                cost = self.latencies[metric] = predictor.Predictor(
+                    metric, cost, self.space, folder
+                )
+            self.costs[metric] = cost
+
+    def _schedule(self, scheduler: Any) -> None:
+        trial, scheduled = self.trial, not adapter.is_idle(scheduler)
+        if scheduled and not (trial.stepwise or trial.can_step):
+            raise InputError(
+                f"a scheduler acts between a trial's steps, and {type(trial).__name__} scores in "
+                "one go. Use Train or a trial of your own that has steps, or leave `scheduler` out",
+                argument="scheduler",
+            )
+        self.stepwise = trial.stepwise or scheduled
+        self.mutated = adapter.mutated(scheduler, self.space, trial)
+        self.prunes = scheduled and not self.mutated
+        is_ours = adapter.is_ours(scheduler, "ASHA") or adapter.is_ours(scheduler, "PBT")
+        self.steps: int | None = scheduler.steps if is_ours else None
+        self.population: int | None = scheduler.population if is_ours and self.mutated else None
+        if self.population:
+            if self.search.samples not in (None, self.population):
+                self.notes.append(f"`samples` is unused: PBT has its {self.population} members")
+            self.strategy, self.samples = Random(), self.population
+        if self.steps and trial.steps and self.steps < trial.steps:
+            self.notes.append(
+                f"the scheduler ends trials at step {self.steps}, before the last of their "
+                f"{trial.steps} epochs and of their learning rate's schedule"
+            )
+        unbounded = not (scheduled or self.search.seconds or self.search.trial_seconds)
+        self.ends_only_if_done = unbounded and isinstance(trial, UserTrial) and trial.is_class
+
+    @cached_property
+    def size(self) -> float:
+        """The number of candidates that the trial can score."""
+        if isinstance(self.strategy, Grid) and self.strategy.table is not None:
+            return len(self.strategy.listed(self.space)) + len(self.first) + bool(self.original)
+        return len(self.benchmark.genes) if self.benchmark else self.space.size
+
+    def problem(self, told: int = 0) -> Problem:
+        """A resumed search gets new random numbers, or it would propose its past again."""
+        seed = self.job.seed + (told << 64)
+        return Problem(self.space, self.goal, self.costs, seed, self.benchmark, self.job)
+
+    def example(self) -> Candidate:
+        """A candidate within the limits on known costs. It is an error if there is none."""
+        problem = self.problem()
+        return next(filter(problem.admits, self.first), None) or problem.example()
+
+    def fingerprint(self) -> Fingerprint:
+        parts = {"space": self.space.identity, "options": self.space.option_identities}
+        parts |= {"trial": {}} | self.trial.fingerprint(self.job)
+        if self.steps and self.steps < (self.trial.steps or self.steps + 1):
+            parts["trial"]["the scheduler's steps"] = str(self.steps)
+        if self.mutated:
+            parts["trial"]["what PBT mutates"] = listing(self.mutated)
+        if self.population:
+            parts["trial"]["PBT"] = repr(self.search.scheduler)
+        return parts
+
+    def _check_names(self, known: list[str]) -> None:
+        asked = {name: argument_naming(self.goal, name) for name in self.goal.metrics}
+        asked = dict.fromkeys(self.until.metrics, "until") | asked
+        asked = dict.fromkeys(self.require.metrics, "require") | asked
+        measured = self.benchmark.measured if self.benchmark else self.trial.metrics
+        given = [*(measured or ()), *known, "seconds"]
+        given += self.trial.final_metrics if self.job.final else ()
+        for name in self.goal.metrics:
+            if name in self.trial.final_metrics and name not in given:
+                raise InputError(
+                    f"{asked[name]}: the test split is never used to choose, so only finalists "
+                    f"have {name}. Use {name.removeprefix('test_')}, and add finish=Train(...)",
+                    argument=asked[name],
+                )
+        for name in set(known) & set(RESERVED):
+            raise InputError(f"costs: {name!r} is a key of every row; rename it", argument="costs")
+        for choice in self.space.choices:
+            if choice.key in (*RESERVED, *asked, *given):
+                kind = "a key of every row" if choice.key in RESERVED else "a metric"
+                raise InputError(
+                    f"the choice {choice.key!r} is named like {kind}; rename it", argument="space"
+                )
+        for name, argument in asked.items():
+            if measured is not None and name not in given:
+                raise InputError(
+                    f"{argument}: there is no metric {name!r}, only {listing(given)}."
+                    + (_LATENCY_HINT if name == "latency_ms" else suggestion(name, given)),
+                    argument=argument,
+                )
+
+    def _original(self) -> Candidate | None:
+        """The model that the space was cut from, which is scored for comparison."""
+        if self.space.family and self.space.family.pretrained:
+            with contextlib.suppress(InputError):  # `only` has left it out.
+                return self.space.candidate(self.space.largest, random.Random(self.job.seed))
+        return None
+
+    def _first(self) -> list[Candidate]:
+        first = self.search.first or ()
+        rng = random.Random(self.job.seed)
+        try:
+            listed = [first] if isinstance(first, str | Mapping) else first
+            return [self.space.candidate(given, rng) for given in listed]
+        except InputError as error:
+            raise InputError(f"first: {error}", argument="first") from None

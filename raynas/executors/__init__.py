@@ -1,0 +1,1 @@
+"""Running a controller's candidates: in this process, or on Ray."""

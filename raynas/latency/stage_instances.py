@@ -1,0 +1,176 @@
+"""A space's networks as chains of pieces. A piece is a stage with one shape of input."""
+
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from raynas.spaces.counting import Counter
+from raynas.spaces.family import Family
+from raynas.spaces.stage import Stage
+from raynas.spaces.tensors import outline
+from raynas.tracking.fingerprint import digest
+
+QUIET_WALKS = 2000  # So many networks in a row without a new piece end a survey.
+MOST_ARGUMENT_CHARACTERS = 200
+
+Config = Mapping[str, Any]
+Sizes = tuple[int, int, int]  # MACs, parameters, and the numbers that it reads and writes.
+
+
+@dataclass(frozen=True, eq=False)
+class StageInstance:
+    text: str  # With `input`, it names the piece in a table.
+    input: str
+    sizes: Sizes
+    stage: Stage
+    inputs: Any  # With its tensors on the meta device.
+
+    def __str__(self) -> str:
+        return f"{self.text} on the input {self.input}"
+
+
+class _Batched(Counter):
+    def __init__(self, family: Family, batch: int) -> None:
+        self._batch = batch
+        super().__init__(family.counter._shape, family.input_type)
+
+    def _forget(self) -> None:
+        super()._forget()
+        inputs = torch.empty(self._batch, *self._shape, dtype=self._dtype, device="meta")
+        self._input = self._input[0], self._index(inputs)
+
+
+class StageInstances:
+    """It follows the counter of MACs through a network, which knows the shapes already."""
+
+    def __init__(self, family: Family, batch: int) -> None:
+        self.family, self.shape = family, family.counter._shape
+        self.input = "x".join(map(str, [batch, *self.shape]))
+        self._counter = family.counter if batch == 1 else _Batched(family, batch)
+        self._by_count: dict[Any, StageInstance] = {}
+        self._by_text: dict[tuple[str, str], StageInstance] = {}
+
+    def of(self, config: Config) -> list[StageInstance]:
+        counter, chain = self._counter, []
+        shapes: tuple[int, ...] = counter._input
+        for stage in self._stages(config):
+            counted = counter.counted(stage, shapes)
+            if counted not in self._by_count:
+                piece = self._piece(stage, shapes, counted)
+                self._by_count[counted] = self._by_text.setdefault((piece.text, piece.input), piece)
+            chain.append(self._by_count[counted])
+            shapes = counted.outputs(shapes + counted.made)
+        return chain
+
+    def build(self, config: Config) -> nn.Module:
+        return self.family.build(lambda choice: config[choice.name])
+
+    def _stages(self, config: Config) -> Iterator[Stage]:
+        return self.family.replay(lambda name, _: config[name])
+
+    def _piece(self, stage: Stage, shapes: tuple[int, ...], counted: Any) -> StageInstance:
+        """Tensors that the stage only hands on are no part of its input."""
+        nesting, *given = (self._counter._parts[index] for index in shapes)
+        places = shapes + counted.made
+        _, *outputs = counted.outputs(range(len(places)))
+        read = [x for place, x in enumerate(given, 1) if place not in outputs]
+        written = [self._counter._parts[places[at]] for at in outputs if at >= len(shapes)]
+        numbers = sum(x.numel() for x in (*read, *written) if isinstance(x, Tensor))
+        sizes = counted.macs, counted.params, numbers
+        return StageInstance(
+            _text(stage), _shapes(read), sizes, _fixed(stage), nesting.unflatten(given)
+        )
+
+    def configs(self, seed: int = 0) -> Iterator[Config]:
+        """The networks of all first and of all last options, then random ones without end."""
+        rng = random.Random(seed)
+        for place in (0, -1):
+            yield self._config(dict.fromkeys(self.family.trace.choices, place), rng)
+        while True:
+            yield self._config({}, rng)
+
+    def _config(self, genes: Mapping[str, int], rng: random.Random) -> Config:
+        choices = self.family.trace.choices.items()
+        return {name: c.options[genes.get(name, rng.randrange(c.size))] for name, c in choices}
+
+    def trace(self) -> Iterator[StageInstance]:
+        """The distinct pieces, in the order that `configs` shows them: common ones come early."""
+        found: set[StageInstance] = set()
+
+        def new(config: Config) -> list[StageInstance]:
+            pieces = [piece for piece in dict.fromkeys(self.of(config)) if piece not in found]
+            found.update(pieces)
+            return pieces
+
+        quiet, configs, rng = 0, self.configs(), random.Random(0)
+        while quiet < QUIET_WALKS:
+            yield from (pieces := new(next(configs)))
+            quiet = 0 if pieces else quiet + 1
+        for genes in self.family.trace.widening:  # These reach branches that chance does not.
+            yield from new(self._config(genes, rng))
+
+
+def _shapes(leaves: Iterable[Any]) -> str:
+    """Like `1x3x32x32`, and with a `+` between the parts of a tuple."""
+    texts = ("x".join(map(str, x.shape)) if isinstance(x, Tensor) else str(x) for x in leaves)
+    return " + ".join(texts) or "nothing"
+
+
+def _text(stage: Stage) -> str:
+    """The call as its author wrote it. Where that does not say all, a digest of its layers does."""
+    names = [*[""] * len(stage.args), *(f"{name}=" for name in stage.kwargs)]
+    make, *values = map(_written, [stage.make, *stage.args, *stage.kwargs.values()])
+    arguments = ", ".join(f"{k}{x or '...'}" for k, x in zip(names, values, strict=True))
+    if make and all(values) and len(arguments) <= MOST_ARGUMENT_CHARACTERS:
+        return f"{make}({arguments})"
+    module = outline(stage)
+    # A method's object tells stages apart, as their names do. Lambdas may be alike under any name.
+    name = stage.name if isinstance(stage.make, MethodType) else type(module).__name__
+    return f"{name}({arguments[:MOST_ARGUMENT_CHARACTERS]}) #{_structure(module)}"
+
+
+def _written(value: Any) -> str | None:
+    if value is None or type(value) in (bool, int, float, str):
+        return repr(value)
+    if isinstance(value, list | tuple):
+        items = list(map(_written, value))
+        return None if None in items else f"[{', '.join(filter(None, items))}]"
+    if isinstance(value, type | FunctionType) and "<" not in value.__qualname__:
+        return value.__qualname__
+    return None
+
+
+def _structure(module: nn.Module) -> str:
+    """A digest of layers and sizes, which is the same on another machine and with other weights."""
+    layers = []
+    for path, layer in module.named_modules():
+        settings: Any = layer.extra_repr()
+        if isinstance(layer, torch.fx.GraphModule):
+            settings = [node.name for node in layer.graph.nodes]
+        elif not type(layer).__module__.startswith("torch."):  # Theirs change with the release.
+            settings = {k: _written(x) for k, x in vars(layer).items() if not k.startswith("_")}
+            if "train" in settings:  # Being held in `eval` mode does not change its latency.
+                del settings["train"]
+                settings["training"] = True
+        layers.append((path, type(layer).__name__, settings))
+    return digest([layers, [list(tensor.shape) for tensor in module.parameters()]])[:8]
+
+
+def _fixed(stage: Stage) -> Stage:
+    """The stage, with its functions' outer variables as they are now: a loop moves on."""
+
+    def fixed(value: Any) -> Any:
+        if not (isinstance(value, FunctionType) and value.__closure__):
+            return value
+        cells = tuple(type(cell)(cell.cell_contents) for cell in value.__closure__)
+        copy = FunctionType(value.__code__, value.__globals__, None, value.__defaults__, cells)
+        copy.__kwdefaults__ = value.__kwdefaults__
+        return copy
+
+    kwargs = {name: fixed(value) for name, value in stage.kwargs.items()}
+    return Stage(stage.name, fixed(stage.make), *map(fixed, stage.args), **kwargs)

@@ -1,0 +1,1 @@
+"""Working with one `nn.Module`: copying it, counting its MACs, storing it and exporting it."""

@@ -1,0 +1,24 @@
+"""Whether a network takes whole numbers as floats, or as the indices that they are."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from raynas.system.scoped import seeded
+
+
+def input_type(forward: Callable[[Tensor], Any], example: Tensor) -> torch.dtype:
+    """float32, unless the network needs int64, as `nn.Embedding` does. It must be in eval mode."""
+    errors = []
+    for dtype in (torch.float32, torch.long):
+        try:
+            with seeded(0), torch.no_grad():
+                forward(example.to(dtype, memory_format=torch.contiguous_format, copy=True))
+        except Exception as error:
+            errors.append(str(error))
+        else:
+            return dtype
+    # It has another fault, which the caller's own call will show best with the right type.
+    return torch.long if "indices" in errors[0] else torch.float32

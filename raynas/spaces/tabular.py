@@ -1,0 +1,35 @@
+"""The only candidates that a trial can score, such as the rows of a table."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from raynas.spaces.space import Space
+
+UNLIKE = 0.25  # The squared distance between two unordered options, or to an unread choice.
+
+
+@dataclass(eq=False)
+class TabularBenchmark:
+    space: Space
+    places: dict[str, int]  # By a candidate's key.
+    genes: list[dict[str, Any]]
+    metrics: list[dict[str, Any]]
+    known: list[str]  # The metrics that may be read without a trial.
+    measured: list[str]
+
+    @cached_property
+    def _points(self) -> np.ndarray:
+        return np.array([self.space.point(genes) for genes in self.genes], dtype=np.float32)
+
+    def nearest(self, point: Sequence[float], closed: np.ndarray) -> int:
+        """The place of the entry most like a point. `closed` ones are the last resort."""
+        here = np.array(point, dtype=np.float32)
+        gaps = np.square(self._points - here)
+        unordered = [not choice.ordered for choice in self.space.choices]
+        gaps[:, unordered] = UNLIKE * (gaps[:, unordered] > 1e-12)
+        gaps = np.nan_to_num(gaps) + UNLIKE * (np.isnan(self._points) != np.isnan(here))
+        return int((gaps.sum(1) + len(here) * closed).argmin())

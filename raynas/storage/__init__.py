@@ -1,0 +1,1 @@
+"""The run directory: its journal, what that adds up to, and checkpoints."""

@@ -1,0 +1,70 @@
+"""What a run is doing at this moment, which `raynas watch` reads from `activity.json`."""
+
+import contextlib
+import contextvars
+import json
+import threading
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from raynas.system.files import replacing
+
+WRITE_SECONDS = 1.0
+
+
+@dataclass
+class Activity:
+    phase: str | None = "Starting"
+    progress: str = ""
+    waiting: str | None = None
+    _workers: dict[str, tuple[str, object, float]] = field(default_factory=dict)
+
+    def busy(self, worker: str, node: str, doing: object) -> None:
+        """`doing` is None for an idle worker. It becomes text only if it is ever written."""
+        self._workers[worker] = node, doing, time.time()
+
+    def leave(self, worker: str) -> None:
+        self._workers.pop(worker, None)
+
+    def begin(self, phase: str | None) -> None:
+        self.phase, self.progress, self.waiting, self._workers = phase, "", None, {}
+
+    def write(self, path: Path) -> None:
+        workers = [
+            {"name": name, "node": node, "doing": None if doing is None else str(doing), "since": t}
+            for name, (node, doing, t) in self._workers.copy().items()
+        ]
+        state = {"time": time.time(), "phase": self.phase, "progress": self.progress}
+        with contextlib.suppress(OSError), replacing(path) as draft:  # No run depends on it.
+            draft.write_text(json.dumps(state | {"waiting": self.waiting, "workers": workers}))
+
+
+_current: contextvars.ContextVar[Activity] = contextvars.ContextVar("activity")
+
+
+def current() -> Activity:
+    """The activity of the run that is under way, or else one that nobody reads."""
+    return _current.get(None) or Activity()
+
+
+@contextlib.contextmanager
+def published(path: Path) -> Iterator[None]:
+    """A thread writes it, so that a long step does not look like a dead run."""
+    activity, over = Activity(), threading.Event()
+
+    def keep_writing() -> None:
+        while not over.wait(WRITE_SECONDS):
+            activity.write(path)
+
+    thread, token = threading.Thread(target=keep_writing, daemon=True), _current.set(activity)
+    thread.start()
+    try:
+        yield
+    finally:
+        over.set()
+        thread.join()
+        _current.reset(token)
+        activity.begin(None)
+        activity.write(path)

@@ -1,0 +1,104 @@
+"""The steps of a function that returns, yields or calls `tune.report`."""
+
+import contextlib
+import inspect
+import os
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+from raynas.trainables.states import unzipped, zipped
+from raynas.trial import ResumePoint, Step, Steps
+
+_SESSIONS = "ray.train._internal.session"
+
+
+def steps(
+    function: Callable[..., Any],
+    config: dict[str, Any],
+    parameters: dict[str, Any],
+    origin: ResumePoint,
+    folder: str,
+) -> Steps:
+    # `tune.report` must hand a step over from deep in the user's stack. A thread could too, but
+    # the alarm of `trial_seconds` and Ctrl-C reach only the main one.
+    from greenlet import getcurrent, greenlet
+
+    def run() -> Step | None:
+        returned = function(config, **parameters)
+        if inspect.isgenerator(returned):
+            with contextlib.closing(returned):
+                for metrics in returned:
+                    session.report(metrics)
+            return None
+        if session.reported and not isinstance(returned, Mapping):
+            return None
+        return Step(returned, last=True)
+
+    session, runner = _Session(origin, folder, getcurrent().switch), greenlet(run)
+    try:
+        while not runner.dead:
+            with _in_place_of_tunes(session):
+                step = runner.switch()
+            if step is not None:
+                yield step
+    finally:
+        if not runner.dead:
+            runner.throw()
+        session.files.close()
+
+
+class _Session:
+    """What `tune.report`, `tune.get_checkpoint` and `tune.get_context` turn to."""
+
+    world_rank = None
+    experiment_name = "raynas"
+
+    def __init__(self, origin: ResumePoint, folder: str, hand_over: Callable[[Step], Any]) -> None:
+        self.trial_id = self.trial_name = os.path.basename(folder)
+        self.files, self.reported = contextlib.ExitStack(), False
+        self._origin, self._folder, self._hand_over = origin, folder, hand_over
+        self._repeats = origin.step  # If it does not load its checkpoint, it starts over.
+
+    def report(self, metrics: Any, checkpoint: Any = None) -> None:
+        self.reported = True
+        if self._repeats:
+            self._repeats -= 1
+        elif checkpoint is None:
+            self._hand_over(Step(metrics))
+        else:
+            with checkpoint.as_directory() as folder:
+                state = zipped(folder)
+            self._hand_over(Step(metrics, state))
+
+    @property
+    def loaded_checkpoint(self) -> Any:
+        from ray import tune
+
+        if self._origin.state is None:
+            return None
+        self._repeats = 0
+        folder = self.files.enter_context(tempfile.TemporaryDirectory())
+        return tune.Checkpoint.from_directory(unzipped(self._origin.state, folder))
+
+    @property
+    def trial_dir(self) -> str:
+        os.makedirs(self._folder, exist_ok=True)
+        return self._folder
+
+    @property
+    def trial_resources(self) -> Any:
+        from ray import tune
+
+        return tune.PlacementGroupFactory([{"CPU": int(os.environ.get("OMP_NUM_THREADS", 1))}])
+
+
+@contextlib.contextmanager
+def _in_place_of_tunes(session: _Session) -> Iterator[None]:
+    module = vars(sys.modules[_SESSIONS]) if _SESSIONS in sys.modules else {}
+    before, module["_session"] = module.get("_session"), session
+    try:
+        yield
+    finally:
+        module["_session"] = before

@@ -1,0 +1,98 @@
+"""Telling which kind of trial the user's code is."""
+
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from raynas.errors import InputError
+from raynas.plain import plain
+from raynas.spaces.candidate import Candidate
+from raynas.tracking.fingerprint import parts_of
+from raynas.tracking.user_code import refers_to
+from raynas.trainables import classes, functions, wrappers
+from raynas.trainables.evaluator import UserEvaluator, trial_folder
+from raynas.trial import Fingerprint, Job, StepEvaluator, Steps, Trial
+
+
+class UserTrial(Trial):
+    can_step = True
+
+    def __init__(self, given: Any) -> None:
+        self.code, self.parameters, self.needs = wrappers.unwrapped(given)
+        self.stepwise = True
+        self._run: Callable[..., Steps]
+        if classes.is_trainable(self.code):
+            self._run = classes.trainable_steps
+            self.state_suffix = ".zip" if classes.saves_checkpoints(self.code) else None
+        elif isinstance(self.code, type):
+            self._run = classes.steps
+            self.state_suffix = ".pt" if hasattr(self.code, "state_dict") else None
+        else:
+            self._run = functions.steps
+            yields = inspect.isgeneratorfunction(_innermost(self.code))
+            # Any other function is run in one go, until it is seen to report a second step.
+            self.stepwise = yields or refers_to(self.code, _reporters())
+            self.state_suffix = None if yields else ".zip"
+
+    @property
+    def is_class(self) -> bool:
+        return isinstance(self.code, type)
+
+    def fingerprint(self, job: Job) -> Fingerprint:
+        return {"trial": parts_of({"its code": self.code} | self.parameters)}
+
+    def prepare(self, job: Job) -> StepEvaluator:
+        return UserEvaluator(self.code, self.parameters, self._run, job)
+
+    def dry_run(self, job: Job) -> tuple[StepEvaluator, float]:
+        return UserEvaluator(self.code, self.parameters, self._run, job, keeps_files=False), 0.0
+
+    def folder(self, job: Job, candidate: Candidate, number: int) -> str | None:
+        name = trial_folder(candidate, number, job.finish)
+        return name if os.path.isdir(f"{job.folder}/{name}") else None
+
+
+def _innermost(function: Any) -> Any:
+    while isinstance(function, functools.partial):
+        function = function.func
+    return inspect.unwrap(function if inspect.isroutine(function) else type(function).__call__)
+
+
+def _reporters() -> list[Any]:
+    """`tune.report` under each of its names."""
+    modules = (sys.modules.get(name) for name in ("ray.tune", "ray.train", "ray.air.session"))
+    return [module.report for module in modules if hasattr(module, "report")]  # type: ignore[union-attr]
+
+
+def as_trial(value: Any, argument: str = "trial") -> Trial:
+    if isinstance(value, Trial):
+        return value
+    if isinstance(value, type) and issubclass(value, Trial):
+        problem = f"is a class; give it its arguments, as in {value.__name__}(data, ...)"
+    elif isinstance(value, Mapping) or not callable(value):
+        problem = "is neither a trial, such as Subnet or Train, nor a function of a config"
+    elif not (problem := _invalid_reason(trial := UserTrial(value))):
+        return trial
+    raise InputError(f"{argument}: {str(plain(value))[:60]} {problem}", argument=argument)
+
+
+def _invalid_reason(trial: UserTrial) -> str:
+    code = trial.code
+    if classes.is_trainable(code):
+        return ""
+    if isinstance(code, type) and not hasattr(code, "step"):
+        return "is a class without a method step()"
+    if isinstance(code, type) and hasattr(code, "state_dict") != hasattr(code, "load_state_dict"):
+        return "must have both state_dict() and load_state_dict(state), or neither"
+    if inspect.iscoroutinefunction(code) or inspect.isasyncgenfunction(code):
+        return "cannot be async"
+    try:
+        inspect.signature(code).bind({}, **trial.parameters)
+    except TypeError:
+        return "must take one argument, the config"
+    except ValueError:
+        pass  # A compiled function has no signature to check.
+    return ""

@@ -1,0 +1,252 @@
+"""Finding the network behind a row, and making sure that it is the one that was scored."""
+
+import contextlib
+import math
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from raynas.config import Config
+from raynas.engine import changes
+from raynas.engine.finish import Finish
+from raynas.engine.plan import Plan
+from raynas.errors import InputError, gist
+from raynas.goal import Goal, Row
+from raynas.networks.snapshot import Snapshot
+from raynas.networks.weight_files import to_bytes
+from raynas.plain import to_text
+from raynas.search import Search
+from raynas.spaces.candidate import Arch
+from raynas.storage.checkpoints import Checkpoints
+from raynas.storage.directory import RunDirectory
+from raynas.storage.history import History
+from raynas.storage.selection import Entry, entries
+from raynas.system.progress import say
+from raynas.trained.saving import snapshot_path
+from raynas.trial import NetworkEvaluator
+
+SAME_SCORE = 1e-3  # Relative. Other processors and batches move a loss by less.
+
+
+@dataclass
+class Network:
+    module: nn.Module
+    name: str
+    row: Row  # Empty for a network of the super-net that the search never scored.
+    is_finalist: bool
+    example: Tensor  # Seven inputs: real ones if the data is at hand.
+    notes: dict[str, str]
+    evaluator: NetworkEvaluator | None  # None without the validation data that it was scored on.
+
+
+class NetworkLoader:
+    """A network is built from the config where that gives the outputs in its snapshot, and else
+    from the snapshot's graph. Without a snapshot, it must be shown to be the same otherwise."""
+
+    def __init__(self, run: RunDirectory, history: History, search: Search | None) -> None:
+        self._run, self._history, self._search = run, history, search
+        self._evaluators: dict[bool, NetworkEvaluator] = {}
+
+    @cached_property
+    def _loaded(self) -> Plan | InputError:
+        try:
+            config = self._run.saved_config()
+            if self._search is None and config is None:
+                raise InputError(
+                    f"{self._run.name} was made by search.run(), so it holds no config. Give one: "
+                    "--config FILE on the command line, or Results.load(path, search=search)"
+                )
+            search = self._search or _load(config)
+            seed = self._run.about()["seed"]
+            return Plan(search, self._run.path, seed, config=config.path if config else None)
+        except InputError as error:
+            return error
+        except Exception as error:  # The user's code may raise anything, once it has been edited.
+            return InputError(f"the config fails: {type(error).__name__}: {gist(error)}")
+
+    @property
+    def plan(self) -> Plan:
+        if isinstance(self._loaded, InputError):
+            raise self._loaded
+        return self._loaded
+
+    @property
+    def has_plan(self) -> bool:
+        return isinstance(self._loaded, Plan)
+
+    @cached_property
+    def _finish(self) -> Plan:
+        return Finish(self.plan)
+
+    def find(self, given: Arch) -> Network:
+        """A row gives its own weights. Choices alone give a finalist's, where there is one."""
+        every = entries(self._history)
+        own = [entry for entry in every if _is_row(entry, given)]
+        if own and self._has_weights(own[0]):
+            return self._network(own[0])
+        named = own[0].result["choices"] if own else self._named(given, every)
+        fitting = self._fitting(named, every)
+        for entry in fitting:
+            if self._has_weights(entry) and (entry.finish or not own):
+                if own:
+                    say("The row's own weights were deleted; these are of its later training")
+                return self._network(entry)
+        plan = self.plan
+        if plan.trial.state_suffix and plan.trial.keeps_weights:
+            raise InputError(self._lost(given, own or fitting))
+        return self._rebuilt(Entry(None, {"choices": given}, {}))
+
+    def _named(self, given: Arch, every: list[Entry]) -> Mapping[str, object]:
+        """The choices that a text names. A result's own text form needs no config."""
+        try:
+            return self.plan.space.named(given)
+        except InputError:
+            for entry in every:
+                choices, arch = entry.result["choices"], entry.result.get("arch")
+                in_arch = self._history.network_choices
+                others = [f"{k}={to_text(x)}" for k, x in choices.items() if k not in in_arch]
+                if given == ",".join(filter(None, [arch, *others])):
+                    return dict(choices)
+                if given == arch:
+                    return {key: value for key, value in choices.items() if key in in_arch}
+            raise
+
+    def _fitting(self, named: Mapping[str, object], every: list[Entry]) -> list[Entry]:
+        """The results that have those choices: the latest finalists first, and the best first."""
+        order = [*reversed(self._history.finishes), None]
+        latest = (self._history.finalists or {}).get("of")
+
+        def rank(entry: Entry) -> tuple[object, ...]:
+            goal = self._history.part(entry.finish).goal or Goal()
+            losses = (math.inf,) if goal.invalid_reason(entry.row) else goal.losses(entry.row)
+            place = -1 if latest and entry.finish == latest else order.index(entry.finish)
+            return place, entry.row["status"] != "ok", losses
+
+        return sorted(
+            (
+                entry
+                for entry in every
+                if named.items() <= entry.result["choices"].items()
+                and entry.row["status"] not in ("failed", "stale")
+                and self._history.part(entry.finish).is_current
+            ),
+            key=rank,
+        )
+
+    def _checkpoint(self, entry: Entry) -> Path | None:
+        return Checkpoints(self._run.path, entry.finish).path(entry.result.get("checkpoint"))
+
+    def _has_weights(self, entry: Entry) -> bool:
+        if "checkpoint" in entry.result:
+            path = self._checkpoint(entry)
+            return path is not None and (entry.finish is None or path.suffix == ".safetensors")
+        if snapshot_path(self._run.path, entry.finish, entry.result).exists():
+            return True
+        trial = (self._finish if entry.finish else self.plan).trial
+        return trial.keeps_weights and not trial.state_suffix
+
+    def _evaluator(self, entry: Entry) -> NetworkEvaluator:
+        if (is_finalist := bool(entry.finish)) not in self._evaluators:
+            plan = self._finish if is_finalist else self.plan
+            self._evaluators[is_finalist] = plan.trial.restore(plan.job)
+        return self._evaluators[is_finalist]
+
+    def _network(self, entry: Entry) -> Network:
+        path = snapshot_path(self._run.path, entry.finish, entry.result)
+        if not path.exists():
+            return self._rebuilt(entry)
+        snapshot, evaluator, module = Snapshot.read(path), None, None
+        cause = "its code gives other outputs than when it was trained"
+        try:
+            built = self._evaluator(entry)
+            trial = (self._finish if entry.finish else self.plan).trial
+            evaluator = built if trial.validation == snapshot.validation else None
+            module = built.model(entry.result["choices"], to_bytes(snapshot.tensors))
+            module = module if snapshot.is_computed_by(module) else None
+        except Exception as error:  # The user's code may raise anything, once it has been edited.
+            cause = gist(error)
+        if module is None:
+            if (module := snapshot.recorded()) is None:
+                raise InputError(f"this network has no stored graph, so it needs its code: {cause}")
+            say(f"This is the network as it was stored. The config does not build it: {cause}")
+        example = evaluator.example(7) if evaluator else snapshot.form.made_up(7)
+        name, is_finalist = entry.result.get("arch", ""), bool(entry.finish)
+        return Network(module, name, entry.row, is_finalist, example, snapshot.notes, evaluator)
+
+    def _rebuilt(self, entry: Entry) -> Network:
+        """From the config, its data, and the weights in the run directory."""
+        evaluator, name = self._evaluator(entry), self.plan.space.format(entry.result["choices"])
+        module, changed = self._build(entry), self._changes(entry)
+        scorer: NetworkEvaluator | None = evaluator
+        if changed and not self._earns_its_score(entry, module):
+            if entry.row.get("status") == "stale" or changed.keys() != {"data"}:
+                raise InputError(
+                    f"{changes.described(changed, self._run.name)}, and {name or 'the network'} "
+                    "does not earn its recorded score. Undo that, take a member of the front, or "
+                    "run the search again with --changed keep or --changed rescore"
+                )
+            say(f"warning: {changes.described(changed, self._run.name)}")
+            scorer = None
+        example, notes = evaluator.example(7), evaluator.input_notes()
+        return Network(module, name, entry.row, bool(entry.finish), example, notes, scorer)
+
+    def _build(self, entry: Entry) -> nn.Module:
+        path = self._checkpoint(entry)
+        state = path.read_bytes() if path else None
+        return self._evaluator(entry).model(entry.result["choices"], state)
+
+    def _changes(self, entry: Entry) -> changes.Changes:
+        about, plan = self._run.about(), self._finish if entry.finish else self.plan
+        if entry.row.get("status") == "stale":
+            return {"trial": ["the row is stale"]}
+        fingerprint = plan.fingerprint()
+        for subject, parts in self._evaluator(entry).fingerprint().items():
+            if not entry.finish and parts.keys() <= about["fingerprint"].get(subject, {}).keys():
+                fingerprint[subject] = fingerprint[subject] | parts
+        inputs = plan.job.inputs(entry.finish or changes.SEARCH)
+        return changes.since(self._run, fingerprint, inputs, entry.finish)
+
+    def _earns_its_score(self, entry: Entry, module: nn.Module) -> bool:
+        """A network that has no whole score is vouched for by those that have."""
+        if entry.row.get("status", "pruned") == "pruned" and "checkpoint" not in entry.result:
+            scored = [x for x in entries(self._history) if x.row["status"] == "ok" and not x.finish]
+            return bool(scored) and all(
+                self._earns_its_score(x, self._build(x)) for x in scored[:5]
+            )
+        measured = self._evaluator(entry).measure(module)
+        loss, recorded = measured["loss"], entry.row.get("loss")
+        return isinstance(recorded, float) and math.isclose(loss, recorded, rel_tol=SAME_SCORE)
+
+    def _lost(self, given: Arch, found: list[Entry]) -> str:
+        space = self.plan.space
+        text = space.spell(found[0].result["choices"] if found else space.named(given))
+        saved = self._run.saved_config() if self._run.config.is_file() else None
+        config = (
+            str(saved.path if saved.path.is_file() else self._run.config) if saved else "CONFIG"
+        )
+        command = shlex.join(["raynas", "train", config, "--out", self._run.name, "--arch", text])
+        cause = "were deleted to save disk" if found else "were never trained to a score"
+        return f"the weights of {text} {cause}. To train them: {command}"
+
+
+def _is_row(entry: Entry, given: Arch) -> bool:
+    """Statuses aside, as a finalist's depends on the limits that it is held against."""
+    return isinstance(given, Mapping) and {**entry.row, "status": 0} == {**given, "status": 0}
+
+
+def _load(config: Config | None) -> Search:
+    assert config is not None
+    try:
+        with contextlib.chdir(config.cwd):
+            return config.load()
+    except InputError as error:
+        if config.path.is_file():
+            raise
+        raise InputError(
+            f"{error}\nThe run's project is not here. Put what its config needs into "
+            f"{config.path.parent}, or give --config"
+        ) from error

@@ -1,0 +1,284 @@
+"""`Data`: training, validation and test examples, with their loss and metrics."""
+
+import copy
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
+from numbers import Real
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from raynas.errors import InputError, listing
+from raynas.networks.input_type import input_type
+from raynas.spaces.family import Family
+from raynas.system.progress import say
+from raynas.system.scoped import seeded
+from raynas.tracking.fingerprint import digest
+from trials.data.alignment import Measure, squeezed
+from trials.data.dataset_parts import check_class_names
+from trials.data.hold_out import copies_in, hold_out
+from trials.data.hold_out import shuffled as shuffled
+from trials.data.reading import as_split
+from trials.data.split import Split
+from trials.data.task import Aligned, Binary, Classes, Classification, Regression, Task
+from trials.data.task_detection import detect
+
+UNAUGMENTED = (
+    "Make the Dataset twice, with and without its augmentation, and give other rows of each: "
+    "Data(Subset(augmented, train_rows), valid=Subset(plain, valid_rows))"
+)
+
+
+class Data:
+    """Your own examples, as torch Datasets or as pairs of tensors or arrays.
+
+    `valid` may be a fraction, which is taken from `train`, class by class. Without `loss`, the
+    task is classification; with one, it follows from the targets and from what the loss does.
+    Each of `metrics` sees the outputs and targets of a whole split. `class_names`, in the order of
+    the labels, go into exported files.
+    """
+
+    def __init__(
+        self,
+        train: Any,
+        valid: Any = 0.1,
+        test: Any = None,
+        *,
+        loss: Measure | None = None,
+        metrics: Mapping[str, Measure] | None = None,
+        class_names: Sequence[str] | None = None,
+    ) -> None:
+        _check_arguments(loss, metrics, class_names)
+        splits = {"train": as_split(train, "train")}
+        if not isinstance(valid, Real):
+            splits["valid"] = as_split(valid, "valid").plain()
+        if test is not None:
+            splits["test"] = as_split(test, "test").plain()
+        self.shape = _input_shape(splits)
+        targets = _targets(splits)
+        check_class_names({name: (splits[name].parts(), y) for name, y in targets.items()})
+        _check_randomness(splits)
+
+        searched = torch.cat([y for name, y in targets.items() if name != "test"])
+        named = 0 if class_names is None else len(class_names)
+        self.task = detect(searched, loss, self.shape, named)
+        listed = _listed_names(splits["train"])
+        _check_labels(self.task, targets, named or len(listed))
+        self.class_names = _class_names(self.task, class_names, listed, targets)
+        if isinstance(self.task, Classes) and not self.task.soft:  # A class may have no example.
+            self.task.outputs = len(self.class_names) or self.task.outputs
+        self.classes = self.task.outputs
+
+        self._given = loss, metrics
+        self.train, self.test = splits["train"], splits.get("test")
+        if isinstance(valid, Real):
+            self.train, held = self.held_out(float(valid))
+            self.valid = held.plain()
+        else:
+            self.valid = splits["valid"]
+        for name, split in (("validation", self.valid), ("test", self.test)):
+            if split is not None and (copies := copies_in(split, self.train)):
+                say(
+                    f"warning: {copies:,} of the {len(split):,} {name} examples are copies of "
+                    "training examples, so their scores will be too good. Remove them from "
+                    "one split"
+                )
+
+        self.loss: Measure = self.cross_entropy if loss is None else Aligned(None, loss, self.task)
+        usual = {}
+        if isinstance(self.task, Classification) and (loss is None or not metrics):
+            usual["accuracy"] = self.task.accuracy
+        own = {
+            name: Aligned(name, function, self.task) for name, function in (metrics or {}).items()
+        }
+        self.metrics: dict[str, Measure] = {**usual, "loss": self.loss, **own}
+
+    @cached_property
+    def identity(self) -> dict[str, str]:
+        """The test split is left out: no score of a search depends on it."""
+        parts = {
+            "training examples": self.train.digest(),
+            "validation examples": self.valid.digest(),
+            "training Dataset": self.train.definition,
+            "validation Dataset": self.valid.definition,
+        }
+        measures = {"loss": digest(self._given[0]), "metrics": digest(self._given[1])}
+        return self.train.settings() | {name: x for name, x in parts.items() if x} | measures
+
+    @cached_property
+    def test_identity(self) -> str:
+        return "" if self.test is None else self.test.digest() + self.test.definition
+
+    def forget_identity(self) -> None:
+        """Its arrays may have been edited in place since the last search of this process."""
+        for name in ("identity", "test_identity"):
+            vars(self).pop(name, None)
+
+    @property
+    def has_default_loss(self) -> bool:
+        return self._given[0] is None
+
+    @property
+    def cross_entropy(self) -> Callable[..., Tensor]:
+        """The default loss, which also takes `label_smoothing`."""
+        assert isinstance(self.task, Classes)
+        return self.task.cross_entropy
+
+    @property
+    def classification(self) -> Classification | None:
+        """The task, if the metric `accuracy` is the built-in one."""
+        task = self.task
+        if isinstance(task, Classification) and self.metrics.get("accuracy") == task.accuracy:
+            return task
+        return None
+
+    def held_out(self, share: float) -> tuple[Split, Split]:
+        """The training examples in two parts, of which the second has that share."""
+        targets = self.train.targets()
+        is_labelled = targets.ndim == 1 and not targets.is_floating_point()
+        by_class = self.has_default_loss or (is_labelled and not isinstance(self.task, Regression))
+        return hold_out(self.train, share, targets.flatten() if by_class else None)
+
+    def fitted(self, family: Family) -> Family:
+        """The family for these inputs and this task."""
+        family = family.fitted(self.shape, self.classes)
+        if not self.train.has_whole_inputs:
+            return family
+        with seeded(0):
+            network = family.build(lambda choice: choice.options[0]).eval()
+            dtype = input_type(network, self.valid.typed(torch.long).example())
+        return replace(family, takes_indices=True) if dtype == torch.long else family
+
+    def for_family(self, family: Family) -> Self:
+        """With inputs of the type that the networks of a fitted family take."""
+        if not family.takes_indices:
+            return self
+        data = copy.copy(self)
+        data.train, data.valid = self.train.typed(torch.long), self.valid.typed(torch.long)
+        return data
+
+    def input_notes(self) -> dict[str, str]:
+        """What the user of an exported file must know of its inputs and outputs."""
+        names = json.dumps(self.class_names) if self.class_names else ""
+        notes = {"input": self.valid.preparation(), "classes": names}
+        return {key: note for key, note in notes.items() if note}
+
+
+def _check_arguments(loss: Any, metrics: Any, class_names: Any) -> None:
+    if loss is not None and (isinstance(loss, type) or not callable(loss)):
+        raise InputError(
+            "loss: give a function of outputs and targets, such as torch.nn.MSELoss()",
+            argument="loss",
+        )
+    if not isinstance(metrics or {}, Mapping) or not all(map(callable, (metrics or {}).values())):
+        raise InputError("metrics: write {name: function of outputs and targets}")
+    if class_names is not None and (
+        isinstance(class_names, str) or not hasattr(class_names, "__len__")
+    ):
+        raise InputError("class_names: give a list of names", argument="class_names")
+
+
+def _input_shape(splits: Mapping[str, Split]) -> tuple[int, ...]:
+    shapes = {name: tuple(split.example().shape[1:]) for name, split in splits.items()}
+    for name, shape in shapes.items():
+        if shape != shapes["train"]:
+            raise InputError(f"{name} has inputs of shape {shape}, and train of {shapes['train']}")
+    return shapes["train"]
+
+
+def _targets(splits: Mapping[str, Split]) -> dict[str, Tensor]:
+    """Those of each split, in the shape of the training split's."""
+    targets = {name: split.targets() for name, split in splits.items()}
+    shape = tuple(targets["train"].shape[1:])
+    for name, found in targets.items():
+        if squeezed(found.shape[1:]) != squeezed(shape):
+            raise InputError(
+                f"{name} has targets of shape {tuple(found.shape[1:])}, and train of {shape}",
+                argument=name,
+            )
+    return {name: found.reshape(len(found), *shape) for name, found in targets.items()}
+
+
+def _check_randomness(splits: Mapping[str, Split]) -> None:
+    """Refuse to score on examples that carry the training split's augmentation."""
+    trained = {id(part.dataset) for part in splits["train"].parts()}
+    if splits["train"].is_random and "valid" not in splits:
+        raise InputError(
+            "train gives other values each time a row is read, so a share of it would be scored "
+            f"with its augmentation. {UNAUGMENTED}",
+            argument="valid",
+        )
+    for name, split in splits.items():
+        if name == "train" or not split.is_random:
+            continue
+        if any(id(part.dataset) in trained for part in split.parts()):
+            raise InputError(
+                f"{name} is cut from the same Dataset as train, which gives other values each time "
+                f"a row is read, so it would be scored with its augmentation. {UNAUGMENTED}",
+                argument=name,
+            )
+        say(f"{name} gives other values each time a row is read. It is scored on one fixed draw")
+
+
+def _listed_names(train: Split) -> list[str]:
+    """torchvision's data sets list their classes, which hold unless labels are mapped."""
+    parts = train.parts()
+    if not parts or any(part.maps_labels for part in parts):
+        return []
+    longest = max((part.classes for part in parts), key=len)
+    numbered = {name: {label} for label, name in enumerate(longest)}.items()
+    agree = all(part.labels_by_name(train.targets()).items() <= numbered for part in parts)
+    return longest if agree else []
+
+
+def _check_labels(task: Task, targets: Mapping[str, Tensor], named: int) -> None:
+    """Refuse a label that train lacks, unless it is one of the `named` classes."""
+    if not isinstance(task, Classification) or (isinstance(task, Classes) and task.soft):
+        return
+    known = {*targets["train"].unique().tolist(), *range(named)}
+    if isinstance(task, Classes):
+        known |= set(task.ignored)
+    elif known <= {0, 1}:
+        known |= {0, 1}
+    for name, found in targets.items():
+        if unknown := [f"{x:g}" for x in found.unique().tolist() if x not in known]:
+            raise InputError(
+                f"{name} has labels that train lacks: {listing(unknown)}. Number the classes alike "
+                "in all splits. If they are classes without a training example, list all classes "
+                "in class_names",
+                argument=name,
+            )
+
+
+def _class_names(
+    task: Task, given: Sequence[str] | None, listed: list[str], targets: Mapping[str, Tensor]
+) -> list[str]:
+    count = 2 if isinstance(task, Binary) and task.outputs == 1 else task.outputs
+    if given is None:
+        is_open = isinstance(task, Classes) and not task.soft and "test" in targets
+        needs_more = is_open and count <= targets["test"].max() < len(listed)
+        return listed if len(listed) == count or needs_more else []
+    if len(given) < (count if isinstance(task, Classes) else task.outputs):
+        hint = task.hint if isinstance(task, Classes) else ""
+        raise InputError(
+            f"class_names: give a list with a name for each of the {count} classes{hint}",
+            argument="class_names",
+        )
+    names = list(map(str, given))
+    if names != listed and sorted(names) == sorted(listed):
+        raise InputError(
+            f"class_names: the data set numbers these classes in another order: {listing(listed)}",
+            argument="class_names",
+        )
+    return names
+
+
+def top5(outputs: Tensor, targets: Tensor) -> float:
+    if not outputs.isfinite().all():
+        return float("nan")
+    # Stable, so that ties fall as they do for `accuracy`.
+    best = outputs.argsort(dim=1, descending=True, stable=True)[:, :5]
+    return int((best == targets[:, None]).sum()) / len(targets)

@@ -1,0 +1,272 @@
+"""The kinds of task: what a network's outputs mean, and when they are right."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from raynas.errors import InputError
+from trials.data.alignment import (
+    Broadcast,
+    Layout,
+    Measure,
+    Shape,
+    batch_size,
+    find_layout,
+    layouts,
+    squeezed,
+)
+
+
+@dataclass(eq=False)
+class Task:
+    """A task that only its loss defines. It has no accuracy."""
+
+    outputs: int  # What a space is given as `classes`.
+    sample: Tensor = field(repr=False)  # A few targets that differ, to try functions on.
+    types: tuple[torch.dtype, ...]  # That hold the targets exactly. Their own comes first.
+
+    @property
+    def shape(self) -> Shape:
+        """Of one example's target."""
+        return tuple(self.sample.shape[1:])
+
+    def check(self, shape: Shape) -> None:
+        """Refuse a network whose outputs for one example have that shape, if they cannot fit."""
+
+    def is_too_narrow(self, shape: Shape) -> bool:
+        """Whether such outputs are wrong even if the loss takes them."""
+        return False
+
+    def good_outputs(self, targets: Tensor, shape: Shape) -> Tensor:
+        """Outputs of that shape to try a function on, which suit the targets if they can."""
+        size = len(targets), *shape
+        if math.prod(size) == targets.numel():
+            return torch.lerp(targets.float(), targets.float().mean(), 0.1).reshape(size)
+        noise = torch.rand(size, generator=torch.Generator().manual_seed(0))
+        return 0.05 + 0.9 * noise
+
+    def _refuse(self, shape: Shape, needed: Shape, reason: str) -> InputError:
+        return InputError(
+            f"the network's output has shape {written(shape)}, and the data needs "
+            f"{written(needed)}: {reason}",
+            argument="space",
+        )
+
+
+class Regression(Task):
+    """An output for each number of a target."""
+
+    def good_outputs(self, targets: Tensor, shape: Shape) -> Tensor:
+        outputs = super().good_outputs(targets, shape)
+        if outputs.numel() == targets.numel():
+            return outputs
+        return targets.min() + outputs * (targets.max() - targets.min())
+
+    def check(self, shape: Shape) -> None:
+        if squeezed(shape) != squeezed(self.shape):
+            raise self._refuse(shape, self.shape or (1,), "one output for each number of a target")
+
+
+class Classification(Task):
+    """A task with an accuracy."""
+
+    def labels(self, targets: Tensor) -> Tensor:
+        """The right answers: one for each example, or for each of its pixels or labels."""
+        raise NotImplementedError
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def counted(self, labels: Tensor) -> Tensor:
+        """Which labels count towards the accuracy."""
+        return torch.ones_like(labels, dtype=torch.bool)
+
+    @property
+    def has_one_answer(self) -> bool:
+        """Whether each example is either right or wrong."""
+        return self.labels(self.sample).ndim == 1
+
+    def right(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        outputs, labels = batched(outputs, len(targets)), self.labels(targets)
+        self.check(tuple(outputs.shape[1:]))
+        return (self.answers(outputs).reshape(labels.shape) == labels)[self.counted(labels)]
+
+    def accuracy(self, outputs: Tensor, targets: Tensor) -> float:
+        right = self.right(outputs, targets)
+        if not (outputs.isfinite().all() and len(right)):
+            return math.nan
+        return int(right.sum()) / len(right)
+
+    def chance(self, targets: Tensor) -> tuple[float, int]:
+        """The accuracy of always giving the commonest answer, and the number of answers."""
+        labels = self.labels(targets)
+        labels = labels[self.counted(labels)]
+        return int(labels.bincount(minlength=1).max()) / max(len(labels), 1), len(labels)
+
+
+@dataclass(eq=False)
+class Classes(Classification):
+    """A score for each class: for an example, or for each of its pixels or tokens."""
+
+    axis: int = 1  # Of the scores.
+    ignored: tuple[int, ...] = ()  # Labels that the loss leaves out.
+    soft: bool = False  # Whether targets give a probability for each class, not a label.
+    hint: str = ""  # For a network with too few outputs.
+
+    def labels(self, targets: Tensor) -> Tensor:
+        labels = targets.argmax(1) if self.soft else targets.long()
+        return labels.reshape(len(labels), *squeezed(labels.shape[1:]))
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        return outputs.argmax(self.axis)
+
+    def counted(self, labels: Tensor) -> Tensor:
+        return ~torch.isin(labels, torch.tensor(self.ignored, dtype=torch.long))
+
+    @property
+    def has_one_answer(self) -> bool:
+        return super().has_one_answer and not self.ignored
+
+    @property
+    def _places(self) -> Shape:
+        return squeezed(self.shape[1:] if self.soft else self.shape)
+
+    def _parts(self, shape: Shape) -> tuple[int, Shape]:
+        """The number of scores in outputs of that shape, and the places that they are for."""
+        if not shape:
+            return 1, ()
+        if self.axis == 1:
+            return shape[0], squeezed(shape[1:])
+        return shape[-1], squeezed(shape[:-1])
+
+    @property
+    def needed(self) -> Shape:
+        return (self.outputs, *self._places) if self.axis == 1 else (*self._places, self.outputs)
+
+    def is_too_narrow(self, shape: Shape) -> bool:
+        scores, places = self._parts(shape)
+        return places == self._places and scores < self.outputs
+
+    def check(self, shape: Shape) -> None:
+        scores, places = self._parts(shape)
+        if places == self._places and scores >= self.outputs:
+            return
+        reason = "one score for each class" + (" at each place of a target" if self._places else "")
+        if self.is_too_narrow(shape) and (scores, self.outputs) == (1, 2):
+            reason += ". For one logit, give Data loss=torch.nn.BCEWithLogitsLoss()"
+        elif self.is_too_narrow(shape):
+            reason += self.hint
+        raise self._refuse(shape, self.needed, reason)
+
+    def good_outputs(self, targets: Tensor, shape: Shape) -> Tensor:
+        scores, places = self._parts(shape)
+        if not shape or places != self._places:
+            return super().good_outputs(targets, shape)
+        chosen = self.labels(targets).remainder(scores).unsqueeze(self.axis)
+        size = list(chosen.shape)
+        size[self.axis] = scores
+        outputs = torch.full(size, 0.1 / max(scores - 1, 1)).scatter_(self.axis, chosen, 0.9)
+        return outputs.reshape(len(targets), *shape)
+
+    def cross_entropy(self, outputs: Any, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
+        """The default loss."""
+        if not isinstance(outputs, Tensor):
+            raise InputError(
+                f"the network returns a {type(outputs).__name__}, and the data needs a tensor of "
+                f"shape {written(self.needed)}: one score for each class",
+                argument="space",
+            )
+        outputs = batched(outputs, len(targets))
+        self.check(tuple(outputs.shape[1:]))
+        scores = outputs.reshape(len(outputs), -1)
+        return functional.cross_entropy(
+            scores, self.labels(targets), label_smoothing=label_smoothing
+        )
+
+
+@dataclass(eq=False)
+class Binary(Classification):
+    """A yes or no for each number of a target: one logit, several labels, or a mask of two."""
+
+    threshold: float = 0.0  # 0 for logits, and 0.5 for probabilities.
+
+    def labels(self, targets: Tensor) -> Tensor:
+        return (targets > 0).long().reshape(len(targets), *squeezed(self.shape))
+
+    def answers(self, outputs: Tensor) -> Tensor:
+        return (outputs > self.threshold).long()
+
+    def check(self, shape: Shape) -> None:
+        if squeezed(shape) not in (squeezed(self.shape), (math.prod(self.shape),)):
+            reason = "its loss takes one output for each yes or no of a target"
+            raise self._refuse(shape, self.shape or (1,), reason)
+
+    def good_outputs(self, targets: Tensor, shape: Shape) -> Tensor:
+        if math.prod(shape) != math.prod(self.shape):
+            return super().good_outputs(targets, shape)
+        return (self.threshold + torch.where(targets > 0, 0.4, -0.4)).reshape(len(targets), *shape)
+
+    def chance(self, targets: Tensor) -> tuple[float, int]:
+        labels = self.labels(targets)
+        shares = labels.double().mean(0)  # Each of several labels has its own commonest answer.
+        return float(torch.maximum(shares, 1 - shares).mean()), labels.numel()
+
+
+class Aligned:
+    """A user's loss or metric, given outputs and targets in shapes that it does not broadcast."""
+
+    def __init__(self, metric: str | None, function: Measure, task: Task) -> None:
+        """`metric` is its name, or None for the loss."""
+        self.metric, self.function, self.task = metric, function, task
+        self._layouts: dict[tuple[Shape, Shape], Layout] = {}
+
+    def __call__(self, outputs: Any, targets: Tensor) -> Any:
+        if not isinstance(outputs, Tensor):
+            return self.function(outputs, targets)
+        outputs = batched(outputs, len(targets))
+        shapes = tuple(outputs.shape[1:]), tuple(targets.shape[1:])
+        if shapes not in self._layouts:
+            self._layouts[shapes] = self._layout(*shapes)
+        return self._layouts[shapes].call(self.function, outputs, targets)
+
+    def _layout(self, outputs: Shape, targets: Shape) -> Layout:
+        task = self.task
+        rows = torch.arange(batch_size(*outputs, *targets)) % len(task.sample)
+        sample = task.sample[rows].reshape(len(rows), *targets)
+        try:
+            found = find_layout(
+                self.function, task.good_outputs(sample, outputs), sample, task.types
+            )
+        except Broadcast:
+            name = "the loss" if self.metric is None else f"the metric {self.metric}"
+            raise InputError(
+                f"{name} broadcasts the network's outputs, of shape {written(outputs)}, "
+                f"against targets of shape {written(targets)}, so it compares numbers that do not "
+                "belong together. Give the network one output for each number of a target, or "
+                "make the shapes equal in the function",
+                argument="loss" if self.metric is None else "metrics",
+            ) from None
+        if self.metric is None and (found is None or task.is_too_narrow(outputs)):
+            task.check(outputs)
+        return found or next(layouts(outputs, targets, task.types))
+
+
+def batched(outputs: Tensor, examples: int) -> Tensor:
+    """The outputs of so many examples, which are refused unless they have a row for each."""
+    if outputs.shape[:1] == (examples,):
+        return outputs
+    if examples == 1:  # The network's `squeeze()` took the batch axis too.
+        return outputs.unsqueeze(0)
+    raise InputError(
+        f"for {examples} examples, the network's output has shape {list(outputs.shape)}. Its first "
+        "axis must be the batch",
+        argument="space",
+    )
+
+
+def written(shape: Shape) -> str:
+    return f"[{', '.join(map(str, ['batch', *shape]))}]"

@@ -1,0 +1,100 @@
+"""The activations that are kept: those that save the most work for their bytes."""
+
+import os
+from collections import Counter, OrderedDict
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from trials.scoring.graph import Call, Key
+
+HALF_LIFE = 40  # In networks. A search moves on, and what it once needed loses its worth.
+LEAST_WORTH = 4  # In multiply-adds a byte: about what it costs to keep one.
+MOST_ENTRIES, MOST_REMEMBERED = 500, 50_000
+THREAD_BYTES = 2 << 30
+
+
+def default_bytes(device: torch.device) -> int:
+    """A quarter of the worker's share of the memory."""
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] // 4
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    container = Path("/sys/fs/cgroup/memory.max")
+    if container.exists() and (limit := container.read_text().strip()).isdigit():
+        memory = min(memory, int(limit))
+    cpus = os.cpu_count() or 1
+    return min(THREAD_BYTES, memory // 4 // cpus) * min(torch.get_num_threads(), cpus)
+
+
+@dataclass
+class Entry:
+    """One call's outputs for one split, batch by batch. A race leaves the later ones out."""
+
+    size: int
+    saving: float  # The work of a byte.
+    batches: dict[int, list[Tensor]] = field(default_factory=dict)
+
+
+class Cache:
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.entries: dict[tuple[Key, str], Entry] = {}
+        self._now = 0
+        self._demand: OrderedDict[Key, tuple[float, int, bool]] = OrderedDict()
+        # By a stage's name: its calls, and those of them that a later network had too.
+        self._made: Counter[str] = Counter()
+        self._repeated: Counter[str] = Counter()
+
+    def has(self, split: str, batch: int, key: Key) -> bool:
+        entry = self.entries.get((key, split))
+        return entry is not None and batch in entry.batches
+
+    def note(self, calls: Iterable[Call]) -> None:
+        """Learn from the calls whose outputs one network needs."""
+        self._now += 1
+        prior = 1.0
+        for call in calls:
+            if call.key in self._demand:
+                demand = self._chance(call.key) + 1
+                self._repeated[call.name] += not self._demand.pop(call.key)[2]
+                self._demand[call.key] = demand, self._now, True
+            else:
+                prior *= 0.7  # Each new call makes it less likely that another network gets here.
+                self._made[call.name] += 1
+                demand = (self._repeated[call.name] + prior) / self._made[call.name]
+                self._demand[call.key] = demand, self._now, False
+        while len(self._demand) > MOST_REMEMBERED:
+            self._demand.popitem(last=False)
+
+    def _chance(self, key: Key) -> float:
+        demand, then, _ = self._demand.get(key, (0.0, 0, False))
+        return float(demand * 0.5 ** ((self._now - then) / HALF_LIFE))
+
+    def admit(self, calls: Iterable[Call], split: str, count: int, pinned: Collection[Key]) -> None:
+        """Open entries for those that are worth more than what they would push out."""
+        offered = {
+            (call.key, split): Entry(round(size * count), call.anatomy.work / size)
+            for call in calls
+            if (size := call.anatomy.size)
+        }
+        entries, room = offered | self.entries, self.budget
+
+        def worth(at: tuple[Key, str]) -> float:
+            if at in self.entries and at[0] in pinned:
+                return float("inf")
+            return self._chance(at[0]) * entries[at].saving
+
+        kept = {}
+        for at in sorted(entries, key=worth, reverse=True)[:MOST_ENTRIES]:
+            if entries[at].size <= room and (at in self.entries or worth(at) >= LEAST_WORTH):
+                kept[at], room = entries[at], room - entries[at].size
+        self.entries = kept
+
+    def shrink(self) -> None:
+        """After running out of memory, hold nothing now and half as much from then on."""
+        if self.entries:
+            self.budget = sum(entry.size for entry in self.entries.values()) // 2
+        self.entries = {}

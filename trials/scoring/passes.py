@@ -1,0 +1,173 @@
+"""Calibrating and validating a graph, batch by batch, from the deepest outputs that are kept."""
+
+import contextlib
+import itertools
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from raynas.spaces.stage import Stage
+from trials.data.split import Split
+from trials.scoring.cache import Cache
+from trials.scoring.graph import DATA, Call, Graph, Key
+from trials.scoring.heap import Heap
+from trials.scoring.unit import Outputs, Unit, built
+
+CALIBRATION, VALIDATION = "calibration", "validation"
+MOST_UNIT_BYTES = 128 << 20
+MOST_UNITS = MOST_STATISTICS = 2000
+STREAMS = 4
+
+Batches = tuple[Split, Sequence[Tensor]]  # A split, and the rows of each batch.
+Values = dict[Key, Outputs]
+
+
+class Passes:
+    """A batch goes through all its stages before the next, while it is in the processor's cache."""
+
+    def __init__(
+        self,
+        weights: Mapping[str, Tensor],
+        device: torch.device,
+        cache: Cache,
+        calibration: Batches | None,
+        validation: Batches,
+        mixed_precision: bool,
+    ) -> None:
+        self._mixed_precision = mixed_precision
+        self._weights, self._device, self.cache = weights, device, cache
+        self._heap = Heap(cache.budget)
+        self._splits = {VALIDATION: validation} | (
+            {CALIBRATION: calibration} if calibration else {}
+        )
+        self._units: OrderedDict[Hashable, Unit] = OrderedDict()
+        self._statistics: OrderedDict[Key, list[Tensor]] = OrderedDict()
+        self._streams = [
+            torch.cuda.Stream(device) for _ in range(STREAMS * (device.type == "cuda"))
+        ]
+
+    def outputs(self, graph: Graph, stages: Callable[[], Iterator[Stage]]) -> Iterator[Tensor]:
+        """The network's outputs for each validation batch. Read them only after `join`."""
+        cache, (final, place) = self.cache, graph.output
+        plans = [
+            graph.needed([final], partial(cache.has, VALIDATION, batch))
+            for batch in range(len(self._splits[VALIDATION][1]))
+        ]
+        validated = _distinct(plans)
+        unknown = [call.key for call in validated if self._lacks_statistics(call)]
+        calibrated = graph.needed(unknown, self._is_calibrated)
+        read = {key for call in [*calibrated, *validated] for key in call.sources}
+        cache.note(call for call in graph.calls if call.key in read)
+        units = self._prepare([*calibrated, *validated], stages)
+        if calibrated:
+            self._calibrate(calibrated, units, read)
+        with self._precision():
+            for call in validated:
+                units[call.unit].validate(self._statistics.get(call.key))
+        while len(self._statistics) > MOST_STATISTICS:
+            self._statistics.popitem(last=False)
+        for batch, values in enumerate(self._begin(VALIDATION, plans, read)):
+            with self._stream(batch, values), self._precision():
+                self._run(VALIDATION, batch, plans[batch], units, values)
+            yield values[final][place]
+
+    def _calibrate(self, calls: list[Call], units: Mapping[Hashable, Unit], read: set[Key]) -> None:
+        plans = [calls] * len(self._splits[CALIBRATION][1])
+        for call in calls:
+            units[call.unit].calibrate()
+        for batch, values in enumerate(self._begin(CALIBRATION, plans, read)):
+            self._run(CALIBRATION, batch, calls, units, values)
+        for call in calls:
+            if call.anatomy.has_norms:
+                self._statistics[call.key] = units[call.unit].statistics()
+
+    def _precision(self) -> torch.autocast:
+        return torch.autocast(self._device.type, enabled=self._mixed_precision)
+
+    def _lacks_statistics(self, call: Call) -> bool:
+        if call.key in self._statistics:
+            self._statistics.move_to_end(call.key)
+            return False
+        return call.anatomy.has_norms and CALIBRATION in self._splits
+
+    def _is_calibrated(self, key: Key) -> bool:
+        return self.cache.has(CALIBRATION, len(self._splits[CALIBRATION][1]) - 1, key)
+
+    def _prepare(
+        self, calls: list[Call], stages: Callable[[], Iterator[Stage]]
+    ) -> dict[Hashable, Unit]:
+        missing = {call.place: call for call in calls if call.unit not in self._units}
+        # A stage is built as it is read: a lambda then sees its loop's variables.
+        for place, stage in enumerate(stages() if missing else ()):
+            if call := missing.get(place):
+                self._units[call.unit] = Unit(built(stage, self._weights, self._device), call)
+        units = {call.unit: self._units[call.unit] for call in calls}
+        for name in units:
+            self._units.move_to_end(name)
+        size = sum(unit.size for unit in self._units.values())
+        while size > MOST_UNIT_BYTES or len(self._units) > MOST_UNITS:
+            size -= self._units.popitem(last=False)[1].size
+        return units
+
+    def _begin(self, name: str, plans: list[list[Call]], read: set[Key]) -> Iterator[Values]:
+        """Make room in the cache, then give the data for each batch whose plan starts there."""
+        split, batches = self._splits[name]
+        self.cache.admit([c for c in _distinct(plans) if c.key in read], name, len(split), read)
+        are_read = [any(DATA in call.sources for call in calls) for calls in plans]
+        inputs = split.batches(list(itertools.compress(batches, are_read)), self._device)
+        for is_read in are_read:
+            self._heap.check()
+            yield {DATA: [next(inputs)[0]]} if is_read else {}
+
+    def _run(
+        self,
+        name: str,
+        batch: int,
+        calls: list[Call],
+        units: Mapping[Hashable, Unit],
+        values: Values,
+    ) -> None:
+        entries = self.cache.entries
+        last_reader = {key: call for call in calls for key in call.sources}
+        for call in calls:
+            for key in call.sources:
+                if key not in values:
+                    values[key] = entries[key, name].batches[batch]
+            values[call.key] = units[call.unit](call, values)
+            if entry := entries.get((call.key, name)):
+                entry.batches[batch] = values[call.key]
+            for key in call.sources:
+                if last_reader[key] is call:
+                    values.pop(key, None)
+
+    @contextlib.contextmanager
+    def _stream(self, batch: int, values: Values) -> Iterator[None]:
+        """A small network leaves most of a GPU idle, so its batches run side by side.
+
+        A batch always has the same stream, which alone touches what is kept of it.
+        """
+        if not self._streams:
+            yield
+            return
+        stream = self._streams[batch % STREAMS]
+        stream.wait_stream(torch.cuda.current_stream(self._device))
+        for x in values.get(DATA, ()):
+            x.record_stream(stream)
+        with torch.cuda.stream(stream):
+            yield
+
+    def free_memory(self) -> None:
+        self.cache.shrink()
+        self._units.clear()
+
+    def join(self) -> None:
+        """Make what the streams have computed safe to read. The host does not wait."""
+        for stream in self._streams:
+            torch.cuda.current_stream(self._device).wait_stream(stream)
+
+
+def _distinct(plans: list[list[Call]]) -> list[Call]:
+    return list({call.key: call for calls in plans for call in calls}.values())

@@ -1,0 +1,195 @@
+"""`Subnet` on its worker: one network of a super-net, from its weights to its metrics."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+
+from raynas.networks.weight_files import from_bytes, to_bytes
+from raynas.spaces.candidate import Arch, Candidate
+from raynas.spaces.space import Space
+from raynas.system.scoped import seeded
+from raynas.tracking.fingerprint import digest
+from raynas.trial import Fingerprint, Step
+from trials.data.data import Data, shuffled
+from trials.scoring.cache import Cache, default_bytes
+from trials.scoring.graph import Tracer, Value
+from trials.scoring.passes import Passes
+from trials.scoring.race import Race, marks_of
+from trials.scoring.stage_trace import Unfit
+from trials.scoring.unit import built
+from trials.training.batch_norm import norms_to_calibrate, start_averaging
+from trials.training.channels_last import is_layout_fault, lay_out, standalone
+from trials.training.loop import TrainingLoop, load_weights
+from trials.training.recipe import Recipe
+from trials.training.validation import Validator, is_out_of_memory
+
+if TYPE_CHECKING:
+    from trials.subnet import Subnet
+
+CALIBRATION_BATCH = 100  # Part of the score: other batches give other statistics.
+MOST_REMEMBERED = 20_000  # Scores, and kinds of stage.
+
+
+class Scorer(Validator):
+    """A score depends on the network, the weights and the data, never on what ran before."""
+
+    def __init__(self, space: Space, trial: Subnet, weights: dict[str, Tensor]) -> None:
+        super().__init__(data := trial.data.for_family(space.network))
+        self.space, self.weights = space, weights
+        # Unless they fine-tune, workers get no more of the training split than this.
+        chosen = shuffled(len(data.train), 0)[: trial.calibrate]
+        self.calibration = data.train.rows(chosen).fixed() if trial.calibrate else None
+        self._data, self._steps = data if trial.finetune else None, trial.finetune
+        self._recipe = Recipe(1, lr=trial.finetune_lr, weight_decay=5e-5, clip=5)
+        self._races, self._cache_bytes = trial.races, trial.cache_bytes
+        self._mixed_precision = trial.mixed_precision
+        # A race must not see one class before the others.
+        self._order = shuffled(len(self.valid), 0) if self._races else torch.arange(len(self.valid))
+        self._targets, self._classification = self.valid.targets(), data.classification
+        self._reuse: tuple[Tracer, Passes, OrderedDict[Value, Step]] | None = None
+
+    def fingerprint(self) -> Fingerprint:
+        return {"weights": {"their values": digest(self.weights)}}
+
+    def shared_weights(self) -> dict[str, Tensor]:
+        return self.weights
+
+    def start(self, gpu: bool) -> None:
+        super().start(gpu)
+        self.weights = {name: tensor.to(self.device) for name, tensor in self.weights.items()}
+        self.calibration = self.calibration and self.calibration.to(self.device)
+        self._reuse = None
+
+    def __call__(self, candidate: Candidate) -> Step:
+        race = Race.against(candidate.rival, len(self.valid)) if candidate.rival else None
+        with contextlib.suppress(Unfit):
+            if not self._steps:
+                return self._by_stages(candidate, race)
+        network = self._network(candidate.values)
+
+        def outputs(batch: int) -> Iterator[Tensor]:
+            for inputs, _ in self.valid.batches(self._order.split(batch), self.device):
+                with torch.autocast(self.device.type, enabled=self._mixed_precision):
+                    output = network(inputs)
+                yield output
+
+        step = self.in_batches_that_fit(lambda batch: self._judged(outputs(batch), race))
+        return replace(step, state=to_bytes(network.state_dict())) if self._steps else step
+
+    def _by_stages(self, candidate: Candidate, race: Race | None) -> Step:
+        """The fast way. `Unfit` says that the network must be run whole."""
+        if self._reuse is None or len(self._reuse[0]) > MOST_REMEMBERED:
+            self._reuse = Tracer(self.probe), self._passes(), OrderedDict()
+        tracer, passes, scores = self._reuse
+        stages = partial(self.space.network.replay, lambda name, _: candidate.config[name])
+        graph = tracer.graph(stages())
+        if graph.output in scores:
+            return scores[graph.output]
+        try:
+            step = self._judged(passes.outputs(graph, stages), race, passes.join)
+        except (RuntimeError, MemoryError) as error:
+            if is_out_of_memory(error):
+                passes.free_memory()
+            elif not is_layout_fault(error):
+                raise
+            raise Unfit(str(error)) from None
+        if not step.pruned:
+            scores[graph.output] = step
+            if len(scores) > MOST_REMEMBERED:
+                scores.popitem(last=False)
+        return step
+
+    def _passes(self) -> Passes:
+        budget = default_bytes(self.device) if self._cache_bytes is None else self._cache_bytes
+        return Passes(
+            self.weights,
+            self.device,
+            Cache(budget),
+            (self.calibration, self._calibration_batches) if self.calibration else None,
+            (self.valid, self._order.split(self.batch)),
+            self._mixed_precision,
+        )
+
+    @torch.no_grad()
+    def _judged(
+        self, batches: Iterator[Tensor], race: Race | None, join: Callable[[], None] = lambda: None
+    ) -> Step:
+        parts, right = [], torch.zeros(0, dtype=torch.bool)
+        for output in batches:
+            parts.append(output)
+            if race:
+                join()
+                rows = self._order[len(right) :][: len(output)]
+                right = torch.cat([right, self._right(output.cpu(), rows)])
+                if race.is_lost(right):
+                    break
+        join()
+        outputs = torch.cat(parts).cpu()
+        outputs = outputs.float() if self._mixed_precision else outputs
+        if not self._races:
+            return Step(self.measured(outputs, self._targets))
+        rows, places = self._order[: len(outputs)].sort()
+        metrics = self.measured(outputs[places], self._targets[rows]) | {"images": len(rows)}
+        if len(rows) == len(self._order):
+            return Step(metrics, marks=marks_of(self._right(outputs, self._order)))
+        if race and outputs.isfinite().all():
+            return Step(metrics | {"accuracy": race.estimate(right)}, pruned=True)
+        return Step(metrics)  # Its accuracy is NaN, so it has failed.
+
+    def _right(self, outputs: Tensor, rows: Tensor) -> Tensor:
+        assert self._classification is not None
+        return self._classification.right(outputs, self._targets[rows])
+
+    def model(self, arch: Arch, state: bytes | None = None) -> nn.Module:
+        if state is None:
+            return standalone(self._network(arch))
+        load_weights(network := self.space.build(arch).eval(), from_bytes(state))
+        return standalone(network)
+
+    def _network(self, arch: Arch) -> nn.Module:
+        network = nn.Sequential()
+        for stage in self.space.stages(arch):
+            network.add_module(stage.name, built(stage, self.weights, self.device))
+        with seeded(0):
+            lay_out(network, self.probe)
+            if self._data:
+                self._finetune(network, self._data)
+            self._calibrate(network)
+        return network
+
+    def _finetune(self, network: nn.Module, data: Data) -> None:
+        """Every candidate sees the same batches."""
+        count = len(data.train)
+        size = min(self._recipe.batch, count)
+        passes = [shuffled(count, seed) for seed in range(math.ceil(self._steps * size / count))]
+        batches = torch.cat(passes)[: self._steps * size].split(size)
+        TrainingLoop(network, self._recipe, data, self.device).epoch(data.train, batches, 0, 0)
+
+    @cached_property
+    def _calibration_batches(self) -> tuple[Tensor, ...]:
+        count = len(self.calibration or ())
+        return torch.arange(count).tensor_split(math.ceil(count / CALIBRATION_BATCH))
+
+    @torch.no_grad()
+    def _calibrate(self, network: nn.Module) -> None:
+        """Make the statistics an equal-weight mean over fixed batches. Dropout stays off."""
+        norms = norms_to_calibrate(network)
+        if self.calibration is None or not norms:
+            return
+        momenta = [norm.momentum for norm in norms]
+        for norm in norms:
+            start_averaging(norm)
+        for inputs, _ in self.calibration.batches(self._calibration_batches, self.device):
+            network(inputs)
+        for norm, momentum in zip(norms, momenta, strict=True):
+            norm.momentum = momentum
+            norm.eval()

@@ -1,0 +1,73 @@
+"""One stage on its shared weights, ready to calibrate or to validate."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor, nn
+from torch.utils import _pytree as pytree
+
+from raynas.spaces.stage import Stage
+from raynas.spaces.tensors import part_of, slots
+from raynas.system.scoped import seeded
+from trials.scoring.fusion import fuse
+from trials.scoring.graph import Call, Key
+from trials.scoring.stage_trace import UNREAD, lay_out
+from trials.training.batch_norm import norms_to_calibrate, start_averaging
+from trials.training.channels_last import in_order
+
+Outputs = list[Tensor]  # `UNREAD` in place of an input that is handed on.
+
+
+def built(stage: Stage, weights: Mapping[str, Tensor], device: torch.device) -> nn.Module:
+    """The same whatever stages come before it, also in tensors that are random and not saved."""
+    with seeded(0), torch.no_grad():
+        module = stage.build()
+        module.to(device)
+        for path, slot, tensor in slots(module):
+            tensor.copy_(part_of(weights, f"{stage.name}.{path}", slot))
+    return module
+
+
+class Unit:
+    def __init__(self, module: nn.Module, call: Call) -> None:
+        self._norms = norms_to_calibrate(module)
+        self._module = lay_out(module, call.anatomy.in_order)
+        self._fused = [] if call.anatomy.in_order else fuse(module, call.anatomy.chains)
+        self._statistics = [
+            tensor
+            for norm in self._norms
+            if norm.track_running_stats
+            for tensor in (norm.running_mean, norm.running_var)
+        ]
+        # Folding makes a second copy of the weights.
+        self.size = 2 * sum(parameter.nbytes for parameter in module.parameters())
+
+    def calibrate(self) -> None:
+        for norm in self._norms:
+            start_averaging(norm)
+        for fused in self._fused:
+            fused.calibrate()
+
+    def statistics(self) -> list[Tensor]:
+        return [tensor.clone() for tensor in self._statistics]
+
+    def validate(self, statistics: list[Tensor] | None) -> None:
+        for tensor, values in zip(self._statistics, statistics or (), strict=False):
+            tensor.copy_(values)
+        for norm in self._norms:
+            norm.eval()
+        for fused in self._fused:
+            fused.validate()
+
+    def __call__(self, call: Call, values: Mapping[Key, Outputs]) -> Outputs:
+        anatomy = call.anatomy
+        inputs = [values[value[0]][value[1]] if value else UNREAD for value in call.inputs]
+        if anatomy.in_order or anatomy.writes:
+            inputs = [in_order(x) if anatomy.in_order else x.clone() for x in inputs]
+        outputs = pytree.tree_leaves(self._module(call.nesting.unflatten(inputs)))
+        return [UNREAD if at in anatomy.handed_on else _compact(y) for at, y in enumerate(outputs)]
+
+
+def _compact(tensor: Tensor) -> Tensor:
+    """A slice would keep all that it was cut from in the cache."""
+    return tensor.clone() if tensor.untyped_storage().nbytes() > tensor.nbytes else tensor

@@ -1,0 +1,1 @@
+"""Shared weights: the ways to train them, and finding ones that are trained already."""

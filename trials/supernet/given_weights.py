@@ -1,0 +1,57 @@
+"""Fitting weights that a user gives to a family of networks, whose classes may be others."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from raynas.errors import InputError, listing
+from raynas.spaces.family import Family
+from raynas.system.progress import say
+from raynas.system.scoped import seeded
+from trials.supernet.shared_weights import initial_weights
+
+
+def fitted(
+    given: Mapping[str, Tensor], family: Family, source: str, trains: bool, announce: bool
+) -> dict[str, Tensor]:
+    """The weights as a super-net of the family. Only if it `trains` on can it get a new head."""
+    weights = family.pretrained.translated(given) if family.pretrained else dict(given)
+    weights = {
+        name: x.float() if x.dtype in (torch.half, torch.bfloat16) else x
+        for name, x in weights.items()
+    }
+    layout, widest = family.trace.layout, family.widest.trace.layout
+    for name in layout.slots:  # Old files lack these counters, which nothing reads.
+        if name.endswith(".num_batches_tracked"):
+            weights.setdefault(name, torch.tensor(0))
+    if head := _other_head(weights, family.widest):
+        old, new = len(weights[head[0]]), widest.slots[head[0]].shape[0]
+        if not trains:
+            raise InputError(
+                f"{source}: {head[0]} has shape {list(weights[head[0]].shape)}, for {old:,} "
+                f"classes, and the data has {new:,}. To train a new head, give "
+                "weights=Supernet(epochs, start=...) with an epoch or more",
+                argument="weights",
+            )
+        with seeded(0):
+            weights |= initial_weights(family.widest, head)
+        if announce:
+            say(
+                f"The weights have {old:,} classes and the data {new:,}, so the head is made "
+                f"anew: {listing(head)}"
+            )
+    layout.check(weights, widest, source)
+    return weights
+
+
+def _other_head(weights: Mapping[str, Tensor], family: Family) -> list[str]:
+    """The tensors with a row for each class, if other classes are all that is wrong."""
+    wanted = {name: slot.shape for name, slot in family.trace.layout.slots.items()}
+    wrong = [n for n, shape in wanted.items() if n in weights and weights[n].shape != shape]
+    found = {tuple(weights[name].shape[:1]) for name in wrong}
+    is_head = all(
+        wanted[name] == (family.arguments.get("classes"), *weights[name].shape[1:])
+        for name in wrong
+    )
+    return wrong if is_head and len(found) == 1 and () not in found else []

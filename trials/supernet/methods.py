@@ -1,0 +1,143 @@
+"""Which networks a step of super-net training runs, and what each learns from."""
+
+import math
+import random
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from raynas.spaces.choices import Options
+from raynas.spaces.family import Decide, Family
+from trials.data.data import Data
+from trials.supernet.shared_weights import SharedWeights
+from trials.supernet.within_limits import Within
+
+RANDOM_NETWORKS = 2  # Between the two ends of the sandwich.
+MOST_FAIR = 12  # Networks in a fair step, unless one choice has more options.
+DISTILLED = 0.5  # The share of a smaller network's loss that comes from the largest one's outputs.
+
+
+class Method(Protocol):
+    def backward(
+        self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
+    ) -> Tensor:
+        """Add one batch's gradients to the shared tensors, and return the loss to show."""
+
+
+class Uniform:
+    """One uniformly drawn network a step (Guo et al., 2020)."""
+
+    def __init__(self, family: Family, data: Data, within: Within | None = None) -> None:
+        self.data, self.within = data, within
+
+    def backward(
+        self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
+    ) -> Tensor:
+        outputs = shared.forward(drawn(rng, self.within), inputs)
+        return descend(self.data.loss(outputs, targets))
+
+
+class Fair:
+    """The networks of a step hold each option equally often (Chu et al., 2021)."""
+
+    def __init__(self, family: Family, data: Data, within: Within | None = None) -> None:
+        self.data, self.choices = data, family.trace.choices
+        sizes = [choice.size for choice in self.choices.values()]
+        self.networks = math.lcm(*sizes) if math.lcm(*sizes) <= MOST_FAIR else max(sizes)
+
+    def dealt(self, rng: random.Random) -> list[Decide]:
+        hands = {}
+        for name, choice in self.choices.items():
+            rounds, rest = divmod(self.networks, choice.size)
+            genes = [*range(choice.size)] * rounds + rng.sample(range(choice.size), rest)
+            hands[name] = rng.sample(genes, len(genes))
+        return [_Fixed({k: hand[at] for k, hand in hands.items()}) for at in range(self.networks)]
+
+    def backward(
+        self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
+    ) -> Tensor:
+        outputs = (shared.forward(d, inputs.clone()) for d in self.dealt(rng))
+        return torch.stack([descend(self.data.loss(x, targets)) for x in outputs]).mean()
+
+
+class Sandwich:
+    """The largest network teaches the smallest and random ones (Yu and Huang, 2019).
+
+    Only class scores are distilled: under another loss, all learn from the targets.
+    """
+
+    def __init__(self, family: Family, data: Data, within: Within | None = None) -> None:
+        self.data, self.within = data, within
+        self.largest, self.smallest = extreme(family, max), extreme(family, min)
+        if within:
+            by_macs = sorted(within.spares, key=lambda c: within.space.counts(c)["macs"])
+            self.smallest = _Fixed(by_macs[0].genes)
+            if not family.pretrained:  # There, the model itself is the best teacher.
+                self.largest = _Fixed(by_macs[-1].genes)
+
+    def backward(
+        self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
+    ) -> Tensor:
+        outputs = shared.forward(self.largest, inputs.clone())
+        shown = descend(self.data.loss(outputs, targets))
+        taught = outputs.detach()
+        statistics = {k: x.clone() for k, x in shared.tensors.items() if k not in shared.parameters}
+        for decide in (self.smallest, *(drawn(rng, self.within) for _ in range(RANDOM_NETWORKS))):
+            outputs = shared.forward(decide, inputs.clone())
+            loss = self.data.loss(outputs, targets)
+            if self.data.has_default_loss:
+                soft = functional.cross_entropy(outputs, taught.softmax(1))
+                loss = torch.lerp(loss, soft, DISTILLED)
+            descend(loss)
+        for name, tensor in statistics.items():  # The stored ones stay the largest network's.
+            shared.tensors[name].copy_(tensor)
+        return shown
+
+
+METHODS: dict[str, Callable[[Family, Data, Within | None], Method]] = {
+    "uniform": Uniform,
+    "fair": Fair,
+    "sandwich": Sandwich,
+}
+
+
+def descend(loss: Tensor) -> Tensor:
+    if loss.requires_grad:
+        loss.backward()
+    return loss.detach()
+
+
+def drawn(rng: random.Random, within: Within | None = None) -> Decide:
+    if within:
+        return _Fixed(within.draw(rng).genes)
+    options: dict[str, Any] = {}
+    return lambda choice: options.setdefault(choice.name, rng.choice(choice.options))
+
+
+def extreme(family: Family, best: Callable[..., Any]) -> Decide:
+    """The network of most (`max`) or fewest (`min`) MACs, found one choice at a time."""
+    choices = family.trace.choices
+    if family.pretrained:  # Each of its options is a share of the model.
+        return _Fixed({name: c.options.index(best(c.options)) for name, c in choices.items()})
+
+    def macs(genes: dict[str, int]) -> int:
+        return family.counter.count(family.stages(_Fixed(genes)))["macs"]
+
+    ends = [{name: pick(0, c.size - 1) for name, c in choices.items()} for pick in (min, max)]
+    here, before = best([*ends, *(ends[0] | g for g in family.trace.widening)], key=macs), None
+    while here != before:
+        before = here
+        for name, choice in choices.items():  # In a tie, the first wins: the network as it is.
+            here = best([here, *(here | {name: gene} for gene in range(choice.size))], key=macs)
+    return _Fixed(here)
+
+
+class _Fixed:
+    def __init__(self, genes: dict[str, int]) -> None:
+        self.genes = genes
+
+    def __call__(self, choice: Options) -> Any:
+        return choice.options[self.genes[choice.name]]

@@ -1,0 +1,1 @@
+"""Training one network, and measuring it on the validation split."""

@@ -1,0 +1,118 @@
+"""Measuring a network on the validation split, as every trial that has data does it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from raynas.errors import InputError
+from raynas.goal import Row
+from raynas.system.scoped import seeded
+from raynas.trial import NetworkEvaluator
+from trials.data.data import Data
+from trials.data.split import CPU, Split
+from trials.data.task import batched
+from trials.supernet.shared_weights import device_for
+
+# The most examples and input values in a batch. On a CPU, activations then stay in its cache.
+VALIDATION_BATCH = {"cpu": (100, 300_000), "cuda": (1000, 40_000_000)}
+LUCK, MOST_TRIES = 0.02, 20  # The best of so many guessing networks escapes a warning that often.
+
+T = TypeVar("T")
+
+
+class Validator(NetworkEvaluator):
+    def __init__(self, data: Data) -> None:
+        self.metrics, self._notes, self.device = data.metrics, data.input_notes(), CPU
+        self.valid = data.valid.fixed()
+        self._probe: Tensor | None = None
+
+    def start(self, gpu: bool) -> None:
+        self.device, self._probe = device_for(gpu), None
+        self.valid = self.valid.to(self.device)
+        if self.device.type == "cuda":  # Or an exported file would not earn the same score.
+            torch.backends.cudnn.allow_tf32 = False
+
+    @property
+    def probe(self) -> Tensor:
+        """Two inputs on the device, to try a network on."""
+        if self._probe is None:
+            self._probe = self.example(2).to(self.device)
+        return self._probe
+
+    def probe_for(self, network: nn.Module) -> Tensor:
+        """The `probe`, of the type that the network takes. Later examples have that type too."""
+        self.valid = self.valid.suited(network.eval(), self.device)
+        self._probe = None
+        return self.probe
+
+    def example(self, count: int) -> Tensor:
+        return next(self.valid.batches([torch.arange(count) % len(self.valid)], CPU))[0]
+
+    def input_notes(self) -> dict[str, str]:
+        return self._notes
+
+    @property
+    def batch(self) -> int:
+        examples, values = VALIDATION_BATCH[self.device.type]
+        return max(2, min(examples, values // self.probe[0].numel()))
+
+    @torch.no_grad()
+    def measure(
+        self, forward: Callable[[Tensor], Tensor], split: Split | None = None
+    ) -> dict[str, float]:
+        examples = (split or self.valid).suited(forward, self.device)
+
+        def pairs(batch: int) -> list[tuple[Tensor, Tensor]]:
+            batches = examples.in_order(batch, self.device)
+            return [(batched(forward(x), len(y)), y) for x, y in batches]
+
+        outputs, targets = zip(*self.in_batches_that_fit(pairs), strict=True)
+        return self.measured(torch.cat(outputs).cpu(), torch.cat(targets).cpu())
+
+    def measured(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+        return {name: float(metric(outputs, targets)) for name, metric in self.metrics.items()}
+
+    def in_batches_that_fit(self, work: Callable[[int], T]) -> T:
+        batch = self.batch
+        while True:
+            try:
+                with seeded(0):
+                    return work(batch)
+            except (RuntimeError, MemoryError) as error:
+                if batch == 1 or not is_out_of_memory(error):
+                    raise
+                batch = max(1, batch // 4)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    on_cpu = "can't allocate memory" in str(error) or "could not create a memory" in str(error)
+    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+
+
+def checked_data(data: Any, trial: str) -> Data:
+    if not isinstance(data, Data):
+        named = callable(data) and hasattr(data, "__name__")
+        hint = f"call it, as in {data.__name__}()" if named else "wrap it in Data(...)"
+        raise InputError(f"{trial} needs a Data, not a {type(data).__name__}; {hint}")
+    return data
+
+
+def at_chance(data: Data, rows: Sequence[Row], causes: str) -> list[str]:
+    """A warning, if no row is clearly better than always giving the commonest answer."""
+    scores = [x for row in rows if isinstance(x := row.get("accuracy"), float) and 0 <= x <= 1]
+    if not scores or data.classification is None:
+        return []
+    from scipy.special import bdtrc
+
+    chance, answers = data.classification.chance(data.valid.targets())
+    # The probability that guessing gets as many right. Few examples cannot make it small, so it
+    # is also enough to make under half as many mistakes as guessing does.
+    by_luck = bdtrc(round(max(scores) * answers) - 1, answers, chance)
+    if by_luck < LUCK / min(len(scores), MOST_TRIES) or max(scores) > (1 + chance) / 2:
+        return []
+    return [
+        f"the best accuracy, {max(scores):.3f}, is at chance level ({chance:.3f}). Likely "
+        f"causes: {causes}, or labels out of order"
+    ]
