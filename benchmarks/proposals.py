@@ -13,7 +13,9 @@ from torch import nn
 
 from raynas import Bayes, Search, Stage, space
 from raynas.engine.plan import Plan
-from raynas.strategies.strategy import propose, started
+from raynas.strategies.default import started
+from raynas.strategies.strategy import propose
+from raynas.trial_result import TrialResult
 
 OPS = {f"k{kernel}g{groups}": (kernel, groups) for kernel in (1, 3, 5, 7, 9) for groups in (1, 4)}
 
@@ -52,7 +54,7 @@ def main():
                 times.append(1000 * (time.perf_counter() - started_at))
                 problem.take(candidate)
                 metrics = measure(candidate.config) | problem.costs(candidate)
-                bayes.tell(candidate, problem.outcome(metrics))
+                bayes.tell(candidate, problem.judged(TrialResult(metrics)))
             times = times[-window:]
             print(
                 f"cost {how:9}{results:6,} results: median {statistics.median(times):5.1f} ms, "

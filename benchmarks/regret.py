@@ -21,7 +21,9 @@ from raynas import NSGA2, Bayes, Optuna, Random, Search, Strategy
 from raynas.engine.plan import Plan
 from raynas.problem import Problem
 from raynas.strategies.bayes.encoding import Encoding
-from raynas.strategies.strategy import propose, started
+from raynas.strategies.default import started
+from raynas.strategies.strategy import propose
+from raynas.trial_result import TrialResult
 from searchspaces import macro, nasbench201
 from trials import Lookup
 
@@ -88,7 +90,7 @@ def evaluations(plan, strategy, seed, samples, measure):
     strategy, losses = started(strategy, problem), []
     for _ in range(samples):
         candidate = propose(strategy)
-        strategy.tell(candidate, outcome := problem.outcome(measure(candidate)))
+        strategy.tell(candidate, outcome := problem.judged(TrialResult(measure(candidate))))
         losses.append(outcome.losses)
     return np.array(losses, dtype=float)
 

@@ -53,7 +53,7 @@ def measure(workers, seconds, samples):
         )
         search.run(Path(folder, "run"))
         results = journal.read(Path(folder, "run/journal.jsonl"))[0].results
-    spans = [(result["metrics"]["started"], result["metrics"]["ended"]) for result in results]
+    spans = [(result.metrics["started"], result.metrics["ended"]) for result in results]
     whole = max(end for _, end in spans) - min(start for start, _ in spans)
     busy = sum(end - start for start, end in spans) / (workers * whole)
     rate = len(spans) / whole

@@ -17,8 +17,9 @@ from plain_loops import BATCHES, AuthorsLoop, LoaderLoop, PlainLoop
 
 import raynas
 import searchspaces
-from raynas.engine.controller import Controller, Terms
+from raynas.engine.controller import Controller
 from raynas.engine.plan import Plan
+from raynas.engine.restore import Terms
 from raynas.executors.attempt import attempt
 from raynas.storage.journal import Journal
 from raynas.tracking.reads import Watcher

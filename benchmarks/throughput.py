@@ -44,7 +44,7 @@ def plain_tuner(samples, folder):
 
 def raynas(samples, folder):
     Search(SPACE, trial, strategy=Random(), maximize="score", samples=samples).run(folder)
-    return [result["elapsed"] for result in journal.read(Path(folder, "journal.jsonl"))[0].results]
+    return [result.elapsed for result in journal.read(Path(folder, "journal.jsonl"))[0].results]
 
 
 def main():

@@ -1,56 +1,9 @@
 """Neural architecture search and hyper-parameter tuning on Ray Tune."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from raynas.system.shadowing import warn_of_hidden_packages
-
-if TYPE_CHECKING:
-    from raynas.errors import InputError, SearchError
-    from raynas.executors.ray.searcher import TuneSearcher
-    from raynas.latency.cost import Latency
-    from raynas.results import Results
-    from raynas.schedulers.asha import ASHA
-    from raynas.schedulers.pbt import PBT
-    from raynas.search import Search
-    from raynas.spaces.decorator import space
-    from raynas.spaces.space import Space
-    from raynas.spaces.stage import Stage
-    from raynas.statistics.stats import stats
-    from raynas.strategies.annealing import Annealing
-    from raynas.strategies.bayes.strategy import Bayes
-    from raynas.strategies.ddpg import DDPG
-    from raynas.strategies.nsga2 import NSGA2
-    from raynas.strategies.optuna import Optuna
-    from raynas.strategies.pymoo import Pymoo
-    from raynas.strategies.random_and_grid import Grid, Random
-    from raynas.strategies.reinforce import Reinforce
-    from raynas.strategies.strategy import Strategy
-
-__all__ = [
-    "ASHA",
-    "DDPG",
-    "NSGA2",
-    "PBT",
-    "Annealing",
-    "Bayes",
-    "Grid",
-    "InputError",
-    "Latency",
-    "Optuna",
-    "Pymoo",
-    "Random",
-    "Reinforce",
-    "Results",
-    "Search",
-    "SearchError",
-    "Space",
-    "Stage",
-    "Strategy",
-    "TuneSearcher",
-    "space",
-    "stats",
-]
 
 # Names load on first use: `raynas --help` stays quick, and scoring needs torch alone.
 _MODULES = {
@@ -77,6 +30,30 @@ _MODULES = {
     "space": "spaces.decorator",
     "stats": "statistics.stats",
 }
+__all__ = [
+    "ASHA",
+    "DDPG",
+    "NSGA2",
+    "PBT",
+    "Annealing",
+    "Bayes",
+    "Grid",
+    "InputError",
+    "Latency",
+    "Optuna",
+    "Pymoo",
+    "Random",
+    "Reinforce",
+    "Results",
+    "Search",
+    "SearchError",
+    "Space",
+    "Stage",
+    "Strategy",
+    "TuneSearcher",
+    "space",
+    "stats",
+]
 
 
 def __getattr__(name: str) -> Any:

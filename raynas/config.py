@@ -15,13 +15,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from raynas.errors import InputError, suggestion
 from raynas.system.shadowing import hidden_by_package
-
-if TYPE_CHECKING:
-    from raynas.search import Search
 
 MODULE = "__raynas_config__"
 
@@ -53,24 +50,6 @@ class Config:
         except (SyntaxError, UnicodeDecodeError):
             raise InputError(f"{path} is not UTF-8 text. Save it as UTF-8") from None
         return cls(file.resolve(), source, Path.cwd())
-
-    def load(self) -> Search:
-        from raynas.search import Search
-        from raynas.system.scoped import seeded
-
-        token = loading.set(True)
-        try:
-            with seeded(0):  # A random split or a fresh head must be the same at each start.
-                names = self.run(MODULE)
-        finally:
-            loading.reset(token)
-        search = names.get("search")
-        if not isinstance(search, Search):
-            others = [name for name, value in names.items() if isinstance(value, Search)]
-            found = "has no variable `search`" if search is None else "has another kind of `search`"
-            fix = f"Rename `{others[0]}`" if others else "Write search = Search(...)"
-            raise InputError(f"{self.path.name} {found}. {fix} at its top level")
-        return search
 
     def run(self, name: str) -> dict[str, Any]:
         """Run the file as the module of that name, as `python FILE` would, and give its globals."""

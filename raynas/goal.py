@@ -1,12 +1,14 @@
 """Objectives and limits: what makes one result better than another."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import Any
 
+from raynas import pareto
 from raynas.errors import InputError, figure, listing, suggestion
-from raynas.plain import is_finite
+from raynas.plain import is_finite, is_number, plain
 
 Row = dict[str, Any]
 
@@ -22,6 +24,8 @@ def measured(metric: str) -> str:
 
 @dataclass(frozen=True)
 class Goal:
+    """The objectives and limits of a search, by metric. Its fields are stored in the journal."""
+
     maximize: Sequence[str] = ()
     minimize: Sequence[str] = ()
     at_most: Mapping[str, float] = field(default_factory=dict)
@@ -84,11 +88,10 @@ class Goal:
                 return f"{name} is as good as infinite"
         return None
 
-    def status(self, metrics: Mapping[str, Any], error: str | None) -> tuple[str, str | None]:
-        """A result's status, and its error if it has failed."""
-        if error := error or self.invalid_reason(metrics):
-            return "failed", error
-        return "infeasible" if self.violation(metrics) else "ok", None
+    def status(self, metrics: Mapping[str, Any], error: str | None = None) -> str:
+        if error or self.invalid_reason(metrics):
+            return "failed"
+        return "infeasible" if self.violation(metrics) else "ok"
 
     def target(self, values: Mapping[str, float], argument: str) -> "Goal":
         """The limits that hold once each metric has reached its value."""
@@ -114,7 +117,7 @@ class Goal:
         return Goal(at_most=lower, at_least=higher)
 
     def met_by(self, metrics: Mapping[str, Any]) -> bool:
-        return self.status(metrics, None)[0] == "ok"
+        return self.status(metrics) == "ok"
 
     def worth_keeping(self, rows: Sequence[Row]) -> list[Row]:
         """Of scored rows, those that are on the front now or would be under other bounds."""
@@ -132,11 +135,51 @@ class Goal:
 
     def front(self, rows: Sequence[Row]) -> list[Row]:
         """The rows that no other dominates, best on the first objective first."""
-        losses = [self.losses(row) for row in rows]
-        if len(self.objectives) == 1 or not rows:
-            best = min(losses, default=None)
-            return [row for row, loss in zip(rows, losses, strict=True) if loss == best]
-        import moocore
+        return [rows[index] for index in pareto.front([self.losses(row) for row in rows])]
 
-        kept = moocore.is_nondominated(losses, keep_weakly=True)
-        return sorted((row for row, keep in zip(rows, kept, strict=True) if keep), key=self.losses)
+
+def checked_goal(maximize: Any, minimize: Any, at_most: Any, at_least: Any) -> Goal:
+    goal = Goal(
+        _names("maximize", maximize),
+        _names("minimize", minimize),
+        bounds("at_most", at_most),
+        bounds("at_least", at_least),
+    )
+    if not goal.objectives:
+        raise InputError('name a metric to maximize or minimize, as in maximize="accuracy"')
+    for name in goal.metrics:
+        argument = argument_naming(goal, name)
+        if goal.objectives.count(name) > 1:
+            raise InputError(f"{name} is an objective twice", argument=argument)
+        if name in RESERVED:
+            raise InputError(
+                f"{name!r} is a key that every row may have; call the metric something else",
+                argument=argument,
+            )
+        if goal.at_least.get(name, -math.inf) > goal.at_most.get(name, math.inf):
+            raise InputError(f"{name}: at_least is above at_most", argument="at_least")
+    return goal
+
+
+def argument_naming(goal: Goal, metric: str) -> str | None:
+    return next((name for name, metrics in asdict(goal).items() if metric in metrics), None)
+
+
+def _names(argument: str, value: Any) -> list[str]:
+    names = [value] if isinstance(value, str) else value or []
+    if not isinstance(names, list | tuple) or not all(isinstance(name, str) for name in names):
+        raise InputError(
+            f"{argument}: {value!r} is neither a metric's name nor a list of names",
+            argument=argument,
+        )
+    return list(names)
+
+
+def bounds(argument: str, value: Any) -> dict[str, float]:
+    given = plain(value or {})
+    if not isinstance(given, dict) or not all(map(is_number, given.values())):
+        raise InputError(
+            f'{argument}: {value!r} is not a dict of finite numbers, like {{"params": 150_000}}',
+            argument=argument,
+        )
+    return given

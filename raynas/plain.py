@@ -4,6 +4,7 @@ import ast
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
+from numbers import Real
 from typing import Any
 
 
@@ -32,6 +33,10 @@ def metric_value(value: Any) -> Any:
     if math.prod(getattr(value, "shape", (0,))) == 1:
         value = value.item()
     return None if isinstance(value, float) and not math.isfinite(value) else plain(value)
+
+
+def is_number(value: Any) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
 
 
 def is_finite(value: Any) -> bool:

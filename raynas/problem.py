@@ -3,7 +3,6 @@
 import math
 import random
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -11,12 +10,13 @@ import numpy as np
 from raynas.errors import InputError, figure
 from raynas.goal import Goal
 from raynas.isolation import copied
-from raynas.plain import plain
+from raynas.plain import is_number, plain
 from raynas.spaces.candidate import Candidate
-from raynas.spaces.choices import Choice, Pick, is_number
+from raynas.spaces.choices import Choice, Pick
 from raynas.spaces.space import Space
 from raynas.spaces.tabular import TabularBenchmark
 from raynas.trial import Job
+from raynas.trial_result import TrialResult
 
 Cost = Callable[[dict[str, Any]], float]
 
@@ -26,16 +26,12 @@ MOST_LISTED = 100_000  # A space up to this size is then gone through.
 DESCENTS = 4
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """A result, in the terms that strategies share."""
-
-    losses: tuple[float, ...] | None  # One for each objective, lower is better. None: it failed.
-    violation: float  # Zero within the limits.
-    metrics: Mapping[str, Any]
-
-
 class Problem:
+    """What a strategy works on: the space, the goal, and the costs that are known in advance.
+
+    It remembers which candidates are taken, and draws ones that are new and within the limits.
+    """
+
     def __init__(
         self,
         space: Space,
@@ -47,7 +43,7 @@ class Problem:
     ) -> None:
         self.space, self.goal, self.rng = space, goal, random.Random(seed)
         self.benchmark, self.job = benchmark, job  # The job is for a strategy that trains.
-        self._functions = costs
+        self.cost_functions = costs
         countable = space.family and (space.family.shape or set(COUNTS) & set(goal.metrics))
         self._listed = benchmark.known if benchmark else []
         replaced = [*self._listed, *(benchmark.measured if benchmark else ())]
@@ -69,7 +65,7 @@ class Problem:
             if self.benchmark:
                 row = self.benchmark.metrics[self.benchmark.places[candidate.key]]
                 costs |= {name: row[name] for name in self._listed}
-            for name, function in self._functions.items():
+            for name, function in self.cost_functions.items():
                 costs[name] = value = plain(function(copied(candidate.config)))
                 if not is_number(value):
                     raise InputError(
@@ -104,10 +100,14 @@ class Problem:
         if self.benchmark:
             self._closed[self.benchmark.places[candidate.key]] = True
 
-    def outcome(self, metrics: Mapping[str, Any], error: str | None = None) -> Outcome:
-        if error or self.goal.invalid_reason(metrics):
-            return Outcome(None, 0.0, metrics)
-        return Outcome(self.goal.losses(metrics), self.goal.violation(metrics), metrics)
+    def judged(self, result: TrialResult) -> TrialResult:
+        """Set the result's `losses` and `violation`, which strategies rank by."""
+        if result.error or self.goal.invalid_reason(result.metrics):
+            result.losses, result.violation = None, 0.0
+        else:
+            result.losses = self.goal.losses(result.metrics)
+            result.violation = self.goal.violation(result.metrics)
+        return result
 
     def point(self, candidate: Candidate) -> list[float]:
         """A unit for each of the space's choices, NaN where the candidate does not read it."""

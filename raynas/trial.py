@@ -14,10 +14,12 @@ from raynas.goal import Goal, Row
 from raynas.spaces.candidate import Arch, Candidate
 from raynas.spaces.space import Space
 from raynas.tracking.inputs import Inputs
+from raynas.trial_result import Event, TrialResult
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from raynas.problem import Problem
     from raynas.spaces.tabular import TabularBenchmark
 
 # By subject, such as "space" or "data": the parts that scores depend on, by name.
@@ -26,7 +28,7 @@ Fingerprint = dict[str, dict[str, str]]
 
 @dataclass(frozen=True)
 class Job:
-    """The search that a trial serves."""
+    """What a trial needs to know of the search that it is part of."""
 
     space: Space
     seed: int
@@ -36,7 +38,7 @@ class Job:
     mutated: Sequence[str] = ()  # The choices that change while a trial runs.
     final: bool = False  # Its scores choose no candidate, so it may look at the test split.
     # Starts an evaluator where it should run, in that many processes. None: in this one only.
-    team: Team | None = None
+    launch_group: GroupLauncher | None = None
     goal: Goal = field(default_factory=Goal)
     costs: Mapping[str, Callable[[dict[str, Any]], float]] = field(default_factory=dict)
     finishing: bool = False  # Whether the trial is the search's `finish`.
@@ -53,16 +55,6 @@ class Job:
         return self.seed + 1_000_003 if self.finishing else self.seed
 
 
-@dataclass
-class Step:
-    metrics: Any
-    state: bytes | None = None  # What it takes to go on from here, or to get the weights.
-    last: bool = False
-    number: int = 0  # Given only where it sums up several steps.
-    marks: bytes | None = None  # In a race, a bit for each example: whether it was right.
-    pruned: bool = False  # It lost its race.
-
-
 @dataclass(frozen=True)
 class ResumePoint:
     """Where a stepwise trial starts: afresh, or from the state that it had after `step`."""
@@ -72,8 +64,8 @@ class ResumePoint:
     state: bytes | None = None
 
 
-Steps = Generator[Step, None, None]
-Team = Callable[[Job, "StepEvaluator", int], AbstractContextManager["StepEvaluator"]]
+Steps = Generator[TrialResult, None, None]
+GroupLauncher = Callable[[Job, "StepEvaluator", int], AbstractContextManager["StepEvaluator"]]
 
 
 class HasSteps(Exception):
@@ -91,7 +83,7 @@ class Evaluator(ABC):
 
     @abstractmethod
     def __call__(self, candidate: Candidate) -> Any:
-        """A dict of metrics, or a `Step`."""
+        """A dict of metrics, or a `TrialResult`."""
 
     def fingerprint(self) -> Fingerprint:
         """What scores depend on and is known only after preparing, such as trained weights."""
@@ -104,7 +96,7 @@ class StepEvaluator(Evaluator):
     @abstractmethod
     def steps(self, candidate: Candidate, origin: ResumePoint) -> Steps: ...
 
-    def __call__(self, candidate: Candidate) -> Step:
+    def __call__(self, candidate: Candidate) -> TrialResult:
         """The only step. If a second one comes, the trial is left, to be run step by step."""
         with closing(self.steps(candidate, ResumePoint())) as steps:
             first = next(steps, None)
@@ -114,7 +106,7 @@ class StepEvaluator(Evaluator):
                 return first
             if next(steps, None) is not None:
                 raise HasSteps
-        return replace(first, number=1)
+        return replace(first, step=1)
 
 
 class NetworkEvaluator(Evaluator):
@@ -141,13 +133,54 @@ class NetworkEvaluator(Evaluator):
         return {}
 
 
+class Dispatcher:
+    """A trial's part in the driver's loop. This one hands candidates out as they are proposed.
+
+    `Subnet` has its own, which routes candidates to warm caches and sets up races.
+    """
+
+    most_waiting = 1  # So many proposals may wait here, for `take` to choose among.
+    allows_batches = True  # Whether a worker may get several candidates before any result.
+
+    def __init__(self) -> None:
+        self._waiting: list[Candidate] = []
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def add(self, candidate: Candidate) -> None:
+        self._waiting.append(candidate)
+
+    def take(self, worker: int) -> Candidate:
+        """The waiting candidate that suits this worker best."""
+        return self._waiting.pop(0)
+
+    def hint(self, candidate: Candidate) -> Any:
+        """What the evaluator finds as `candidate.hint`."""
+        return None
+
+    def to_record(self, result: TrialResult) -> Event:
+        """The part of `result.extra` that goes into the journal, as JSON data."""
+        return {}
+
+    def observe(self, result: TrialResult) -> None:
+        """Called with each recorded result, those of earlier runs too."""
+
+    def must_repeat(self, candidate: Candidate, result: TrialResult) -> bool:
+        """Whether a result of an earlier run has to be measured again."""
+        return False
+
+
 class Trial(ABC):
+    """A way to score candidates, as the driver sees it: what it measures and depends on.
+
+    `prepare` makes the `Evaluator` that does the scoring on workers.
+    """
+
     keeps_weights = False  # Whether `restore` works.
     estimates = False  # Whether its scores stand in for those of real training.
     stepwise = False  # Whether it reports as it goes.
     can_step = False  # Whether it may, so that a scheduler can be tried on it.
-    reuses_prefixes = False  # Whether a worker is faster on what begins like its last candidates.
-    races = False  # Whether it gives up on a candidate that will end behind its `rival`.
     state_suffix: str | None = None  # The kind of file that its states are, if it has any.
     steps: int | None = None  # The most it takes, where that is known.
     workers = 1  # The processes that one candidate takes.
@@ -224,6 +257,10 @@ class Trial(ABC):
             "this run's trial keeps no weights, so there is no trained network to give. "
             "space.build(row) makes an untrained one"
         )
+
+    def dispatcher(self, problem: Problem) -> Dispatcher:
+        """It raises `InputError` if the trial's settings do not suit the problem."""
+        return Dispatcher()
 
     def folder(self, job: Job, candidate: Candidate, number: int) -> str | None:
         """The folder within the run directory that holds what this candidate's trial wrote."""

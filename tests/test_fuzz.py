@@ -196,6 +196,8 @@ def test_journals():
         ):
             results = Results.load(run)
             opened += 1
-            json.dumps(view(results._run, Follower(run / "journal.jsonl").read()), allow_nan=False)
+            json.dumps(
+                view(results.directory, Follower(run / "journal.jsonl").read()), allow_nan=False
+            )
             print_front(results, nowhere)
     assert opened > 50

@@ -9,9 +9,9 @@ import numpy as np
 
 from raynas.errors import InputError, listing, suggestion
 from raynas.goal import RESERVED
+from raynas.plain import is_number
 from raynas.problem import COUNTS
 from raynas.spaces.candidate import Candidate
-from raynas.spaces.choices import is_number
 from raynas.spaces.space import Space
 from raynas.spaces.tabular import TabularBenchmark
 from raynas.system.progress import say

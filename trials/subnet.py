@@ -5,9 +5,11 @@ from pathlib import Path
 
 from raynas.errors import InputError, require_number
 from raynas.goal import Row
+from raynas.problem import Problem
 from raynas.spaces.space import Space
-from raynas.trial import Evaluator, Fingerprint, Job, Trial
+from raynas.trial import Dispatcher, Evaluator, Fingerprint, Job, Trial
 from trials.data.data import Data
+from trials.scoring.dispatcher import SubnetDispatcher
 from trials.scoring.scorer import CALIBRATION_BATCH, Scorer
 from trials.supernet.weight_source import Given, WeightSource
 from trials.training.validation import at_chance, checked_data
@@ -53,7 +55,7 @@ class Subnet(Trial):
             )
         self.cache_bytes = None if cache_bytes is None else int(cache_bytes)
         self.races, self.mixed_precision = bool(race), bool(mixed_precision)
-        self.reuses_prefixes = not finetune
+        self.caches_activations = not finetune
         self.state_suffix = ".safetensors" if finetune else None
         self.source = WeightSource(weights, data, "weights")
 
@@ -110,6 +112,9 @@ class Subnet(Trial):
     def dry_run(self, job: Job) -> tuple[Evaluator, float]:
         weights, seconds = self.source.dry_run(job)
         return Scorer(job.space, self, weights), seconds
+
+    def dispatcher(self, problem: Problem) -> Dispatcher:
+        return SubnetDispatcher(problem, self.caches_activations, self.races)
 
     def score_warnings(self, rows: Sequence[Row]) -> list[str]:
         causes = (

@@ -8,8 +8,7 @@ from typing import Any
 from torch import nn
 
 from raynas.errors import InputError, listing, require_number, suggestion
-from raynas.goal import Goal, Row
-from raynas.search import bounds
+from raynas.goal import Goal, Row, bounds
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.space import Space
 from raynas.system.scoped import seeded
@@ -65,7 +64,7 @@ class Train(Trial):
                 argument="model",
             )
         require_number("workers", workers, 1, whole=True)
-        self.workers, self.steps, self._inherits = int(workers), int(epochs), inherit is not False
+        self.workers, self.steps, self.inherits = int(workers), int(epochs), inherit is not False
         self.source = None if isinstance(inherit, bool) else WeightSource(inherit, data, "inherit")
         for name in (targets := bounds("until", until)).keys() - set(self.metrics):
             raise InputError(
@@ -84,7 +83,7 @@ class Train(Trial):
         return [f"test_{name}" for name in self.data.metrics if self.data.test is not None]
 
     def after(self, trial: Trial) -> Trial:
-        if not self._inherits or self.source:
+        if not self.inherits or self.source:
             return self
         follower = copy.copy(self)
         follower.source = getattr(trial, "source", None)
@@ -95,7 +94,7 @@ class Train(Trial):
         return self.data.identity["validation examples"]
 
     def fit(self, space: Space) -> Space:
-        if self._inherits and not (self.source and space.family):
+        if self.inherits and not (self.source and space.family):
             raise InputError(
                 "inherit=True takes the super-net of a Subnet search that this Train is the "
                 "`finish` of. Elsewhere, give a space of networks, and a Supernet(...) or a path",

@@ -4,42 +4,28 @@ import argparse
 import contextlib
 import dataclasses
 import json
-import re
 import sys
-from pathlib import Path
 
-from raynas import Grid, Results, Search
-from raynas.audit.findings import Findings, findings, save
+from raynas.audit.audit import FEWEST, Audit, AuditOptions
+from raynas.audit.findings import save
 from raynas.cli.show import print_table
 from raynas.config import Config
-from raynas.engine import changes
-from raynas.engine.plan import Plan
-from raynas.errors import InputError, SearchError, require_number
-from raynas.goal import Row
+from raynas.engine.spec import load_search
+from raynas.errors import InputError, require_number
 from raynas.report.audit import worded
 from raynas.report.page import write_report
-from raynas.spaces.space import Space
-from raynas.system.files import write_csv
+from raynas.results import Results
 from raynas.system.progress import say
-from raynas.tables.correlation import arch_key, by_arch
-from raynas.tables.reading import read_table
-from raynas.tracking.fingerprint import digest
-from raynas.trial import Trial
-from trials import Data, Proxy, Subnet, Supernet, Train
-
-FEWEST = 8
-NETWORKS, REPEATS = 30, 6
-PROXY, MOST_FOR_PROXY = "nwot", 1000
 
 
 def main(arguments: argparse.Namespace) -> None:
     _check(arguments)
-    search = Config.read(arguments.config).load() if arguments.config else None
+    search = load_search(Config.read(arguments.config)) if arguments.config else None
     results = Results.load(arguments.run, search=search)
     with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints is not a result.
-        found = Audit(results, arguments).make()
-    save(found, results._run)
-    write_report(results._run)
+        found = Audit(results, _options(arguments)).make()
+    save(found, results.directory)
+    write_report(results.directory)
     if arguments.json:
         print(json.dumps(found, indent=2))
         return
@@ -61,140 +47,6 @@ def _check(arguments: argparse.Namespace) -> None:
         raise InputError("--column names a column of --table")
 
 
-class Audit:
-    def __init__(self, results: Results, arguments: argparse.Namespace) -> None:
-        self.given, self.folder = arguments, results.path / "audit"
-        self.plan: Plan = results._trained.plan
-        inputs = self.plan.job.inputs(changes.SEARCH)
-        if changed := changes.since(results._run, self.plan.fingerprint(), inputs):
-            raise InputError(
-                f"{changes.described(changed, arguments.run)}, so new trainings would not match "
-                "its scores. Undo that, or first run the search with --changed keep or rescore"
-            )
-        self.space, goal = Space(self.plan.space.network), results._goal
-        self.data: Data | None = getattr(self.plan.trial, "data", None)
-        measured = [k for k in goal.objectives if k not in (*self.plan.known, "seconds")]
-        if not measured:
-            raise InputError(f"every objective of {arguments.run} is a cost, which needs no audit")
-        self.metric, self.is_lower = measured[0], measured[0] in goal.minimize
-        scored = [row for row in results.rows if row["status"] in ("ok", "infeasible")]
-        # In an order that a longer run or a larger sample keeps, so that trainings are reused.
-        scored.sort(key=lambda row: digest(row["arch"]))
-        self.rows: dict[str, Row] = {row["arch"]: row for row in scored}
-
-    def make(self) -> Findings:
-        name, is_lower, truth, gaps = self._looked_up() if self.given.table else self._trained()
-        if len(set(truth.values())) == 1:
-            raise InputError(f"{name} is constant, so there is no order to compare with")
-        rows = [self.rows[arch] for arch in truth]
-        predictors = {
-            self.metric: [row[self.metric] for row in rows],
-            "macs": [row.get("macs") or self.space.cost(row)["macs"] for row in rows],
-            **self._proxy(list(truth)),
-        }
-        trial, lower = self.plan.trial, (self.is_lower, is_lower)
-        at_chance, true = bool(trial.score_warnings(rows)), (name, list(truth.values()))
-        is_supernet = isinstance(trial, Subnet)
-        return findings(list(truth), predictors, true, lower, gaps, at_chance, is_supernet)
-
-    def _enough(self, count: int, where: str) -> None:
-        if count < FEWEST:
-            raise InputError(
-                f"an audit takes {FEWEST} networks or more, and {where} has {count}. Raise "
-                "`samples`, and run the search again"
-            )
-
-    def _looked_up(self) -> tuple[str, bool, dict[str, float], None]:
-        table = read_table(Path(self.given.table).expanduser(), ["arch"])
-        try:
-            column = table.column(self.given.column or self.metric)
-        except InputError as error:
-            raise InputError(f"--column: {error}") from None
-        values, places = table.scores(column), by_arch(table)
-        shared = {
-            arch: values[places[key]] for arch in self.rows if (key := arch_key(arch)) in places
-        }
-        if not shared:
-            raise InputError(f"{table.name} and {self.given.run} have no architecture in common")
-        truth = [(arch, value) for arch, value in shared.items() if value is not None]
-        if left := len(self.rows) - len(truth):
-            say(f"Left out {left:,} networks, for which {table.name} has no {column}")
-        self._enough(len(truth), f"what {table.name} shares with {self.given.run}")
-        is_lower = bool(re.search("loss|error|mse|mae|perplexity", column.lower()))
-        is_lower = self.is_lower if column.lower() == self.metric.lower() else is_lower
-        name = f"{column} of {Path(table.name).name}{', lower is better' * is_lower}"
-        return name, is_lower, dict(truth[: self.given.networks]), None
-
-    def _trained(self) -> tuple[str, bool, dict[str, float], list[float]]:
-        self._enough(len(self.rows), self.given.run)
-        first, second = self._training(0), self._training(1)
-        metric, is_lower = self.metric, self.is_lower
-        if metric not in first.metrics:
-            is_lower = "accuracy" not in first.metrics
-            metric = "loss" if is_lower else "accuracy"
-        archs = list(self.rows)[: self.given.networks or NETWORKS]
-        say(f"Training {len(archs)} networks alone, for {first.steps} epochs each")
-        truth = self._score(first, archs, metric, is_lower, self.given.inline)
-        if len(truth) < FEWEST:
-            raise SearchError(f"only {len(truth)} trainings worked, and an audit takes {FEWEST}")
-        if again := list(truth)[: REPEATS if self.given.repeats is None else self.given.repeats]:
-            say(f"Training {len(again)} of them again, with another seed")
-        twice = self._score(second, again, metric, is_lower, self.given.inline) if again else {}
-        gaps = [value - truth[arch] for arch, value in twice.items()]
-        return f"{metric} when trained alone", is_lower, truth, gaps
-
-    def _training(self, repeat: int) -> Train:
-        """As the finalists or else the super-net are trained, but never from shared weights."""
-        finish, trial, family = self.plan.search.finish, self.plan.trial, self.space.network
-        if self.data is None:
-            raise InputError("the run's trial has no data to train on. Give --table")
-        shared = trial.source.recipe if isinstance(trial, Subnet) else None
-        recipe, data = (shared or Supernet(0)).settled(family), self.data
-        names = ("epochs", "optimizer", "lr", "batch", "weight_decay")
-        settings = {name: getattr(recipe, name) for name in names}
-        if isinstance(finish, Train):
-            own, data = dataclasses.asdict(finish.recipe), finish.data
-            settings = own if not finish._inherits else settings | {"epochs": own["epochs"]}
-            if finish._inherits and shared:
-                settings["epochs"] += shared.epochs
-        if not (epochs := self.given.epochs or settings["epochs"]):
-            raise InputError("the run does not say how long to train a network. Give --epochs")
-        settings |= {"epochs": epochs, "seed": self.plan.job.seed + repeat}
-        return Train(data, inherit=recipe.trained(family) or False, **settings)
-
-    def _proxy(self, archs: list[str]) -> dict[str, list[float]]:
-        name = "synflow" if self.metric == PROXY else PROXY
-        if self.data is None:
-            return {}
-        if len(archs) > MOST_FOR_PROXY:
-            say(f"To compare {name} too, give --networks {MOST_FOR_PROXY} or fewer")
-            return {}
-        say(f"Scoring them by {name}")
-        with contextlib.suppress(SearchError):
-            scores = self._score(Proxy(self.data, name), archs, name, False, inline=True)
-            if len(scores) == len(archs):
-                return {name: list(scores.values())}
-        say(f"warning: {name} is left out, as it fails on these networks")
-        return {}
-
-    def _score(
-        self, trial: Trial, archs: list[str], metric: str, is_lower: bool, inline: bool
-    ) -> dict[str, float]:
-        """A search of its own inside the run, so that it goes on after an interruption."""
-        ours, listed = self.plan.search, self.folder / "networks.csv"
-        self.folder.mkdir(exist_ok=True)
-        write_csv(listed, [{"arch": arch} for arch in archs])
-        search = Search(
-            self.space,
-            trial,
-            strategy=Grid(listed),
-            maximize=[] if is_lower else metric,
-            minimize=metric if is_lower else [],
-            **{name: getattr(ours, name) for name in ("workers", "cpus", "gpus")},
-            seed=self.plan.job.seed,
-        )
-        name = f"{type(trial).__name__.lower()}-{digest(Plan(search, self.folder).fingerprint())}"
-        address = None if inline else self.given.address
-        rows = search.run(self.folder / name, address, inline, changed="rescore").rows
-        found = {row["arch"]: row[metric] for row in rows if row["status"] == "ok"}
-        return {arch: found[arch] for arch in archs if arch in found}
+def _options(arguments: argparse.Namespace) -> AuditOptions:
+    names = (field.name for field in dataclasses.fields(AuditOptions))
+    return AuditOptions(**{name: getattr(arguments, name) for name in names})

@@ -8,16 +8,17 @@ from collections.abc import Callable
 
 from raynas.cli.configured import configured
 from raynas.engine.changes import Review
-from raynas.engine.finish import Finish
+from raynas.engine.finish import finish_plan
 from raynas.engine.plan import ENDLESS, Plan
+from raynas.engine.stepwise_controller import StepwiseTask
 from raynas.errors import SearchError, figure
-from raynas.executors.attempt import StepwiseAttempt, StepwiseTask, attempt
+from raynas.executors.attempt import StepwiseAttempt, attempt
 from raynas.executors.ray.session import local_resources
 from raynas.executors.resources import Resources
 from raynas.spaces.candidate import Candidate
 from raynas.storage.directory import RunDirectory
 from raynas.storage.journal import read
-from raynas.strategies.strategy import started
+from raynas.strategies.default import started
 from raynas.system.progress import duration
 from raynas.system.scoped import threads
 from raynas.tracking.reads import Watcher
@@ -38,14 +39,14 @@ def main(arguments: argparse.Namespace) -> None:
             folder.about()
         plan = Plan(search, folder.path, config=folder.home_of(config))
         plan.check_space()
-        finish = Finish(plan) if search.finish else None
+        finish = finish_plan(plan) if search.finish else None
         latencies = [predictor.dry_run() for predictor in plan.latencies.values()]
         strategy, candidate = started(plan.strategy, plan.problem()), plan.example()
         for line in _describe(plan) + latencies:
             report(line)
         history = read(folder.journal)[0]
         review = Review(plan, folder, history, arguments.changed)
-        fresh = sum("stale" not in result for result in history.results)
+        fresh = sum(not result.stale for result in history.results)
         done = fresh if history.has_scores and not review.rescores else 0
         count = plan.population or min(plan.samples or math.inf, plan.size)
         count = max(count - done, 0)
@@ -57,7 +58,7 @@ def main(arguments: argparse.Namespace) -> None:
 
         each, training = _try(plan, candidate, resources, report)
         parts = [f"{duration(training)} to train the super-net"] if training else []
-        if ahead := strategy._dry_run():
+        if ahead := strategy.dry_run():
             parts.append(f"{duration(ahead)} for the strategy's training")
         steps = min(filter(None, (plan.steps, plan.trial.steps)), default=math.inf)
         steps = steps if plan.stepwise else 1
@@ -111,10 +112,10 @@ def _try(
     may_come_later = plan.finish or (plan.stepwise and not tried.last)
     for goal in (plan.goal, plan.until, plan.require):
         given = dict.fromkeys(plan.trial.final_metrics, 0) | metrics
-        if (invalid_reason := goal.invalid_reason(given)) and not may_come_later:
-            raise SearchError(f"on {name}, {invalid_reason}")
-        if invalid_reason and not plan.finish:
-            report(f"warning: in its first step, {invalid_reason}")
+        if (reason := goal.invalid_reason(given)) and not may_come_later:
+            raise SearchError(f"on {name}, {reason}")
+        if reason and not plan.finish:
+            report(f"warning: in its first step, {reason}")
     scores = [f"{k} {figure(v)}" for k, v in metrics.items() if isinstance(v, int | float)]
     what = f"the start of {who} on " if plan.stepwise else f"{who} on " if plan.finish else ""
     report(f"Tried {what}{name}{' with untrained weights' if training else ''}:")

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from raynas.config import Config
+from raynas.engine.spec import SearchSpec, load_search
 from raynas.errors import InputError, SearchError
-from raynas.search import Search
 
 
 @contextlib.contextmanager
-def configured(arguments: argparse.Namespace) -> Iterator[tuple[Config, Search, Path]]:
+def configured(arguments: argparse.Namespace) -> Iterator[tuple[Config, SearchSpec, Path]]:
     """Load the config, and trace later errors back to its lines."""
     config = Config.read(arguments.config)
-    search = config.load()
+    search = load_search(config)
     try:
         # What the user's code prints is not a result.
         with contextlib.redirect_stdout(sys.stderr):

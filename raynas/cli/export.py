@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from raynas.cli.flags import input_shape, limit
 from raynas.config import Config
+from raynas.engine.spec import load_search
 from raynas.errors import InputError, figure
 from raynas.results import Results
 from raynas.system.progress import say
@@ -61,19 +62,19 @@ def _of_run(arguments: argparse.Namespace) -> None:
     if arguments.shape or arguments.classes:
         raise InputError("--shape and --classes are for a named network; a run has its data's")
     at_most = dict(map(limit, arguments.at_most or ()))
-    search = Config.read(arguments.config).load() if arguments.config else None
+    search = load_search(Config.read(arguments.config)) if arguments.config else None
     results = Results.load(arguments.run, search=search)
-    wanted = results._wanted(at_most) if arguments.arch is None else arguments.arch
+    wanted = results.best_network(at_most) if arguments.arch is None else arguments.arch
     from raynas.networks import export
     from raynas.trained.front_latency import before_export
 
     path = Path(arguments.output).expanduser()
     export.check_path(path)
-    trained = results._trained
+    trained = results.networks
     network = trained.find(wanted)
     row, example, notes = network.row, network.example, {"arch": network.name, **network.notes}
     plan = trained.plan if trained.has_plan else None
-    latencies = before_export(plan, results._history, network.module, network.name, at_most)
+    latencies = before_export(plan, results.history, network.module, network.name, at_most)
     forward, gap = export.export(network.module, example, path, notes, results.path)
     counted = row if row or plan is None else plan.space.cost(network.name)
     about = ", ".join(
@@ -85,11 +86,11 @@ def _of_run(arguments: argparse.Namespace) -> None:
         + (f" ({about})" if about else "")
     )
     print(f"Its outputs are within {gap:.1g} of the network's.", end=" ")
-    _print_scores(network, forward, results._goal.metrics)
+    _print_scores(network, forward, results.goal.metrics)
     for line in latencies:
         print(line.replace("FILE" + path.suffix.lower(), shlex.quote(path.name)))
     if row.get("status") == "infeasible":
-        say(f"warning: you named a network that has {results._goal.broken(row)}")
+        say(f"warning: you named a network that has {results.goal.broken(row)}")
     shape = ", ".join(map(str, ["N", *example.shape[1:]]))
     kind = "floats" if example.is_floating_point() else "whole numbers (int64)"
     print(

@@ -6,9 +6,9 @@ import sys
 from pathlib import Path
 
 from raynas.cli.configured import configured
+from raynas.engine.spec import SearchSpec
 from raynas.errors import InputError, figure, gist, listing, suggestion
 from raynas.latency.cost import Latency
-from raynas.search import Search
 from raynas.spaces.space import as_space
 from raynas.storage.directory import RunDirectory
 from raynas.trainables.trial import as_trial
@@ -78,7 +78,7 @@ def _write_table(arguments: argparse.Namespace) -> None:
                 print(f"The config reads {latency.table}; put this file in its place to use it")
 
 
-def _latencies(search: Search, metric: str | None) -> dict[str, Latency]:
+def _latencies(search: SearchSpec, metric: str | None) -> dict[str, Latency]:
     """A config that has none is profiled as `Latency()` would be."""
     found = {k: cost for k, cost in (search.costs or {}).items() if isinstance(cost, Latency)}
     found = found or {"latency_ms": Latency()}

@@ -10,9 +10,9 @@ from typing import TextIO
 from raynas import runner
 from raynas.cli.configured import configured
 from raynas.cli.show import print_front
-from raynas.results import Results
-from raynas.search import Search
+from raynas.engine.spec import SearchSpec
 from raynas.storage.directory import RunDirectory
+from raynas.storage.run import Run
 from raynas.system.progress import say
 from raynas.trainables.trial import as_trial
 
@@ -33,8 +33,8 @@ def main(arguments: argparse.Namespace) -> None:
         )
 
 
-def printer(search: Search, out: Path, file: TextIO) -> Callable[[Results], None]:
-    def finished(results: Results) -> None:
+def printer(search: SearchSpec, out: Path, file: TextIO) -> Callable[[Run], None]:
+    def finished(results: Run) -> None:
         print_front(results, file)
         has_failed = results.final and all(row["status"] == "failed" for row in results.final)
         if as_trial(search.finish or search.trial).keeps_weights and not has_failed:

@@ -12,8 +12,8 @@ from raynas.errors import figure
 from raynas.goal import Row, measured
 from raynas.latency.notes import notes
 from raynas.plain import to_text
-from raynas.results import Results
 from raynas.storage.directory import RunDirectory
+from raynas.storage.run import Run
 from raynas.system.columns import aligned, printable
 from raynas.system.progress import say
 
@@ -22,16 +22,16 @@ MOST_TIES = 20
 
 def main(arguments: argparse.Namespace) -> None:
     plot = None if arguments.plot is None else plot_path(arguments.plot)
-    results = Results.load(arguments.run)
+    results = Run.open(arguments.run)
     if arguments.json:
         print(json.dumps(results.front, indent=2))
         results.pick()  # An empty front is explained.
-        for note in notes(results._history):
+        for note in notes(results.history):
             say(note)
     else:
         print_front(results, sys.stdout)
     if plot:
-        _save_plot(results._run, plot)
+        _save_plot(results.directory, plot)
 
 
 def _save_plot(folder: RunDirectory, path: Path) -> None:
@@ -41,42 +41,40 @@ def _save_plot(folder: RunDirectory, path: Path) -> None:
     say(f"Wrote {path}")
 
 
-def print_front(results: Results, file: TextIO) -> None:
+def print_front(results: Run, file: TextIO) -> None:
     best, front = results.best, results.front
-    shown = front[:MOST_TIES] if len(results._goal.objectives) == 1 else front
+    shown = front[:MOST_TIES] if len(results.goal.objectives) == 1 else front
     print_rows(results, shown, file)
     counts = Counter(row["status"] for row in results.rows)
     others = ", ".join(f"{count:,} {status}" for status, count in counts.items() if status != "ok")
     summary = f"{len(front):,} on the front, of {len(results.rows):,} evaluated"
     summary += f" ({others})" if others else ""
     print(summary + ("; --json lists all" if len(shown) < len(front) else ""), file=file)
-    if original := results._original:
+    if original := results.original:
         print("\nThe original:", file=file)
         print_rows(results, [original], file)
-    for note in notes(results._history):
+    for note in notes(results.history):
         print(printable(note), file=file)
-    if any("schedule" in result for result in results._history.results[:1]):
+    if any(result.schedule for result in results.history.results[:1]):
         schedule = results.schedule(best)
         print("\nThe best was trained with, from each step on:", file=file)
-        changing = [
-            key for key in results._choices if len({repr(s.get(key)) for s in schedule}) > 1
-        ]
+        changing = [key for key in results.choices if len({repr(s.get(key)) for s in schedule}) > 1]
         print_table(schedule, ["step", "trial"], changing, file)
     if results.final:
         print("\nThe finalists:", file=file)
         print_rows(results, results.final, file)
 
 
-def print_rows(results: Results, rows: list[Row], file: TextIO) -> None:
+def print_rows(results: Run, rows: list[Row], file: TextIO) -> None:
     present = {key: None for row in rows for key in row}
     lead = next(
         (key for key in ("accuracy", "loss") if key in present and f"test_{key}" in present), None
     )
-    wanted = [lead, *results._goal.metrics, *results._history.latencies, "macs", "params"]
+    wanted = [lead, *results.goal.metrics, *results.history.latencies, "macs", "params"]
     pairs = (name for key in wanted for name in (key, f"test_{key}", measured(str(key))))
     metrics = [name for name in dict.fromkeys(pairs) if name in present]
-    in_arch = results._history.network_choices if "arch" in present else set()
-    names = [key for key in ("arch", *results._choices) if key in present and key not in in_arch]
+    in_arch = results.history.network_choices if "arch" in present else set()
+    names = [key for key in ("arch", *results.choices) if key in present and key not in in_arch]
     names += ["status"] if any(row["status"] != "ok" for row in rows) else []
     print_table(
         rows, metrics or [k for k in present if k not in names and k != "status"], names, file

@@ -8,6 +8,7 @@ from typing import Any
 
 from raynas.cli.flags import input_shape, limit
 from raynas.config import Config
+from raynas.engine.spec import load_search
 from raynas.errors import InputError, listing, require_number
 from raynas.results import Results
 from raynas.statistics import tables
@@ -23,7 +24,7 @@ def main(arguments: argparse.Namespace) -> None:
     with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints is not a result.
         model = arguments.model
         if arguments.config:
-            model = Results.load(model, search=Config.read(arguments.config).load())
+            model = Results.load(model, search=load_search(Config.read(arguments.config)))
         found = stats(
             model,
             shape,

@@ -34,7 +34,7 @@ def _top(arguments: argparse.Namespace) -> None:
     require_number("--rows", arguments.rows, 1, whole=True)
     name, is_lowest = arguments.maximize or arguments.minimize, bool(arguments.minimize)
     if name is None and Path(arguments.table).expanduser().is_dir():
-        goal = Results.load(arguments.table)._goal
+        goal = Results.load(arguments.table).goal
         name, is_lowest = next(iter(goal.objectives), None), not goal.maximize
     table = _open(arguments.table, name or "accuracy")
     if name is None and "accuracy" not in map(loose, table.columns):
@@ -170,8 +170,8 @@ def _correlate(arguments: argparse.Namespace) -> None:
     )
     if not pairs:
         raise InputError("; ".join(flaws))
-    for invalid_reason in filter(None, flaws):
-        say(f"Left out: {invalid_reason}")
+    for reason in filter(None, flaws):
+        say(f"Left out: {reason}")
     figures: list[Row] = [pair.figures() for pair in pairs]
     if arguments.json:
         print(json.dumps(figures[0] if is_named else figures, indent=2))

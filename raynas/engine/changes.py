@@ -7,6 +7,7 @@ from raynas.engine.plan import Plan
 from raynas.errors import InputError, listing, one_of
 from raynas.storage.directory import FORMAT, RunDirectory
 from raynas.storage.history import History
+from raynas.storage.journal import Journal
 from raynas.system.progress import say
 from raynas.tracking.fingerprint import digest
 from raynas.tracking.inputs import Inputs
@@ -98,6 +99,18 @@ def refuse_midway(names: list[str]) -> None:
         )
 
 
+def record_weights(folder: RunDirectory, trained: Fingerprint, has_scores: bool) -> None:
+    """Record the digest of a super-net. It is an error if scores were made with another."""
+    if not trained:
+        return
+    recorded = folder.about()["fingerprint"].get("weights", {}).get(TRAINED)
+    if has_scores and recorded not in (None, trained["weights"][TRAINED]):
+        # The next start must see a change too, or `rescore` would find nothing to do.
+        folder.amend({"weights": {"their file": "replaced"}})
+        raise refusal({"weights": [TRAINED]}, folder.name)
+    folder.amend(trained)
+
+
 class Review:
     """Compares a search with what its run directory records, and applies the user's decision.
 
@@ -125,6 +138,21 @@ class Review:
             raise refusal(self.changes, folder.name)
         self._decision = decision
         self.description = described(self.changes, folder.name)
+
+    def mark_stale(self, journal: Journal) -> None:
+        """If the user has asked to rescore, set the old results and their files aside."""
+        if not self.rescores:
+            return
+        results, event = self._history.results, {"event": "stale"}
+        count = sum(not result.stale for result in results)
+        if (written := self._folder.path / "trials").exists():  # New trials would write over it.
+            event["trials"] = f"trials-stale-{len(results)}"
+            written.rename(self._folder.path / event["trials"])
+        journal.write(event)
+        journal.sync()
+        for verdict in (self._folder.audit, self._folder.audit.with_suffix(".png")):
+            verdict.unlink(missing_ok=True)
+        say(f"{count:,} rows are stale, as {self.description}")
 
     def record(self) -> Fingerprint:
         """Bring the record of inputs up to date, and give the fingerprint to store."""
@@ -169,8 +197,7 @@ class Review:
         self, finish: Plan, fingerprint: Fingerprint, recorded: Mapping[str, Fingerprint]
     ) -> str | None:
         """The latest `finish`, unless it was given other settings, such as more epochs."""
-        latest = self._history.finalists or {}
-        name = latest.get("of") or next(reversed(self._history.finishes), None)
+        name = self._history.latest_finish
         if not (self.keeps and name and self._history.part(name).is_current):
             return None
         old = recorded.get(name, {})  # Format 1 has no record.

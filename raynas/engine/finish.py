@@ -5,24 +5,26 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from raynas.engine.plan import Plan
+from raynas import pareto
+from raynas.engine.plan import Finalists, Plan
 from raynas.goal import Goal
-from raynas.storage.history import Event, row_of
 from raynas.strategies.strategy import Strategy
 from raynas.trainables.trial import as_trial
+from raynas.trial import Trial
+from raynas.trial_result import TrialResult
 
 
-def finalists(results: Sequence[Event], goal: Goal, count: int) -> list[Event]:
+def finalists(results: Sequence[TrialResult], goal: Goal, count: int) -> list[TrialResult]:
     """Members spread along the front, the best first. With one objective, the best few."""
-    distinct: dict[str, Event] = {}
-    ok = (result for result in results if row_of(result, goal)["status"] == "ok")
-    for result in sorted(ok, key=lambda result: goal.losses(result["metrics"])):
-        distinct.setdefault(repr(result["choices"]), result)
-    if len(goal.objectives) == 1 or not distinct:
-        return list(distinct.values())[:count]
-    on_front = set(map(id, goal.front([result["metrics"] for result in distinct.values()])))
-    front = [result for result in distinct.values() if id(result["metrics"]) in on_front]
-    points = np.array([goal.losses(result["metrics"]) for result in front], dtype=float)
+    distinct: dict[str, TrialResult] = {}
+    ok = (result for result in results if result.status(goal) == "ok")
+    for result in sorted(ok, key=lambda result: goal.losses(result.metrics)):
+        distinct.setdefault(repr(result.choices), result)
+    ranked = list(distinct.values())
+    if len(goal.objectives) == 1 or not ranked:
+        return ranked[:count]
+    front = [ranked[index] for index in pareto.front([goal.losses(r.metrics) for r in ranked])]
+    points = np.array([goal.losses(result.metrics) for result in front], dtype=float)
     points /= np.where(np.ptp(points, axis=0) > 0, np.ptp(points, axis=0), 1)
     chosen, gaps = [0], np.full(len(front), np.inf)
     while len(chosen) < min(count, len(front)):  # Each time, the farthest from all chosen.
@@ -37,66 +39,53 @@ class _NoMore(Strategy):
         return None
 
 
-class Finish(Plan):
-    """A search of its own, over given candidates, within the journal of the first."""
+def finish_plan(plan: Plan, results: Sequence[TrialResult] = (), name: str = "finish") -> Plan:
+    """A second search, over the candidates of those results, within the journal of the first.
 
-    def __init__(self, plan: Plan, results: Sequence[Event] = (), name: str = "finish") -> None:
-        search, goal = plan.search, plan.goal
-        given = (
-            plan.trial.alone(plan.space)
-            if search.finish is None
-            else as_trial(search.finish, "finish")
-        )
-        trial = given.after(plan.trial)
-        measured, known = trial.metrics, set(plan.known) - set(trial.metrics or ())
-        maximize, minimize = list(goal.maximize), list(goal.minimize)
-        if measured is not None:
-            # What this trial cannot measure, such as a proxy's score, does not rank finalists.
-            own = {*measured, "seconds", *(search.costs or ()), *plan.counted}
-            maximize, minimize = ([k for k in side if k in own] for side in (maximize, minimize))
-            if not {*maximize, *minimize} & set(measured):
-                side, lead = (
-                    (maximize, "accuracy") if "accuracy" in measured else (minimize, "loss")
-                )
-                side.insert(0, lead)
-        # A finalist has met the limits on known costs, and any other network is asked for by name.
-        at_most, at_least = (
-            {k: x for k, x in side.items() if k not in known and k in (measured or side)}
-            for side in (goal.at_most, goal.at_least)
-        )
-        second = dataclasses.replace(
-            search,
-            space=search.space if trial.keeps_weights else plan.space,
-            trial=trial,
-            strategy=_NoMore(),
-            maximize=maximize,
-            minimize=minimize,
-            at_most=at_most,
-            at_least=at_least,
-            require=search.require if search.finish else None,
-            costs=plan.costs,
-            first=(),
-            finish=None,
-            scheduler=None,
-            samples=None,
-            seconds=None,
-            until=None,
-            trial_seconds=None,
-        )
-        job = plan.job
-        super().__init__(second, job.folder, job.seed, job.team, final=True, config=job.config)
-        # It keeps the search's goal, as a super-net may depend on its limits.
-        self.job = dataclasses.replace(
-            self.job, goal=goal, finishing=search.finish is not None, finish=name
-        )
-        self.finish, self.samples = name, None
-        self.first = [self.space.candidate(result["choices"]) for result in results]
-        shown = set(goal.metrics) - set(measured or ())
-        self.carried = {
-            candidate.key: {k: x for k, x in result["metrics"].items() if k in shown}
-            for candidate, result in zip(self.first, results, strict=True)
-        }
+    Without a `finish`, its trial is the one that trains a network of the search alone.
+    """
+    search, job = plan.search, plan.job
+    if search.finish is None:
+        trial = plan.trial.alone(plan.space).after(plan.trial)
+    else:
+        trial = as_trial(search.finish, "finish").after(plan.trial)
+    second = dataclasses.replace(
+        search,
+        **dataclasses.asdict(_goal_for(trial, plan)),
+        space=search.space if trial.keeps_weights else plan.space,
+        trial=trial,
+        strategy=_NoMore(),
+        require=search.require if search.finish else None,
+        costs=plan.costs,
+        first=(),
+        finish=None,
+        scheduler=None,
+        samples=None,
+        seconds=None,
+        until=None,
+        trial_seconds=None,
+    )
+    given = Finalists(name, results, plan.goal, search.finish is not None)
+    return Plan(second, job.folder, job.seed, job.launch_group, job.config, given)
 
-    @property
-    def size(self) -> float:
-        return len(self.first)
+
+def _goal_for(trial: Trial, plan: Plan) -> Goal:
+    """The search's goal, in the metrics that the finalists' trial has."""
+    goal, measured = plan.goal, trial.metrics
+    maximize, minimize = list(goal.maximize), list(goal.minimize)
+    if measured is not None:
+        # What this trial cannot measure, such as a proxy's score, does not rank finalists.
+        own = {*measured, "seconds", *plan.costs, *plan.counted}
+        maximize, minimize = ([k for k in side if k in own] for side in (maximize, minimize))
+        has_score = not {*maximize, *minimize}.isdisjoint(measured)
+        if not has_score and "accuracy" in measured:
+            maximize.insert(0, "accuracy")
+        elif not has_score:
+            minimize.insert(0, "loss")
+    # A finalist has met the limits on known costs, and any other network is asked for by name.
+    known = set(plan.known) - set(measured or ())
+    at_most, at_least = (
+        {k: x for k, x in side.items() if k not in known and (measured is None or k in measured)}
+        for side in (goal.at_most, goal.at_least)
+    )
+    return Goal(maximize, minimize, at_most, at_least)

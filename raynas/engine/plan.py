@@ -2,26 +2,26 @@
 
 import contextlib
 import random
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from raynas.engine.spec import SearchSpec, goal_of
 from raynas.errors import InputError, listing, suggestion
-from raynas.goal import RESERVED
+from raynas.goal import RESERVED, Goal, Row, argument_naming, bounds
 from raynas.latency.cost import Latency
 from raynas.problem import COUNTS, Cost, Problem
 from raynas.schedulers import adapter
-from raynas.search import Search, argument_naming, bounds, goal_of
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.space import as_space
 from raynas.spaces.uncounted import refuse_uncounted_macs
 from raynas.spaces.unread import refuse_unread_choices
 from raynas.strategies.random_and_grid import Grid, Random
 from raynas.trainables.trial import UserTrial, as_trial
-from raynas.trial import Fingerprint, Job, Team
-from trials.scoring import incumbents
+from raynas.trial import Fingerprint, GroupLauncher, Job
+from raynas.trial_result import TrialResult
 
 if TYPE_CHECKING:
     from raynas.latency.predictor import Predictor
@@ -34,19 +34,33 @@ ENDLESS = (
 _LATENCY_HINT = ' To have it predicted, give costs={"latency_ms": Latency()}'
 
 
+@dataclass(frozen=True)
+class Finalists:
+    """What makes a plan that of a search's `finish`."""
+
+    name: str  # In the journal.
+    results: Sequence[TrialResult]  # The search's, of the candidates to train.
+    search_goal: Goal
+    has_own_trial: bool  # False if the search's trial is used to train one network alone.
+
+
 class Plan:
-    finish: str | None = None  # In the plan of a search's `finish`, its name in the journal.
-    carried: Mapping[str, dict[str, Any]] = {}  # By candidate: its metrics in that search.
+    """A search whose parts have been fitted together and checked, ready for a `Controller`.
+
+    The space has its shapes from the data, defaults are filled in, and every metric's name is
+    known to exist. Making one trains nothing and writes nothing.
+    """
 
     def __init__(
         self,
-        search: Search,
+        search: SearchSpec,
         folder: Path,
         seed: int | None = None,
-        team: Team | None = None,
-        final: bool = False,
+        launch_group: GroupLauncher | None = None,
         config: Path | None = None,
+        finalists: Finalists | None = None,
     ) -> None:
+        self.finish = finalists.name if finalists else None
         self.search, self.goal, self.trial = search, goal_of(search), as_trial(search.trial)
         self.space = self.trial.fit(as_space(search.space))
         seed = int(search.seed) if seed is None else seed
@@ -70,17 +84,39 @@ class Plan:
             self.strategy = self.strategy or Random()
         wanted = dict.fromkeys([*self.goal.metrics, *self.until.metrics, *self.require.metrics])
         self.benchmark = self.trial.benchmark(self.space, list(wanted))
-        gpu = search.gpus != 0
         self._bind_costs(folder)
-        job = Job(self.space, seed, folder, gpu, self.benchmark, self.mutated, final or alone, team)
-        self.job = replace(job, goal=self.goal, costs=self.costs, config=config)
+        self.job = Job(
+            self.space,
+            seed,
+            folder,
+            gpu=search.gpus != 0,
+            benchmark=self.benchmark,
+            mutated=self.mutated,
+            final=bool(finalists) or alone,
+            launch_group=launch_group,
+            # A super-net may depend on the search's limits, also where finalists inherit from it.
+            goal=finalists.search_goal if finalists else self.goal,
+            costs=self.costs,
+            finishing=bool(finalists and finalists.has_own_trial),
+            finish=self.finish,
+            config=config,
+        )
         self.known = self.problem().known
         self.counted = [name for name in COUNTS if self.space.family and name in self.known]
         self._check_names(self.known)
-        if self.trial.races:
-            incumbents.check_goal(self.goal, self.known)
+        self.trial.dispatcher(self.problem())  # Its refusals come before any work.
         self.first = self._first()
-        self.original = None if final or self.mutated else self._original()
+        self.original = None if finalists or self.mutated else self._original()
+        self.carried: dict[str, Row] = {}  # By finalist: what only the search has measured.
+        if finalists:
+            self._take(finalists)
+
+    def _take(self, finalists: Finalists) -> None:
+        self.samples = None
+        self.first = [self.space.candidate(result.choices) for result in finalists.results]
+        names = set(finalists.search_goal.metrics) - set(self.trial.metrics or ())
+        for candidate, result in zip(self.first, finalists.results, strict=True):
+            self.carried[candidate.key] = {k: x for k, x in result.metrics.items() if k in names}
 
     def check_space(self) -> None:
         """Only before a search: a run that these checks refuse must still export."""
@@ -132,6 +168,8 @@ class Plan:
     @cached_property
     def size(self) -> float:
         """The number of candidates that the trial can score."""
+        if self.finish:
+            return len(self.first)
         if isinstance(self.strategy, Grid) and self.strategy.table is not None:
             return len(self.strategy.listed(self.space)) + len(self.first) + bool(self.original)
         return len(self.benchmark.genes) if self.benchmark else self.space.size

@@ -1,87 +1,109 @@
-"""The ledger of stepwise trials: it records each step, and carries out the scheduler's verdicts.
-
-A trial is known by its number. Whoever runs trials calls `assign` for a free worker, and `report`
-after each step.
-"""
+"""`StepwiseController`: the search loop for trials that report as they go."""
 
 import dataclasses
 from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
 
-from raynas.engine.controller import Controller, Terms
+from raynas.engine.controller import Controller
 from raynas.engine.plan import ENDLESS, Plan
+from raynas.engine.restore import Terms
 from raynas.errors import InputError
-from raynas.executors.attempt import DIED_TWICE, Report, StepwiseTask, overtime
 from raynas.schedulers.driver import SchedulerDriver
 from raynas.spaces.candidate import Candidate
-from raynas.storage.history import Event, TrialState
+from raynas.storage.history import TrialState
 from raynas.storage.journal import Journal
-from raynas.storage.shared import Storage, is_stored
+from raynas.storage.shared import SharedStorage, is_shared
 from raynas.system.progress import say
 from raynas.trial import ResumePoint
+from raynas.trial_result import Event, TrialResult
 
-MANY_STEPS = 500
+MANY_STEPS = 500  # Here a trial that nothing else will end draws a warning.
+
+
+@dataclass
+class StepwiseTask:
+    """All that a worker needs to start or resume a stepwise trial."""
+
+    genes: dict[str, Any]
+    origin: ResumePoint
+    step: int  # The last one recorded. Any between the origin and it are run again, unrecorded.
+    seconds: float  # What those steps took.
+    storage: SharedStorage | None = None
+    stored: str | None = None  # The name in `storage` of the origin's state.
 
 
 class StepwiseController(Controller):
+    """Records each step of a trial, and carries out the scheduler's decision on it.
+
+    A trial is known by its number. In place of `ask` and `tell`, an executor calls `assign` for a
+    free worker, and `report` after each step.
+    """
+
     def __init__(self, plan: Plan, journal: Journal, terms: Terms) -> None:
         super().__init__(plan, journal, terms)
-        self._has_warned = False
         self.running: dict[int, Candidate] = {}  # Each unfinished trial, on a worker or not.
         self._scheduler = SchedulerDriver(
-            plan, self.problem, more=lambda: self.wanted > 0 and not self._spent
+            plan.search.scheduler,
+            self.problem,
+            plan.mutated,
+            plan.job.seed,
+            expects_more=lambda: self.wanted > 0 and not self._is_exhausted,
         )
-        self._deaths: set[tuple[int, int]] = set()
+        self._has_warned = False
         given, suffix = plan.search.storage, plan.trial.state_suffix
-        self.storage = Storage.of(given, plan.job.folder, suffix) if given and suffix else None
-        saved = (trial_state.checkpoint for trial_state in self.history.trial_states.values())
-        self._stored = {name for name in saved if name and is_stored(name)}
-        if self._stored and not (self.storage or self._afresh):
-            raise InputError(
-                "unfinished trials have their checkpoints in `storage`. Give it again",
-                argument="storage",
-            )
+        self.storage = (
+            SharedStorage.of(given, self.job.folder, suffix) if given and suffix else None
+        )
+        self._checkpoints.shared = self.storage
+        for state in self.history.trial_states.values():
+            if state.checkpoint and is_shared(state.checkpoint):
+                self._checkpoints.add_shared(state.checkpoint)
+                if not (self.storage or self._afresh):
+                    raise InputError(
+                        "unfinished trials have their checkpoints in `storage`. Give it again",
+                        argument="storage",
+                    )
 
-    def _take_up_unfinished(self) -> None:
-        listed = {candidate.key for candidate in self.plan.first}
-        for number, trial_state in self.history.trial_states.items():
-            candidate = self.plan.space.recorded(trial_state.choices)
+    def _resume_unfinished(self) -> None:
+        finalists = {candidate.key for candidate in self._plan.first}
+        for number, state in self.history.trial_states.items():
+            candidate = self.job.space.recorded(state.choices)
             if candidate is None or self.problem.violation(candidate):
                 continue  # It waits in the journal, for a space and limits that admit it.
-            if not self.plan.finish or candidate.key in listed:  # Else it is a finalist no more.
+            if not self._plan.finish or candidate.key in finalists:
                 self.problem.take(candidate)
                 self.running[number] = candidate
         self.pending += len(self.running)
         self._scheduler.recall(self.history, self.running, self.known)
         for number in list(self.running):
-            # The kill may have come between a step and its verdict.
+            # A kill may have come between a step and the decision on it.
             if number in self.running and self.history.trial_states[number].step:
-                self._judge(number, again=True)
-        self._sweep()
+                self._decide(number, replayed=True)
+        self._delete_unneeded_checkpoints()
 
     def has_work(self) -> bool:
         if self._cut_short:
-            self._wind_up()
+            self._leave_waiting_trials()
         return bool(self.running) or super().has_work()
 
     def assign(self) -> StepwiseTask | None:
         """A trial for a free worker, if one should run now."""
         self._start_clock()
         if self._cut_short:
-            self._wind_up()
+            self._leave_waiting_trials()
             return None
         number = self._scheduler.choose(self._begin)
-        self._settle()
+        self._record_decisions()
         if number is None:
             return None
-        trial_state = self.history.trial_states[number]
-        path = self._checkpoints.path(trial_state.checkpoint)
-        stored = trial_state.checkpoint if trial_state.checkpoint in self._stored else None
-        state = path.read_bytes() if path else None
-        origin = ResumePoint(number, trial_state.saved if path or stored else 0, state)
-        seconds = trial_state.metrics.get("seconds") or 0.0
-        return StepwiseTask(
-            self.running[number].genes, origin, trial_state.step, seconds, self.storage, stored
-        )
+        state = self.history.trial_states[number]
+        path = self._checkpoints.path(state.checkpoint)
+        stored = state.checkpoint if state.checkpoint in self._checkpoints and not path else None
+        step = state.saved if path or stored else 0
+        origin = ResumePoint(number, step, path.read_bytes() if path else None)
+        genes, seconds = self.running[number].genes, self.seconds_of(number)
+        return StepwiseTask(genes, origin, state.step, seconds, self.storage, stored)
 
     def _begin(self) -> None:
         for candidate in self.ask():
@@ -92,160 +114,139 @@ class StepwiseController(Controller):
 
     def _propose(self) -> Candidate | None:
         candidate = super()._propose()
-        if candidate is None and self.plan.population and self.running:
-            # A small space has fewer candidates than members, who need not start apart.
-            self._spent = False
+        if candidate is None and self._plan.population and self.running:
+            # The space has fewer candidates than PBT has members, so some start alike.
+            self._is_exhausted = False
             return self.problem.rng.choice(list(self.running.values()))
         return candidate
 
-    def report(self, number: int, report: Report) -> bool:
+    def report(self, number: int, result: TrialResult) -> bool:
         """Record a step, and say whether the trial goes straight on."""
-        self.note(report.reads)
-        if report.stored:
-            self._stored.add(report.stored)
+        self.record_reads(result.reads)
+        if result.checkpoint:
+            self._checkpoints.add_shared(result.checkpoint)
         if number not in self.running:
             return False
-        if report.error or report.step == self.history.trial_states[number].step:
-            self._end(number, report.error, late=report.metrics if report.error else {})
+        if result.error:
+            self._end(number, result.error, more_metrics=result.metrics)
             return False
-        event: Event = {"event": "step", "trial": number, "step": report.step}
-        event |= {"metrics": report.metrics} | ({"last": True} if report.last else {})
-        if report.stored:
-            event["checkpoint"] = report.stored
-        elif report.state is not None:
-            event["checkpoint"] = self._checkpoints.write(number, report.step, report.state)
+        if result.step == self.history.trial_states[number].step:  # It had no further step.
+            self._end(number)
+            return False
+        if result.state is not None:
+            result.checkpoint = self._checkpoints.write(number, result.step, result.state)
+        event = {"event": "step", "trial": number, "step": result.step, "metrics": result.metrics}
+        if result.last:
+            event["last"] = True
+        if result.checkpoint:
+            event["checkpoint"] = result.checkpoint
         self._write(event | {"elapsed": round(self.elapsed, 3)})
-        if self.plan.ends_only_if_done and report.step >= MANY_STEPS and not self._has_warned:
+        if self._plan.ends_only_if_done and result.step >= MANY_STEPS and not self._has_warned:
             self._has_warned = True
-            say(f"warning: trial {number} is at step {report.step}; {ENDLESS}")
-        self._judge(number)
-        self._sweep()
+            say(f"warning: trial {number} is at step {result.step}; {ENDLESS}")
+        self._decide(number)
+        self._delete_unneeded_checkpoints()
         return self._scheduler.is_running(number)
 
-    def lose(self, number: int, after_seconds: float | None) -> None:
-        """Its worker has died. It goes on elsewhere, unless this step has killed one before.
-
-        `after_seconds` is None where it is no fault of the trial, as when the node has gone.
-        """
-        if number not in self.running:
-            return
-        trial_state, limit = self.history.trial_states[number], self.plan.search.trial_seconds
-        if after_seconds is None:
-            self._scheduler.vacate(number)
-        elif (
-            limit is not None and after_seconds + (trial_state.metrics.get("seconds") or 0) > limit
-        ):
-            self._end(number, overtime(limit))
-        elif (number, trial_state.step) in self._deaths:
-            self._end(number, DIED_TWICE)
+    def lose(self, number: int, error: str | None) -> None:
+        """Its worker has died. With an `error` it has failed, and else it goes on elsewhere."""
+        if error:
+            self._end(number, error)
         else:
-            self._deaths.add((number, trial_state.step))
             self._scheduler.vacate(number)
+
+    def seconds_of(self, number: int) -> float:
+        """What a trial's recorded steps have taken."""
+        return self.history.trial_states[number].metrics.get("seconds") or 0.0
 
     def known(self, number: int) -> Event:
         """What a scheduler may read beside the trial's own metrics."""
         candidate = self.running[number]
-        return self.plan.carried.get(candidate.key, {}) | self.problem.costs(candidate)
+        return self._plan.carried.get(candidate.key, {}) | self.problem.costs(candidate)
 
-    def _judge(self, number: int, again: bool = False) -> None:
-        trial_state, plan = self.history.trial_states[number], self.plan
-        metrics = trial_state.metrics | self.known(number)
+    def _decide(self, number: int, replayed: bool = False) -> None:
+        """End the trial after its latest step, or leave that to the scheduler."""
+        state, plan = self.history.trial_states[number], self._plan
+        metrics = state.metrics | self.known(number)
         # A metric may first come with a later step, but one that is there must be a number.
-        invalid_reason = self.goal.invalid_reason(dict.fromkeys(self.goal.metrics, 0) | metrics)
-        reached = plan.search.until and plan.until.met_by(metrics) and self.goal.met_by(metrics)
-        if (
-            invalid_reason
-            or reached
-            or trial_state.last
-            or trial_state.step >= (plan.steps or trial_state.step + 1)
-        ):
-            self._end(number, invalid_reason)
+        error = self.goal.invalid_reason(dict.fromkeys(self.goal.metrics, 0) | metrics)
+        has_reached = self.search.until and plan.until.met_by(metrics) and self.goal.met_by(metrics)
+        is_last = state.last or (plan.steps is not None and state.step >= plan.steps)
+        if error or has_reached or is_last:
+            self._end(number, error)
         elif self._cut_short:
             self._leave_unfinished(number)
         else:
-            self._scheduler.report(trial_state, metrics, again)
-            self._settle()
+            self._scheduler.report(state, metrics, replayed)
+            self._record_decisions()
 
-    def _wind_up(self) -> None:
-        """The search is over, so trials that are off their workers stay where they are."""
+    def _record_decisions(self) -> None:
+        """Record which trials the scheduler has stopped, or has given another's weights."""
+        copies = []
+        for number, parent, candidate in self._scheduler.exploits():
+            copies.append(_copied(parent, number, candidate))
+            self.running[number] = candidate
+        if copies:  # In one line, so that a kill leaves all of a barrier's copies or none.
+            self._write({"event": "exploit", "copies": [dataclasses.asdict(c) for c in copies]})
+        for state in copies:
+            self._scheduler.become(state, self.running[state.trial])
+        for number, pruned in self._scheduler.stopped():
+            self._end(number, pruned=pruned)
+
+    def _result_of(self, number: int) -> TrialResult:
+        state = self.history.trial_states[number]
+        schedule = state.schedule if self._plan.mutated else None
+        return TrialResult(state.metrics, trial=number, step=state.step, schedule=schedule)
+
+    def _end(
+        self,
+        number: int,
+        error: str | None = None,
+        pruned: bool = False,
+        more_metrics: Event | None = None,
+    ) -> None:
+        state, result = self.history.trial_states[number], self._result_of(number)
+        if not (state.step or error):
+            error = "the trial ended without reporting a step"
+        result.metrics = state.metrics | (more_metrics or {})
+        result.error, result.pruned = error, pruned
+        self._scheduler.remove(number, None if error else result.metrics | self.known(number))
+        if state.checkpoint and pruned:
+            result.checkpoint = state.checkpoint
+        elif state.checkpoint and not error:  # A run directory must be whole without `storage`.
+            result.checkpoint = self._checkpoints.localise(state.checkpoint, number, state.saved)
+        self._record(self.running.pop(number), result)
+        self._record_decisions()
+
+    def _leave_waiting_trials(self) -> None:
         for number in list(self.running):
             if not self._scheduler.is_running(number):
                 self._leave_unfinished(number)
 
     def _leave_unfinished(self, number: int) -> None:
-        """It has no result, so it goes on when the search does."""
-        trial_state, candidate = self.history.trial_states[number], self.running[number]
-        if trial_state.step:
-            row: Event = {
-                "choices": trial_state.choices,
-                "metrics": trial_state.metrics | self.known(number),
-            }
-            row |= {"trial": number, "step": trial_state.step, "unfinished": True}
-            row |= {} if candidate.arch is None else {"arch": candidate.arch}
-            row |= {"checkpoint": trial_state.checkpoint} if trial_state.checkpoint else {}
-            row |= {"schedule": trial_state.schedule} if self.plan.mutated else {}
-            self._cut_off.append(row)
+        """It gets no result, so it goes on when the search does."""
+        state, result = self.history.trial_states[number], self._result_of(number)
+        if state.step:
+            result.metrics = state.metrics | self.known(number)
+            result.choices, result.arch = state.choices, self.running[number].arch
+            result.checkpoint, result.unfinished = state.checkpoint, True
+            self._cut_off.append(result)
         self._scheduler.withdraw(number)
         del self.running[number]
         self.pending -= 1
 
-    def _settle(self) -> None:
-        """Record what the scheduler has done to any trial."""
-        copies = []
-        for number, parent, candidate in self._scheduler.exploits():
-            copies.append(self._copy(number, parent, candidate))
-            self.running[number] = candidate
-        if copies:  # In one line, so that a kill leaves all of a barrier's or none.
-            self._write({"event": "exploit", "copies": [dataclasses.asdict(c) for c in copies]})
-        for trial_state in copies:
-            self._scheduler.become(trial_state, self.running[trial_state.trial])
-        for number, pruned in self._scheduler.stopped():
-            self._end(number, pruned=pruned)
+    def _delete_unneeded_checkpoints(self, also_needed: Iterable[str | None] = ()) -> None:
+        super()._delete_unneeded_checkpoints([*also_needed, *self._scheduler.checkpoints()])
 
-    def _copy(self, number: int, parent: TrialState, candidate: Candidate) -> TrialState:
-        if parent.checkpoint is None:
-            raise InputError(
-                f"PBT copies checkpoints, and the trial has saved none by step {parent.step}. Pass "
-                "tune.report a checkpoint, or write the trial as a class with state_dict()",
-                argument="trial",
-            )
-        change = {"step": parent.step, "trial": number, "choices": candidate.values}
-        schedule = [*parent.schedule, change]
-        return dataclasses.replace(
-            parent, trial=number, choices=candidate.values, schedule=schedule
+
+def _copied(parent: TrialState, number: int, candidate: Candidate) -> TrialState:
+    """The state of a PBT member that goes on from another's weights, with new choices."""
+    if parent.checkpoint is None:
+        raise InputError(
+            f"PBT copies checkpoints, and the trial has saved none by step {parent.step}. Pass "
+            "tune.report a checkpoint, or write the trial as a class with state_dict()",
+            argument="trial",
         )
-
-    def _end(
-        self, number: int, error: str | None = None, pruned: bool = False, late: Event | None = None
-    ) -> None:
-        trial_state = self.history.trial_states[number]
-        if not (trial_state.step or error):
-            error = "the trial ended without reporting a step"
-        metrics = trial_state.metrics | (late or {})
-        self._scheduler.remove(number, None if error else metrics | self.known(number))
-        more: Event = {"trial": number, "step": trial_state.step} | (
-            {"pruned": True} if pruned else {}
-        )
-        if trial_state.checkpoint and not error:
-            more["checkpoint"] = trial_state.checkpoint
-            if self.storage and trial_state.checkpoint in self._stored and not pruned:
-                state = self.storage.get(
-                    trial_state.checkpoint
-                )  # A run directory is whole by itself.
-                more["checkpoint"] = self._checkpoints.write(number, trial_state.saved, state)
-        if self.plan.mutated:
-            more["schedule"] = trial_state.schedule
-        self._record(self.running.pop(number), metrics, error, more)
-        self._settle()
-
-    def _sweep(self, also: Iterable[str | None] = ()) -> None:
-        super()._sweep(aside := self._scheduler.checkpoints())
-        needed = {
-            *aside,
-            *(trial_state.checkpoint for trial_state in self.history.trial_states.values()),
-        }
-        if self.storage and (doomed := self._stored - needed):
-            self.journal.sync()
-            for name in doomed:
-                self.storage.delete(name)
-            self._stored -= doomed
+    change = {"step": parent.step, "trial": number, "choices": candidate.values}
+    schedule = [*parent.schedule, change]
+    return dataclasses.replace(parent, trial=number, choices=candidate.values, schedule=schedule)

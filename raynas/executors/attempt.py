@@ -6,48 +6,22 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from raynas.engine.stepwise_controller import StepwiseTask
 from raynas.errors import InputError, SearchError
 from raynas.goal import RESERVED
 from raynas.plain import flatten, metric_value
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.space import Space
-from raynas.storage.shared import Storage
 from raynas.system.signals import raise_if_interrupted
-from raynas.tracking.reads import Reads, Watcher
-from raynas.trial import Evaluator, HasSteps, ResumePoint, Step, StepEvaluator, Steps
+from raynas.tracking.reads import Watcher
+from raynas.trial import Evaluator, HasSteps, StepEvaluator, Steps
+from raynas.trial_result import TrialResult
 
 MOST_ERROR_CHARACTERS = 8000
-DIED_TWICE = "its worker died twice: it crashed, exited or ran out of memory. See workers.log"
-
-
-@dataclass
-class Report:
-    metrics: dict[str, Any] = field(default_factory=dict)
-    error: str | None = None  # The cause on its first line, then any traceback.
-    step: int = 0
-    state: bytes | None = None
-    last: bool = False  # No step follows.
-    stored: str | None = None  # In place of `state`, its name in the search's storage.
-    marks: bytes | None = None
-    pruned: bool = False
-    has_steps: bool = False  # It was run in one go, and must be run again step by step.
-    reads: Reads = field(default_factory=dict)
-
-
-@dataclass
-class StepwiseTask:
-    """All that a worker needs to take up a stepwise trial."""
-
-    genes: dict[str, Any]
-    origin: ResumePoint
-    step: int  # The last one recorded. Any between the origin and it are gone through again.
-    seconds: float  # What those steps took.
-    storage: Storage | None = None
-    stored: str | None = None  # In place of the origin's state.
 
 
 class _Overtime(BaseException):
@@ -60,69 +34,69 @@ def overtime(seconds: float) -> str:
 
 def attempt(
     evaluator: Evaluator, candidate: Candidate, limit: float | None, watcher: Watcher
-) -> Report:
-    def evaluate() -> Report:
+) -> TrialResult:
+    def evaluate() -> TrialResult:
         try:
             returned = evaluator(candidate)
         except HasSteps:
-            return Report(has_steps=True)
-        step = returned if isinstance(returned, Step) else Step(returned)
+            return TrialResult({}, has_steps=True)
+        step = returned if isinstance(returned, TrialResult) else TrialResult(returned)
         metrics = _metrics(step.metrics, candidate)
-        return Report(metrics, None, step.number, step.state, marks=step.marks, pruned=step.pruned)
+        return replace(step, metrics=metrics)  # A copy, as an evaluator may cache its own.
 
     return _timed(evaluate, watcher, limit)
 
 
 class StepwiseAttempt:
-    """A stepwise trial on its worker."""
+    """Runs a stepwise trial on its worker, one step for each call of `advance`."""
 
     def __init__(
         self,
         space: Space,
         evaluator: StepEvaluator,
-        order: StepwiseTask,
+        task: StepwiseTask,
         limit: float | None,
         watcher: Watcher,
     ) -> None:
         self._watcher = watcher
-        self._candidate, self._limit = space.from_genes(order.genes), limit
-        if order.storage and order.stored:  # A fault here is not the candidate's.
-            state = order.storage.get(order.stored)
-            order = replace(order, origin=replace(order.origin, state=state))
-        self._steps = self._new_steps(evaluator, order)
-        self._step, self._order = order.step, order
-        self._spent = order.seconds if order.origin.step == order.step else 0.0
+        self._candidate, self._limit = space.from_genes(task.genes), limit
+        if task.storage and task.stored:  # A fault here is not the candidate's.
+            state = task.storage.get(task.stored)
+            task = replace(task, origin=replace(task.origin, state=state))
+        self._steps = self._new_steps(evaluator, task)
+        self._step, self._task = task.step, task
+        self._spent = task.seconds if task.origin.step == task.step else 0.0
 
-    def _new_steps(self, evaluator: StepEvaluator, order: StepwiseTask) -> Steps:
-        with contextlib.closing(evaluator.steps(self._candidate, order.origin)) as steps:
-            for number, step in enumerate(steps, order.origin.step + 1):
-                if number > order.step:
+    def _new_steps(self, evaluator: StepEvaluator, task: StepwiseTask) -> Steps:
+        with contextlib.closing(evaluator.steps(self._candidate, task.origin)) as steps:
+            for number, step in enumerate(steps, task.origin.step + 1):
+                if number > task.step:
                     yield step
 
     @property
     def seconds_left(self) -> float | None:
         return None if self._limit is None else max(self._limit - self._spent, 1e-3)
 
-    def advance(self) -> Report:
-        """The next step. If there turns out to be none, the report repeats the last number."""
-        report = _timed(self._next, self._watcher, self._limit, self._spent)
-        if isinstance(seconds := report.metrics["seconds"], int | float):
+    def advance(self) -> TrialResult:
+        """The next step. If there turns out to be none, the result repeats the last number."""
+        result = _timed(self._next, self._watcher, self._limit, self._spent)
+        if isinstance(seconds := result.metrics["seconds"], int | float):
             self._spent = seconds
-        if (storage := self._order.storage) and report.state is not None:
+        if (storage := self._task.storage) and result.state is not None:
             with contextlib.suppress(SearchError):  # Then it travels with the report.
-                report.stored = storage.put(self._order.origin.trial, report.step, report.state)
-                report.state = None
-        return report
+                result.checkpoint = storage.put(self._task.origin.trial, result.step, result.state)
+                result.state = None
+        return result
 
-    def _next(self) -> Report:
+    def _next(self) -> TrialResult:
         step = next(self._steps, None)
         if step is None:
-            return Report(step=self._step, last=True)
+            return TrialResult({}, step=self._step, last=True)
         self._step += 1
         metrics = _metrics(step.metrics, self._candidate, stepwise=True)
-        metrics.pop("should_checkpoint", None)  # These two are words to Tune, not metrics.
+        metrics.pop("should_checkpoint", None)  # These two are flags for Tune, not metrics.
         last = bool(metrics.pop("done", False)) or step.last
-        return Report(metrics, None, self._step, step.state, last)
+        return TrialResult(metrics, step.state, last, step=self._step)
 
     def close(self) -> None:
         try:
@@ -132,27 +106,27 @@ class StepwiseAttempt:
 
 
 def _timed(
-    work: Callable[[], Report], watcher: Watcher, limit: float | None, spent: float = 0.0
-) -> Report:
+    work: Callable[[], TrialResult], watcher: Watcher, limit: float | None, spent: float = 0.0
+) -> TrialResult:
     started = time.perf_counter()
     try:
         with watcher:
             started = time.perf_counter()
             with _alarm(None if limit is None else max(limit - spent, 1e-3)):
-                report = work()
+                result = work()
     except _Overtime as error:
-        report = Report(error=f"{overtime(limit or 0)}\n{_frames(error)}")
+        result = TrialResult({}, error=f"{overtime(limit or 0)}\n{_frames(error)}")
     except (InputError, SearchError) as error:
-        report = Report(error=str(error))
+        result = TrialResult({}, error=str(error))
     except (Exception, SystemExit) as error:
-        report = Report(error=describe(error))
+        result = TrialResult({}, error=describe(error))
     raise_if_interrupted()
     took = spent + time.perf_counter() - started
-    if limit is not None and took > limit and not report.error:  # The alarm was not heard.
-        report = Report(error=overtime(limit))
-    report.metrics.setdefault("seconds", round(took, 6))
-    report.reads = watcher.take()
-    return report
+    if limit is not None and took > limit and not result.error:  # The alarm could not interrupt it.
+        result = TrialResult({}, error=overtime(limit))
+    result.metrics.setdefault("seconds", round(took, 6))
+    result.reads = watcher.take()
+    return result
 
 
 def describe(error: BaseException) -> str:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from raynas.engine.spec import SearchSpec
 from raynas.errors import InputError
-from raynas.search import Search
 from raynas.trial import Trial
 
 LEAST_CPU_SHARE = 0.1  # Each worker is a process, so an unasked-for thinner slice is a mistake.
@@ -42,7 +42,7 @@ class Resources:
         )
 
 
-def divide(search: Search, cpus: float, gpus: float) -> Resources:
+def divide(search: SearchSpec, cpus: float, gpus: float) -> Resources:
     """Fill in what the search leaves open, so as to use all of `cpus` and `gpus`."""
     for name, asked, there in (("cpus", search.cpus, cpus), ("gpus", search.gpus, gpus)):
         if asked and (search.workers or 1) > _fitting(there, asked, name):
@@ -70,7 +70,9 @@ def divide(search: Search, cpus: float, gpus: float) -> Resources:
     return Resources(workers, cpu_share, gpu_share)
 
 
-def for_trial(search: Search, trial: Trial, most: float | None, nodes: Sequence[Node]) -> Resources:
+def for_trial(
+    search: SearchSpec, trial: Trial, most: float | None, nodes: Sequence[Node]
+) -> Resources:
     """For a trial with needs of its own, and for `most` trials where they are few."""
     asked: dict[str, Any] = {k: x for k, x in trial.needs.items() if getattr(search, k) is None}
     asked = {name: x for name, x in asked.items() if x or name == "gpus"}
@@ -81,7 +83,7 @@ def for_trial(search: Search, trial: Trial, most: float | None, nodes: Sequence[
     return on_nodes(search, at_once * trial.workers, nodes)
 
 
-def on_nodes(search: Search, workers: int | None, nodes: Sequence[Node]) -> Resources:
+def on_nodes(search: SearchSpec, workers: int | None, nodes: Sequence[Node]) -> Resources:
     """That many workers, or else as many as there is room for, each within one machine."""
     nodes = [node for node in nodes if node.cpus]
     if search.gpus != 0:

@@ -11,7 +11,8 @@ from raynas.storage.directory import RunDirectory
 from raynas.system.files import replacing
 
 if TYPE_CHECKING:
-    from raynas.engine.plan import Plan
+    from raynas.problem import Problem
+    from raynas.trial import Trial
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,13 +23,10 @@ class Facts:
     can_audit: bool = False  # Its networks are scored without being trained to the end.
 
 
-def record(folder: RunDirectory, plan: Plan, finish: Plan) -> None:
-    trial = plan.trial
-    facts = Facts(
-        trial.keeps_weights, finish.trial.keeps_weights, _true_front(plan), trial.estimates
-    )
+def record(folder: RunDirectory, problem: Problem, trial: Trial, finish: Trial) -> None:
+    facts = Facts(trial.keeps_weights, finish.keeps_weights, _true_front(problem), trial.estimates)
     with replacing(folder.facts) as draft:
-        draft.write_text(json.dumps({"goal": dataclasses.asdict(plan.goal), **vars(facts)}))
+        draft.write_text(json.dumps({"goal": dataclasses.asdict(problem.goal), **vars(facts)}))
 
 
 def recorded(folder: RunDirectory, goal: Goal) -> Facts:
@@ -40,15 +38,15 @@ def recorded(folder: RunDirectory, goal: Goal) -> Facts:
         return Facts()
 
 
-def _true_front(plan: Plan) -> list[Row]:
+def _true_front(problem: Problem) -> list[Row]:
     """The front of a whole table, within the limits."""
-    table, goal, space = plan.benchmark, plan.goal, plan.space
+    table, goal, space = problem.benchmark, problem.goal, problem.space
     if table is None:
         return []
     rows = table.metrics
-    computed = {*plan.known} - {*table.known} | {*(plan.search.costs or ())}
+    computed = {*problem.known} - {*table.known} | {*problem.cost_functions}
     if computed & {*goal.metrics}:
-        costs = map(plan.problem().costs, map(space.from_genes, table.genes))
+        costs = map(problem.costs, map(space.from_genes, table.genes))
         rows = [row | more for row, more in zip(rows, costs, strict=True)]
     genes = {id(row): entry for row, entry in zip(rows, table.genes, strict=True)}
     front = []

@@ -9,7 +9,8 @@ from raynas.errors import InputError
 from raynas.goal import Goal
 from raynas.plain import is_finite
 from raynas.storage import journal
-from raynas.storage.history import Event, History, row_of
+from raynas.storage.history import History
+from raynas.trial_result import Event, TrialResult
 
 STATUSES = ("ok", "infeasible", "pruned", "failed", "stale", "outside")
 MARK_BYTES = 200
@@ -40,8 +41,6 @@ class ColumnarHistory(History):
                 self._clear_columns()
                 if event.get("afresh") or event["event"] == "stale":
                     self.copies, self.curves = [], {}
-            case "result" if "replaces" in event:
-                self._clear_columns()
             case "step":  # A step that is taken again after a kill replaces the first.
                 self.curves.setdefault(event["trial"], {})[event["step"]] = event["metrics"]
             case "exploit":
@@ -49,23 +48,28 @@ class ColumnarHistory(History):
                     parent = copy["schedule"][-2]["trial"]
                     self.copies.append({"step": copy["step"], "from": parent, "to": copy["trial"]})
 
+    def add(self, result: TrialResult) -> None:
+        super().add(result)
+        if result.replaces is not None:
+            self._clear_columns()
+
     def count_up(self) -> None:
         """Add the new results to the columns."""
         goal = self.goal or Goal()
         objectives = goal.objectives
         for index in range(len(self.statuses), len(self.results)):
             result = self.results[index]
-            row = row_of(result, goal)
+            row = result.row(goal)
             status = row["status"]
             scored = status != "failed" and all(is_finite(row.get(key)) for key in objectives)
             self.statuses.append(STATUSES.index(status))
             self.losses.extend(goal.losses(row) if scored else [math.nan] * len(objectives))
             if status == "failed":
                 self.failures.setdefault(str(row["error"]), []).append(index)
-            if "trial" in result and status != "stale":
-                self.by_trial[result["trial"]] = index
-            if "worker" in result:
-                self.by_worker[result["worker"]] += 1
+            if result.trial is not None and status != "stale":
+                self.by_trial[result.trial] = index
+            if result.worker is not None:
+                self.by_worker[result.worker] += 1
 
 
 class Follower:

@@ -1,18 +1,8 @@
-"""Fronts and their progress, from losses: a row for each result, and lower is better."""
+"""A front's progress, and thinning points to draw. In `losses`, lower is better."""
 
-import moocore
 import numpy as np
 
-REFERENCE = 1.1  # In objectives scaled to 0..1, so that the ends of a front count too.
-MOST_EXACT = 3  # Objectives. With more, an exact hypervolume of a large front takes minutes.
-
-
-def nondominated(losses: np.ndarray, ties: bool = True) -> np.ndarray:
-    if len(losses) == 0:
-        return np.zeros(0, dtype=bool)
-    if losses.shape[1] == 1:
-        return losses[:, 0] == losses.min() if ties else np.arange(len(losses)) == losses.argmin()
-    return moocore.is_nondominated(losses, keep_weakly=ties)
+from raynas.pareto import MOST_EXACT, REFERENCE, hypervolume, nondominated
 
 
 def best_so_far(losses: np.ndarray) -> tuple[list[int], list[float]]:
@@ -33,7 +23,7 @@ def hypervolumes(
     else:  # The worst of all rows may be a diverged loss, beside which no gain would show.
         low, high = front.min(0), np.maximum(front.max(0), np.median(losses, axis=0))
     span = np.where(high > low, high - low, np.where(low == 0, 1, abs(low)))
-    whole = volume((true_front - low) / span) if len(true_front) else REFERENCE**objectives
+    whole = hypervolume((true_front - low) / span) if len(true_front) else REFERENCE**objectives
     marks = 100 if objectives <= MOST_EXACT else 12
     ends = np.unique(np.round([np.linspace(1, count, marks), np.geomspace(1, count, marks)]))
     rows, volumes, kept, start = [], [], np.empty((0, objectives)), 0
@@ -41,18 +31,8 @@ def hypervolumes(
         kept = np.concatenate([kept, losses[start:end]])
         kept, start = kept[nondominated(kept, ties=False)], end
         rows.append(end - 1)
-        volumes.append(volume((kept - low) / span) / whole)
+        volumes.append(hypervolume((kept - low) / span) / whole)
     return rows, volumes
-
-
-def volume(points: np.ndarray) -> float:
-    """Of points that are scaled to 0..1."""
-    points = points[(points < REFERENCE).all(1)]
-    if len(points) == 0:
-        return 0.0
-    if points.shape[1] <= MOST_EXACT:
-        return float(moocore.hypervolume(points, ref=REFERENCE))
-    return float(moocore.hv_approx(points, ref=REFERENCE, nsamples=1024))
 
 
 def thinned(points: np.ndarray, most: int) -> np.ndarray:

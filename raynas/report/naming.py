@@ -5,14 +5,17 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from raynas.plain import to_text
-from raynas.storage.history import Event
+from raynas.storage.history import TrialState
+from raynas.trial_result import TrialResult
 
 
-def label(result: Event, in_arch: Collection[str]) -> str:
+def label(result: TrialResult | TrialState, in_arch: Collection[str]) -> str:
     return ", ".join(_parts(result, in_arch, short))
 
 
-def export_command(result: Event, in_arch: Collection[str], run: str, has_config: bool) -> str:
+def export_command(
+    result: TrialResult, in_arch: Collection[str], run: str, has_config: bool
+) -> str:
     text = ",".join(_parts(result, in_arch, to_text))
     # Text that starts with a dash would pass for an option.
     words = ["raynas", "export", f"./{run}" if run.startswith("-") else run]
@@ -24,7 +27,9 @@ def short(value: Any) -> str:
     return f"{value:.4g}" if isinstance(value, float) else to_text(value)
 
 
-def _parts(result: Event, in_arch: Collection[str], spell: Callable[[Any], str]) -> list[str]:
-    arch, choices = result.get("arch"), result["choices"].items()
+def _parts(
+    result: TrialResult | TrialState, in_arch: Collection[str], spell: Callable[[Any], str]
+) -> list[str]:
+    arch, choices = getattr(result, "arch", None), result.choices.items()
     others = [f"{key}={spell(x)}" for key, x in choices if not (arch and key in in_arch)]
     return [arch, *others] if arch else others

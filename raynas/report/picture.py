@@ -11,8 +11,8 @@ from matplotlib.figure import Figure
 
 from raynas.goal import Goal
 from raynas.report.view import View
-from raynas.storage.history import Event
 from raynas.system.files import replacing
+from raynas.trial_result import Event
 
 STYLES: dict[str, dict[str, Any]] = {
     "ok": {"label": "dominated", "color": "#9aa5b4", "s": 12, "alpha": 0.6, "linewidths": 0},

@@ -7,7 +7,8 @@ from raynas.goal import Goal
 from raynas.plain import is_finite
 from raynas.report.follower import STATUSES, ColumnarHistory
 from raynas.report.naming import label, short
-from raynas.storage.history import Event, History
+from raynas.storage.history import History
+from raynas.trial_result import Event
 
 MOST_CURVES = 200
 MOST_STEPS = 150
@@ -16,7 +17,7 @@ MOST_COPIES = 2000
 
 def curves(tally: ColumnarHistory, front: Sequence[int]) -> list[Event]:
     """Those of the front, of unfinished trials and of the newest others, and the finalists'."""
-    leaders = [tally.results[row].get("trial") for row in front[: MOST_CURVES // 2]]
+    leaders = [tally.results[row].trial for row in front[: MOST_CURVES // 2]]
     wanted = dict.fromkeys([*leaders, *tally.trial_states, *reversed(tally.curves)])
     drawn = []
     for trial in [trial for trial in wanted if trial in tally.curves][:MOST_CURVES]:
@@ -25,7 +26,7 @@ def curves(tally: ColumnarHistory, front: Sequence[int]) -> list[Event]:
             kind = "front" if trial in leaders else STATUSES[tally.statuses[row]]
             name = label(tally.results[row], tally.in_arch)
         else:
-            kind, name = "unfinished", label(vars(tally.trial_states[trial]), ())
+            kind, name = "unfinished", label(tally.trial_states[trial], ())
         drawn.append(_curve(trial, kind, name, tally.curves[trial]))
     finish = tally.finalists and tally.finalists["of"]
     return drawn + (_of_finalists(tally.part(finish)) if finish else [])
@@ -35,7 +36,8 @@ def _of_finalists(part: History) -> list[Event]:
     steps: dict[int, dict[int, Event]] = {}
     for event in part.steps:
         steps.setdefault(event["trial"], {})[event["step"]] = event["metrics"]
-    known = {r.get("trial"): r for r in [*map(vars, part.trial_states.values()), *part.results]}
+    started: list[Any] = [*part.trial_states.values(), *part.results]
+    known = {entry.trial: entry for entry in started}
     return [
         _curve(trial, "finalist", label(known[trial], part.in_arch), by_step)
         for trial, by_step in steps.items()
@@ -58,20 +60,20 @@ def _curve(trial: int, kind: str, name: str, by_step: dict[int, Event]) -> Event
 def population(tally: ColumnarHistory, front: Sequence[int]) -> Event | None:
     """Who copied whom, and the choices that each member's weights were trained with."""
     ended = [tally.results[row] for row in tally.by_trial.values()]
-    ended = [result for result in ended if "schedule" in result]
+    ended = [result for result in ended if result.schedule]
     if not (tally.copies or ended):
         return None
-    members = [*ended, *map(vars, tally.trial_states.values())]
+    members: list[Any] = [*ended, *tally.trial_states.values()]
     best = tally.results[front[0]] if front else _leader(members, tally.goal or Goal())
     values: dict[str, list[Any]] = {}
     for member in members:
-        for change in member["schedule"]:
+        for change in member.schedule:
             for key, value in change["choices"].items():
                 values.setdefault(key, []).append(value)
     changing = {
         key: all(map(is_finite, seen)) and not any(isinstance(x, bool) for x in seen)
         for key, seen in values.items()
-        if any(_changes(member["schedule"], key) for member in members)
+        if any(_changes(member.schedule, key) for member in members)
     }
 
     def spelt(change: Event) -> list[Any]:
@@ -79,16 +81,16 @@ def population(tally: ColumnarHistory, front: Sequence[int]) -> Event | None:
         return [value if is_number else short(value) for value, is_number in given]
 
     return {
-        "best": best.get("trial"),
+        "best": best and best.trial,
         "choices": list(changing),
         "copies": tally.copies[-MOST_COPIES:],
         "members": [
             {
-                "trial": member["trial"],
-                "step": member.get("step", 0),
+                "trial": member.trial,
+                "step": member.step,
                 "schedule": [
                     {"step": change["step"], "trial": change["trial"], "values": spelt(change)}
-                    for change in member["schedule"]
+                    for change in member.schedule
                 ],
             }
             for member in members
@@ -100,9 +102,9 @@ def _changes(schedule: list[Event], key: str) -> bool:
     return any(c["choices"].get(key) != schedule[0]["choices"].get(key) for c in schedule)
 
 
-def _leader(members: list[Event], goal: Goal) -> Event:
+def _leader(members: list[Any], goal: Goal) -> Any:
     """Before any result, the best on the first objective that steps report."""
     for key in goal.objectives:
-        if scored := [m for m in members if is_finite(m["metrics"].get(key))]:
-            return (max if key in goal.maximize else min)(scored, key=lambda m: m["metrics"][key])
-    return {}
+        if scored := [m for m in members if is_finite(m.metrics.get(key))]:
+            return (max if key in goal.maximize else min)(scored, key=lambda m: m.metrics[key])
+    return None

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from raynas import pareto
 from raynas.goal import Goal
 from raynas.latency.notes import notes
 from raynas.plain import is_finite
@@ -13,7 +14,7 @@ from raynas.report.follower import STATUSES, ColumnarHistory
 from raynas.report.importance import importance
 from raynas.report.naming import export_command, label
 from raynas.storage.directory import RunDirectory
-from raynas.storage.history import Event
+from raynas.trial_result import Event, TrialResult
 
 View = dict[str, Any]
 
@@ -31,11 +32,11 @@ def view(folder: RunDirectory, tally: ColumnarHistory) -> View:
     has_config = bool(tally.goal and folder.about().get("config"))
     in_arch = tally.network_choices
 
-    def point(result: Event, kind: str, has_weights: bool = False, **more: Any) -> Event:
-        metrics = {key: float(x) for key, x in result["metrics"].items() if is_finite(x)}
+    def point(result: TrialResult, kind: str, has_weights: bool = False, **more: Any) -> Event:
+        metrics = {key: float(x) for key, x in result.metrics.items() if is_finite(x)}
         entry = {"kind": kind, "label": label(result, in_arch), "metrics": metrics, **more}
-        if "step" in result:
-            entry["step"] = result["step"]
+        if result.step or result.trial is not None:
+            entry["step"] = result.step
         if has_weights:
             entry["command"] = export_command(result, in_arch, folder.name, has_config)
         return entry
@@ -44,7 +45,7 @@ def view(folder: RunDirectory, tally: ColumnarHistory) -> View:
     losses = np.array(tally.losses).reshape(len(statuses), len(goal.objectives))
     scored = np.flatnonzero(~np.isnan(losses).any(1))
     ok = scored[statuses[scored] == STATUSES.index("ok")]
-    front = ok[fronts.nondominated(losses[ok])]
+    front = ok[pareto.nondominated(losses[ok])]
     front = front[np.lexsort(losses[front].T[::-1])] if len(front) else front
     drawn_front = _drawn(front, losses, MOST_ON_FRONT)
     rest = np.setdiff1d(scored, front, assume_unique=True)
@@ -73,13 +74,13 @@ def view(folder: RunDirectory, tally: ColumnarHistory) -> View:
             for row, kind in kinds.items()
         ],
         "true_front": [
-            point(known.true_front[place], "true")
+            point(TrialResult(**known.true_front[place]), "true")
             for place in _drawn(np.arange(len(true_losses)), true_losses, MOST_ON_FRONT)
         ],
         "original": [
             point(result, kinds.get(row, "ok"), known.rows_have_weights, number=row + 1)
             for row, result in enumerate(tally.results)
-            if tally.original and result.get("arch") == tally.original and "stale" not in result
+            if tally.original and result.arch == tally.original and not result.stale
         ][:1],
         "finalists": [
             point(
@@ -97,7 +98,7 @@ def view(folder: RunDirectory, tally: ColumnarHistory) -> View:
         else _progress(tally, ok, losses[ok], losses[front], true_losses),
         "importance": []
         if population
-        else importance([tally.results[row]["choices"] for row in fitted], losses[fitted]),
+        else importance([tally.results[row].choices for row in fitted], losses[fitted]),
         "curves": stepwise.curves(tally, drawn_front),
         "population": population,
         "by_worker": sorted(tally.by_worker.items()),
@@ -129,7 +130,7 @@ def _progress(
     rows = [*ok[places].tolist(), len(tally.results) - 1]
     return {
         "evaluations": [row + 1 for row in rows],
-        "seconds": [tally.results[row].get("elapsed", 0) for row in rows],
+        "seconds": [tally.results[row].elapsed or 0 for row in rows],
         "values": [*values, values[-1]],
     }
 

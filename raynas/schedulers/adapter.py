@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import copy
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from raynas.errors import InputError, listing
-from raynas.plain import flatten, plain
-from raynas.spaces.choices import Choice, Options, Range, is_number, unknown_choice
+from raynas.plain import flatten, is_number, plain
+from raynas.spaces.choices import Choice, Options, Range, unknown_choice
 from raynas.spaces.tune_dict import within
 
 if TYPE_CHECKING:
-    from raynas.engine.plan import Plan
     from raynas.problem import Problem
     from raynas.spaces.candidate import Candidate
     from raynas.spaces.space import Space
@@ -104,14 +103,14 @@ def mutated(scheduler: Any, space: Space, trial: Trial) -> list[str]:
     return keys
 
 
-def started(plan: Plan, problem: Problem) -> Any:
+def started(given: Any, problem: Problem, mutated: Sequence[str]) -> Any:
     """A copy of the search's scheduler. Its metric defaults to the first objective."""
-    if is_idle(plan.search.scheduler):
+    if is_idle(given):
         return None
-    scheduler: Any = copy.deepcopy(plan.search.scheduler)
-    goal = plan.goal
+    scheduler: Any = copy.deepcopy(given)
+    goal = problem.goal
     if is_ours(scheduler, "ASHA") or is_ours(scheduler, "PBT"):
-        scheduler.problem, scheduler.mutated = problem, plan.mutated
+        scheduler.problem, scheduler.mutated = problem, mutated
     metric, mode = scheduler.metric or goal.objectives[0], getattr(scheduler, "_mode", None)
     if not mode:
         mode = "max" if goal.target({metric: 0}, "scheduler").at_least else "min"

@@ -11,11 +11,10 @@ import copy
 import logging
 import random
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import SimpleNamespace
 from typing import Any
 
-from raynas.engine.plan import Plan
 from raynas.errors import InputError, listing, suggestion
 from raynas.problem import Problem
 from raynas.schedulers import adapter
@@ -62,13 +61,23 @@ class TrialView:
 
 
 class SchedulerDriver:
-    def __init__(self, plan: Plan, problem: Problem, more: Callable[[], bool]) -> None:
-        self._plan, self._scheduler = plan, adapter.started(plan, problem)
+    """Calls a Tune scheduler as Tune's controller would, and collects what it decides."""
+
+    def __init__(
+        self,
+        scheduler: Any,
+        problem: Problem,
+        mutated: Sequence[str],
+        seed: int,
+        expects_more: Callable[[], bool],
+    ) -> None:
+        self._scheduler = adapter.started(scheduler, problem, mutated)
+        self._problem, self._seed = problem, seed
         self._all: list[TrialView] = []
         self._live: dict[int, TrialView] = {}
         self._stopped: dict[int, bool] = {}
         searcher = SimpleNamespace(on_pause=lambda _: None, on_unpause=lambda _: None)
-        self.search_alg = SimpleNamespace(searcher=searcher, is_finished=lambda: not more())
+        self.search_alg = SimpleNamespace(searcher=searcher, is_finished=lambda: not expects_more())
 
     def add(self, trial_state: TrialState, candidate: Candidate) -> None:
         self._live[trial_state.trial] = self._seated(trial_state)
@@ -99,11 +108,11 @@ class SchedulerDriver:
             return
         seats, costs = dict(self._live), {number: known(number) for number in running}
         for result in history.results:
-            if "trial" not in result or "stale" in result:
+            if result.trial is None or result.stale:
                 continue
-            seats[result["trial"]] = seat = self._seated(TrialState(result["trial"], {}, []))
-            costs[result["trial"]] = {
-                k: v for k, v in result["metrics"].items() if k in self._plan.known
+            seats[result.trial] = seat = self._seated(TrialState(result.trial, {}, []))
+            costs[result.trial] = {
+                k: v for k, v in result.metrics.items() if k in self._problem.known
             }
             seat.status = TERMINATED
             self._call("on_trial_add", seat)
@@ -145,21 +154,21 @@ class SchedulerDriver:
     def _with(self, status: str) -> list[TrialView]:
         return [seat for seat in self._live.values() if seat.status == status]
 
-    def report(self, trial_state: TrialState, metrics: dict[str, Any], again: bool) -> None:
-        """`again`: the step is from the journal, and the trial is on no worker."""
+    def report(self, trial_state: TrialState, metrics: dict[str, Any], replayed: bool) -> None:
+        """`replayed`: the step is from the journal, and the trial is on no worker."""
         seat, scheduler = self._live[trial_state.trial], self._scheduler
         seat.trial_state = trial_state
-        if again and not (adapter.only_stops(scheduler) or adapter.is_ours(scheduler, "PBT")):
+        if replayed and not (adapter.only_stops(scheduler) or adapter.is_ours(scheduler, "PBT")):
             return
         seat.status = RUNNING
         verdict = self._tell(seat, metrics)
         if verdict == "STOP":
             self.stop_trial(seat)
-        elif seat.status == RUNNING and (again or verdict == "PAUSE"):
+        elif seat.status == RUNNING and (replayed or verdict == "PAUSE"):
             seat.status = PAUSED if verdict == "PAUSE" else PENDING
 
     def _tell(self, seat: TrialView, metrics: dict[str, Any]) -> Any:
-        if self._scheduler is None or self._plan.goal.invalid_reason(metrics):
+        if self._scheduler is None or self._problem.goal.invalid_reason(metrics):
             return "CONTINUE"
         seat.last_result = self._result(seat, metrics)
         return self._call("on_trial_result", seat, seat.last_result)
@@ -185,7 +194,7 @@ class SchedulerDriver:
         if seat is None:  # The scheduler stopped it, and knows.
             return
         seat.status = ERROR if metrics is None else TERMINATED
-        if metrics is None or self._plan.goal.invalid_reason(metrics):
+        if metrics is None or self._problem.goal.invalid_reason(metrics):
             self._call("on_trial_error", seat)
             return
         result = self._result(seat, metrics)
@@ -207,7 +216,7 @@ class SchedulerDriver:
         for number, seat in self._live.items():
             if given := seat.inbox._latest_checkpoint_result:
                 seat.inbox._latest_checkpoint_result = None
-                candidate = seat.successor or adapter.clipped(self._plan.space, seat.config)
+                candidate = seat.successor or adapter.clipped(self._problem.space, seat.config)
                 yield number, given.checkpoint, candidate
 
     def checkpoints(self) -> list[str | None]:
@@ -221,7 +230,7 @@ class SchedulerDriver:
         if self._scheduler is None:
             return None
         step = arguments[0].trial_state.step if arguments else 0
-        with _seeded_and_quiet(f"{self._plan.job.seed} {step}", self._scheduler):
+        with _seeded_and_quiet(f"{self._seed} {step}", self._scheduler):
             return getattr(self._scheduler, method)(self, *arguments)
 
     # What schedulers ask of Tune's controller.

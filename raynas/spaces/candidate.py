@@ -19,7 +19,7 @@ class Candidate:
     config: dict[str, Any]  # Nested, as a trial receives it.
     arch: str | None
     costs: dict[str, float] | None = field(default=None, repr=False)
-    rival: bytes | None = field(default=None, repr=False)  # In a race, the marks that it must beat.
+    hint: Any = field(default=None, repr=False)  # From the trial's `Dispatcher` to its evaluator.
 
     @cached_property
     def key(self) -> str:

@@ -15,7 +15,7 @@ from statistics import NormalDist
 from typing import Any
 
 from raynas.errors import InputError, listing, suggestion
-from raynas.plain import from_text, plain, to_text
+from raynas.plain import from_text, is_number, plain, to_text
 
 
 class Choice(ABC):
@@ -67,10 +67,6 @@ Pick = Callable[[Choice], Any]  # Decides a choice, by returning its gene.
 def unknown_choice(name: str, known: list[str]) -> InputError:
     hint = suggestion(name, known)
     return InputError(f"{name} is not a choice of this space, which has {listing(known)}.{hint}")
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
 
 
 class Options(Choice):

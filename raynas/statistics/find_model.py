@@ -22,8 +22,8 @@ def of_run(
     results: Results, arch: Arch | None, at_most: Mapping[str, float] | None
 ) -> tuple[nn.Module, Any]:
     """One network of a run, and either a real input or the shape of one."""
-    wanted = results._wanted(at_most or {}) if arch is None else arch
-    trained = results._trained
+    wanted = results.best_network(at_most or {}) if arch is None else arch
+    trained = results.networks
     try:
         found = trained.find(wanted)
         if isinstance(found.module, Recorded):

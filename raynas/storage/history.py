@@ -1,57 +1,56 @@
-"""What the events of a journal add up to."""
+"""`History`: the state of a run, as the events of its journal leave it."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from raynas.goal import Goal, Row, measured
-
-Event = dict[str, Any]
+from raynas.trial_result import Event, TrialResult
 
 
 @dataclass(frozen=True)
 class TrialState:
-    """How far one stepwise trial has come."""
+    """How far a stepwise trial has come. Its fields are stored in `exploit` events."""
 
     trial: int
     choices: dict[str, Any]
     schedule: list[Event]  # From which step it had which choices, and as which trial.
     step: int = 0
-    metrics: dict[str, Any] = field(default_factory=dict)
+    metrics: dict[str, Any] = field(default_factory=dict)  # The latest value of each.
     checkpoint: str | None = None
     saved: int = 0  # The step of that checkpoint.
-    last: bool = False
+    last: bool = False  # Whether the trial has said that no step follows.
 
-    def after(self, event: Event) -> "TrialState":
-        saved = (
-            {"checkpoint": event["checkpoint"], "saved": event["step"]}
-            if "checkpoint" in event
-            else {}
-        )
-        metrics = self.metrics | event["metrics"]
-        return replace(self, step=event["step"], metrics=metrics, last="last" in event, **saved)
+    def after(self, step: Event) -> "TrialState":
+        metrics = self.metrics | step["metrics"]
+        state = replace(self, step=step["step"], metrics=metrics, last="last" in step)
+        if "checkpoint" in step:
+            return replace(state, checkpoint=step["checkpoint"], saved=step["step"])
+        return state
 
 
 @dataclass
 class History:
-    """What the events add up to."""
+    """The results, running trials and goal of a search. Each `finish` has one of its own.
+
+    It changes only through `apply`, so reading a journal gives what writing it gave.
+    """
 
     goal: Goal | None = None
     in_arch: list[str] = field(default_factory=list)  # The choices that the text form covers.
     original: str | None = None  # The text form of the model that `shrink` was given.
-    results: list[Event] = field(default_factory=list)
+    results: list[TrialResult] = field(default_factory=list)
+    unfinished: list[TrialResult] = field(default_factory=list)  # What a stop rule has cut off.
     elapsed: float = 0.0
-    reason: str | None = None
+    reason: str | None = None  # Why the search stopped.
     begun: int = 0  # The number of the newest stepwise trial.
-    trial_states: dict[int, TrialState] = field(default_factory=dict)  # Those without a result yet.
+    trial_states: dict[int, TrialState] = field(default_factory=dict)  # Those without a result.
     steps: list[Event] = field(default_factory=list)
-    finishes: dict[str, "History"] = field(default_factory=dict)  # By the digest of `finish`.
+    finishes: dict[str, "History"] = field(default_factory=dict)  # By name.
     finalists: Event | None = None
+    is_current: bool = True  # Of a `finish`: false if the search was rescored after it had run.
     latencies: dict[str, Event] = field(default_factory=dict)  # By metric: how it is predicted.
     measured: dict[str, dict[str, float]] = field(default_factory=dict)  # Timings, by text form.
-
-    unfinished: list[Event] = field(default_factory=list)  # As results: what a stop rule cut off.
-    is_current: bool = True  # Of a `finish`: false if the search was rescored after it had run.
 
     def apply(self, event: Event) -> None:
         if "finish" in event:
@@ -62,27 +61,10 @@ class History:
             raise ValueError("there is no objective")
         match event["event"]:
             case "start":
-                self.goal, self.reason = goal, None
-                self.in_arch, self.original = event["in_arch"], event.get("original")
-                self.unfinished, self.is_current = [], True
-                if event.get("afresh"):
-                    self.results = [result for result in self.results if "stale" in result]
-                    self._begin_again()
-                outside = set(event.get("outside", ()))
-                for index, result in enumerate(self.results):
-                    result.pop("outside", None)
-                    if index in outside:
-                        result["outside"] = True
+                self.goal = goal
+                self._start(event)
             case "stale":
-                for result in self.results:
-                    result["stale"] = True
-                for result in (r for part in self.parts for r in part.results):
-                    if "trials" in event and result.get("folder", "").startswith("trials/"):
-                        result["folder"] = event["trials"] + result["folder"].removeprefix("trials")
-                for part in self.finishes.values():
-                    part.is_current = False
-                self.finalists = None
-                self._begin_again()
+                self._mark_stale(event.get("trials"))
             case "begin":
                 self.begun, choices = event["trial"], event["choices"]
                 schedule = [{"step": 0, "trial": self.begun, "choices": choices}]
@@ -93,15 +75,9 @@ class History:
             case "exploit":
                 self.trial_states |= {copy["trial"]: TrialState(**copy) for copy in event["copies"]}
             case "result":
-                if "replaces" in event:
-                    self.results[event["replaces"]] = event
-                else:
-                    self.results.append(event)
-                if event.get("arch") in self.measured:
-                    event["metrics"].update(self.measured[event["arch"]])
-                self.trial_states.pop(event.get("trial", 0), None)
+                self.add(TrialResult.from_event(event))
             case "costs":
-                self.results[event["row"]]["metrics"].update(event["metrics"])
+                self.results[event["row"]].metrics.update(event["metrics"])
             case "latencies":
                 for metric, known in self.latencies.items():
                     if event["of"].get(metric, {}).get("digest") != known["digest"]:
@@ -115,25 +91,52 @@ class History:
             case "finalists":
                 self.finalists = event
             case "stop":
-                self.reason, self.unfinished = event["reason"], event.get("unfinished", [])
+                self.reason = event["reason"]
+                self.unfinished = list(map(TrialResult.from_event, event.get("unfinished", ())))
         self.elapsed = max(self.elapsed, event.get("elapsed", 0.0))
 
-    def _begin_again(self) -> None:
+    def add(self, result: TrialResult) -> None:
+        """Apply a `result` event that is at hand as an object."""
+        if result.replaces is None:
+            self.results.append(result)
+        else:
+            self.results[result.replaces] = result
+        result.metrics.update(self.measured.get(result.arch or "", ()))
+        self.trial_states.pop(result.trial or 0, None)
+        self.elapsed = max(self.elapsed, result.elapsed or 0.0)
+
+    def _start(self, event: Event) -> None:
+        self.in_arch, self.original = event["in_arch"], event.get("original")
+        self.reason, self.unfinished, self.is_current = None, [], True
+        if event.get("afresh"):
+            self.results = [result for result in self.results if result.stale]
+            self._forget_progress()
+        outside = set(event.get("outside", ()))
+        for index, result in enumerate(self.results):
+            result.outside = index in outside
+
+    def _mark_stale(self, trials_folder: str | None) -> None:
+        for result in self.results:
+            result.stale = True
+        for part in self.parts:
+            part.is_current = part is self
+            for result in part.results:
+                if trials_folder and result.folder and result.folder.startswith("trials/"):
+                    result.folder = trials_folder + result.folder.removeprefix("trials")
+        self.finalists = None
+        self._forget_progress()
+
+    def _forget_progress(self) -> None:
         self.trial_states, self.steps, self.unfinished, self.elapsed = {}, [], [], 0.0
         self.measured.clear()
 
     def _metrics(self, archs: Collection[str]) -> list[dict[str, Any]]:
         """Those of every result with one of these networks, finalists included."""
-        return [r["metrics"] for part in self.parts for r in part.results if r.get("arch") in archs]
+        return [r.metrics for part in self.parts for r in part.results if r.arch in archs]
 
     @property
     def parts(self) -> list["History"]:
         return [self, *self.finishes.values()]
-
-    @property
-    def network_choices(self) -> set[str]:
-        """`in_arch`, also of a run that has only trained single networks."""
-        return {name for part in self.parts for name in part.in_arch}
 
     def part(self, finish: str | None) -> "History":
         """The history of one `finish`, or of the search itself."""
@@ -141,38 +144,47 @@ class History:
             self.finishes[finish] = History(measured=self.measured)
         return self.finishes[finish] if finish else self
 
-    def rows(self, goal: Goal | None = None) -> list[Row]:
-        """Statuses follow from the goal, so other limits give old results new ones."""
-        goal = goal or self.goal or Goal()
-        return [row_of(result, goal) for result in self.evaluations]
+    @property
+    def latest_finish(self) -> str | None:
+        """The name of the finalists' `finish` or, with none, of the last one that has run."""
+        return (self.finalists or {}).get("of") or next(reversed(self.finishes), None)
 
     @property
-    def evaluations(self) -> list[Event]:
+    def network_choices(self) -> set[str]:
+        """`in_arch`, also of a run that has only trained single networks."""
+        return {name for part in self.parts for name in part.in_arch}
+
+    @property
+    def evaluations(self) -> list[TrialResult]:
         """What `rows` are made from: the results, then the trials that a stop rule cut off."""
         return [*self.results, *self.unfinished]
 
-    def latest(self, choices: dict[str, Any]) -> Event | None:
-        return next((r for r in reversed(self.results) if r["choices"] == choices), None)
+    def rows(self, goal: Goal | None = None) -> list[Row]:
+        goal = goal or self.goal or Goal()
+        return [result.row(goal) for result in self.evaluations]
 
-    def final(self) -> list[tuple[Event, Row]]:
-        """The results of today's finalists, the best first."""
+    def latest(self, choices: dict[str, Any]) -> TrialResult | None:
+        return next((r for r in reversed(self.results) if r.choices == choices), None)
+
+    def final(self) -> list[tuple[TrialResult, Row]]:
+        """The results of the present finalists, the best first."""
         if not self.finalists:
             return []
         part = self.part(self.finalists["of"])
         goal, found = part.goal or Goal(), map(part.latest, self.finalists["choices"])
-        pairs = [(result, self.judged(result, goal)) for result in found if result]
+        pairs = [(result, self.finalist_row(result, goal)) for result in found if result]
         scored = [pair for pair in pairs if pair[1]["status"] != "failed"]
         scored.sort(key=lambda pair: (pair[1]["status"] != "ok", goal.losses(pair[1])))
         return scored + [pair for pair in pairs if pair[1]["status"] == "failed"]
 
-    def judged(self, result: Event, goal: Goal) -> Row:
-        """A finalist's row, held against the search's latest space and limits."""
-        row = row_of(result, replace(goal, at_most={}, at_least={}))
+    def finalist_row(self, result: TrialResult, goal: Goal) -> Row:
+        """Its status follows the search's latest space and limits, not those it was trained in."""
+        row = result.row(Goal(goal.maximize, goal.minimize))
         if row["status"] == "ok" and self.goal:
-            searched = self.latest(result["choices"]) or {"metrics": {}}
-            metrics = searched["metrics"] | result["metrics"]
+            searched = self.latest(result.choices) or TrialResult({})
+            metrics = searched.metrics | result.metrics
             metrics.pop("seconds", None)  # That limit is for the search's own trial.
-            if "outside" in searched:
+            if searched.outside:
                 row["status"] = "outside"
             elif self.goal.violation(metrics):
                 row["status"] = "infeasible"
@@ -180,29 +192,12 @@ class History:
 
     @property
     def has_checkpoints(self) -> bool:
-        return any(trial_state.checkpoint for trial_state in self.trial_states.values())
+        return any(state.checkpoint for state in self.trial_states.values())
 
     @property
     def has_scores(self) -> bool:
-        """Whether it holds work that a changed trial would spoil."""
-        goal, fresh = self.goal or Goal(), [r for r in self.evaluations if "stale" not in r]
+        """Whether it holds work that a changed trial would make wrong."""
+        goal, fresh = self.goal or Goal(), [r for r in self.evaluations if not r.stale]
         if not fresh:
             return self.has_checkpoints
-        return any(not (r.get("error") or goal.invalid_reason(r["metrics"])) for r in fresh)
-
-
-def row_of(result: Event, goal: Goal) -> Row:
-    row = {"arch": result["arch"]} if "arch" in result else {}
-    row |= result["choices"]
-    row |= result["metrics"]
-    if result.get("step"):
-        row["step"] = result["step"]
-    row["status"], error = goal.status(result["metrics"], result.get("error"))
-    if aside := next((key for key in ("stale", "outside", "unfinished") if key in result), None):
-        row["status"] = aside
-        row |= {"error": result["error"]} if "error" in result else {}
-    elif result.get("pruned") and "error" not in result:
-        row["status"] = "pruned"
-    elif error:
-        row["error"] = error
-    return row
+        return any(goal.status(r.metrics, r.error) != "failed" for r in fresh)

@@ -8,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from raynas.errors import InputError, SearchError
-from raynas.storage.history import Event, History
+from raynas.storage.history import History
 from raynas.storage.schema import NUMBER, fits
+from raynas.trial_result import Event, TrialResult
 
 SYNC_SECONDS = 1.0  # A kill loses no line; a power cut loses those of the last second or so.
 
@@ -76,7 +77,7 @@ def read(path: Path, history: History | None = None, size: int = 0) -> tuple[His
 
 
 class Journal:
-    """The one writer."""
+    """Appends events to the file, and keeps `history` up to date. A run has one writer."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -88,6 +89,15 @@ class Journal:
         self._size, self._synced = size, time.monotonic()
 
     def write(self, event: Event) -> None:
+        self._append(event)
+        self.history.apply(event)
+
+    def write_result(self, result: TrialResult, finish: str | None) -> None:
+        """As `write`, and the history gets this very object."""
+        self._append(result.to_event() | ({"finish": finish} if finish else {}))
+        self.history.part(finish).add(result)
+
+    def _append(self, event: Event) -> None:
         line = b"\n" * self._unfinished_line + json.dumps(event, allow_nan=False).encode() + b"\n"
         try:
             written = 0
@@ -102,7 +112,6 @@ class Journal:
                 "results so far are safe, and the same command goes on from them"
             ) from None
         self._size, self._unfinished_line = self._size + len(line), False
-        self.history.apply(event)
 
     def sync(self) -> None:
         os.fsync(self._file.fileno())

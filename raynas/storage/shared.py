@@ -14,13 +14,13 @@ from raynas.errors import InputError, SearchError
 _OURS = re.compile(r"(?!\.\./)[^/]+/trial\d+-step\d+-[0-9a-f]+\.\w+")
 
 
-def is_stored(checkpoint: str | None) -> bool:
+def is_shared(checkpoint: str | None) -> bool:
     """Whether that name, from the journal, is of a file in storage and not in the run directory."""
     return bool(_OURS.fullmatch(checkpoint or ""))
 
 
 @dataclass(frozen=True)
-class Storage:
+class SharedStorage:
     """The journal holds names within it and never its URI, which may have a password."""
 
     uri: str
@@ -28,7 +28,7 @@ class Storage:
     suffix: str
 
     @classmethod
-    def of(cls, given: Path | str, run: Path, suffix: str) -> "Storage":
+    def of(cls, given: Path | str, run: Path, suffix: str) -> "SharedStorage":
         uri = str(given) if "://" in str(given) else str(Path(given).expanduser().absolute())
         storage = cls(uri, run.name, suffix)
         try:

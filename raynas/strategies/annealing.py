@@ -4,9 +4,9 @@ import math
 from dataclasses import KW_ONLY, dataclass
 
 from raynas.errors import require_number
-from raynas.problem import Outcome
 from raynas.spaces.candidate import Candidate
 from raynas.strategies.strategy import Strategy, require_objectives
+from raynas.trial_result import TrialResult
 
 
 @dataclass
@@ -35,7 +35,7 @@ class Annealing(Strategy):
     def ask(self) -> Candidate | None:
         return self.problem.near(self._here) if self._here else self.problem.draw()
 
-    def tell(self, candidate: Candidate, outcome: Outcome) -> None:
+    def tell(self, candidate: Candidate, outcome: TrialResult) -> None:
         if outcome.losses is not None:
             (loss,), slack = outcome.losses, self._heat * self.problem.rng.expovariate(1)
             if (outcome.violation, loss) <= (self._violation, self._loss + slack):

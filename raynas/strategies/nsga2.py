@@ -12,10 +12,10 @@ from pymoo.operators.selection.tournament import TournamentSelection
 from pymoo.operators.survival.rank_and_crowding import RankAndCrowding
 
 from raynas.errors import one_of, require_number
-from raynas.problem import Outcome
 from raynas.spaces.candidate import Candidate
 from raynas.strategies.genetic import Nudge, shape_of
 from raynas.strategies.strategy import Strategy
+from raynas.trial_result import TrialResult
 
 CROSSOVERS = {"uniform": UniformCrossover, "single_point": SinglePointCrossover}
 BROODS = 10  # After so many without a new child, a random candidate brings fresh genes.
@@ -63,7 +63,7 @@ class NSGA2(Strategy):
                     return child
         return self.problem.draw()
 
-    def tell(self, candidate: Candidate, outcome: Outcome) -> None:
+    def tell(self, candidate: Candidate, outcome: TrialResult) -> None:
         self._told += 1
         if outcome.losses is not None:
             point, losses = np.array(self.problem.point(candidate)), np.array(outcome.losses, float)

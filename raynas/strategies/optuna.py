@@ -14,10 +14,10 @@ from optuna.trial import TrialState
 
 from raynas.errors import InputError
 from raynas.plain import plain, to_text
-from raynas.problem import Outcome
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.choices import Choice, Options, Range
 from raynas.strategies.strategy import Strategy, require_objectives
+from raynas.trial_result import TrialResult
 
 ATTEMPTS = 10
 _LOCK = type(threading.Lock())
@@ -63,7 +63,7 @@ class Optuna(Strategy):
                 )
         self._distributions = {choice.name: _distribution(choice) for choice in choices}
         self._trials: dict[str, optuna.Trial] = {}
-        self._outcomes: dict[str, Outcome] = {}
+        self._outcomes: dict[str, TrialResult] = {}
         self._worst = [0.0] * len(problem.goal.objectives)
         sampler = self.sampler or optuna.samplers.TPESampler(seed=problem.rng.getrandbits(32))
         directions = [optuna.study.StudyDirection.MINIMIZE] * len(problem.goal.objectives)
@@ -106,11 +106,11 @@ class Optuna(Strategy):
                 # A repeat is answered from memory, and a known cost at once.
                 outcome = self._outcomes.get(candidate.key)
                 if outcome is None and (violation := problem.violation(candidate)):
-                    outcome = Outcome(tuple(self._worst), violation, {})
+                    outcome = TrialResult({}, losses=tuple(self._worst), violation=violation)
                 self._finish(trial, outcome)
         return problem.near(candidate)
 
-    def tell(self, candidate: Candidate, outcome: Outcome) -> None:
+    def tell(self, candidate: Candidate, outcome: TrialResult) -> None:
         if outcome.losses is not None:
             self._worst = list(
                 map(max, self._worst, outcome.losses) if self._outcomes else outcome.losses
@@ -122,7 +122,7 @@ class Optuna(Strategy):
             elif outcome.losses is not None:
                 self._study.add_trial(self._as_trial(candidate, outcome))
 
-    def _finish(self, trial: optuna.Trial, outcome: Outcome | None) -> None:
+    def _finish(self, trial: optuna.Trial, outcome: TrialResult | None) -> None:
         try:
             if outcome is None or outcome.losses is None:
                 self._study.tell(trial, state=TrialState.FAIL)
@@ -135,7 +135,7 @@ class Optuna(Strategy):
             if "Study.stop" not in str(error):
                 raise
 
-    def _as_trial(self, candidate: Candidate, outcome: Outcome) -> optuna.trial.FrozenTrial:
+    def _as_trial(self, candidate: Candidate, outcome: TrialResult) -> optuna.trial.FrozenTrial:
         params = {}
         for choice in self.problem.space.choices:
             kind, gene = self._distributions.get(choice.name), candidate.genes.get(choice.name)

@@ -19,15 +19,15 @@ from pymoo.util.nds.non_dominated_sorting import NonDominatedSorting
 
 from raynas.errors import InputError
 from raynas.plain import plain
-from raynas.problem import Outcome
 from raynas.spaces.candidate import Candidate
 from raynas.strategies.genetic import Nudge, shape_of
 from raynas.strategies.strategy import Strategy, require_objectives
+from raynas.trial_result import TrialResult
 
 MOST_REPEATS = 200  # After so many in a row, a neighbour brings something new.
 FAILED = 1e9  # The violation of a failed trial.
 
-_Result = tuple[Candidate, Outcome]
+_Result = tuple[Candidate, TrialResult]
 
 
 @dataclass
@@ -73,7 +73,7 @@ class Pymoo(Strategy):
         self._awaited: set[str] = set()
         self._strangers: list[_Result] = []  # Results that the algorithm did not ask for.
 
-    def tell(self, candidate: Candidate, outcome: Outcome) -> None:
+    def tell(self, candidate: Candidate, outcome: TrialResult) -> None:
         self._results[candidate.key] = candidate, outcome
         if candidate.key in self._awaited:
             self._awaited.remove(candidate.key)

@@ -7,10 +7,10 @@ from collections import deque
 
 import torch
 
-from raynas.problem import Outcome
 from raynas.spaces.candidate import Candidate
 from raynas.strategies.strategy import Strategy, require_objectives
 from raynas.system.scoped import threads
+from raynas.trial_result import TrialResult
 
 MOST_LESSONS = 500  # Of a long journal, the newest so many are learnt from on resuming.
 ATTEMPTS = 10
@@ -40,7 +40,7 @@ class RLController(Strategy):
     @abstractmethod
     def learn(self, point: list[float], reward: float) -> None: ...
 
-    def tell(self, candidate: Candidate, outcome: Outcome) -> None:
+    def tell(self, candidate: Candidate, outcome: TrialResult) -> None:
         standing = (outcome.violation, outcome.losses[0]) if outcome.losses else (math.inf, 0)
         earlier = self._standings
         place = (bisect.bisect_left(earlier, standing) + bisect.bisect(earlier, standing)) / 2

@@ -1,13 +1,13 @@
 """The ask-and-tell interface of every strategy."""
 
-import copy
 from abc import ABC, abstractmethod
 from typing import Any
 
 from raynas.errors import InputError, listing
 from raynas.plain import plain
-from raynas.problem import Outcome, Problem
+from raynas.problem import Problem
 from raynas.spaces.candidate import Arch, Candidate
+from raynas.trial_result import TrialResult
 
 PATIENCE = 100  # After so many proposals in a row that are not admitted, chance makes one.
 
@@ -24,7 +24,7 @@ class Strategy(ABC):
     def ask(self) -> Candidate | Arch | None:
         """The next candidate, at once, even while results are pending. None: there is no more."""
 
-    def tell(self, candidate: Candidate, outcome: Outcome) -> None:  # noqa: B027
+    def tell(self, candidate: Candidate, outcome: TrialResult) -> None:  # noqa: B027
         """A result, in any order. It may be one not asked for: from `first`, or the journal."""
 
     def can_run_ahead(self, pending: int) -> bool:
@@ -34,7 +34,7 @@ class Strategy(ABC):
         """
         return False
 
-    def _dry_run(self) -> float:
+    def dry_run(self) -> float:
         """For `raynas check`: the seconds that it will train before its first proposal."""
         return 0.0
 
@@ -48,18 +48,6 @@ def checked_strategy(value: Any) -> Strategy | None:
         "`raynas list` shows them",
         argument="strategy",
     )
-
-
-def started(strategy: Strategy | None, problem: Problem) -> Strategy:
-    """A copy of the strategy, or the default one, ready for its first proposal."""
-    if strategy is None:
-        import raynas
-
-        strategy = raynas.Bayes() if len(problem.goal.objectives) <= 3 else raynas.NSGA2()
-    strategy = copy.deepcopy(strategy)
-    strategy.problem = problem
-    strategy.start()
-    return strategy
 
 
 def propose(strategy: Strategy) -> Candidate | None:

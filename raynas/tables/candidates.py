@@ -6,8 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from raynas.errors import InputError, suggestion
+from raynas.plain import is_number
 from raynas.spaces.candidate import key_of
-from raynas.spaces.choices import Options, is_number
+from raynas.spaces.choices import Options
 from raynas.spaces.space import Space
 from raynas.spaces.text_form import parse_text
 from raynas.spaces.tune_dict import Branch
@@ -51,12 +52,8 @@ def candidates(table: Table, space: Space) -> list[tuple[int, Genes, str]]:
             found.append((row, *identify(given)))
         except InputError as error:
             # A space may cover part of a table, but an architecture must be one of its family's.
-            if (
-                invalid_reason := _invalid_reason(space, table.columns["arch"][row])
-                if by_arch
-                else None
-            ):
-                raise InputError(f"{table.name}, {place}: {invalid_reason}") from None
+            if reason := _invalid_reason(space, table.columns["arch"][row]) if by_arch else None:
+                raise InputError(f"{table.name}, {place}: {reason}") from None
             outside = outside or f"on {place}, {error}"
     if not found:
         raise InputError(f"no row of {table.name} lies in the space: {outside or 'it is empty'}")

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from raynas.errors import InputError, listing
 from raynas.plain import to_text
-from raynas.results import Results
+from raynas.storage.run import Run
 from raynas.system.progress import say
 from raynas.tables.table import Table, loose
 
@@ -106,7 +106,7 @@ def _from_macro(name: str, text: str) -> Table:
 
 
 def _from_run(path: Path) -> Table:
-    results = Results.load(path)
+    results = Run.open(path)
     numbered = enumerate(results.rows, 1)
     rows = {
         f"row {number}": row for number, row in numbered if row["status"] in ("ok", "infeasible")
@@ -116,4 +116,4 @@ def _from_run(path: Path) -> Table:
         name: ["" if row.get(name) is None else to_text(row[name]) for row in rows.values()]
         for name in names
     }
-    return Table(str(path), columns, list(rows), choices=results._choices)
+    return Table(str(path), columns, list(rows), choices=results.choices)

@@ -22,9 +22,9 @@ from pathlib import PurePath
 from types import CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-from raynas.isolation import is_collector
 from raynas.system.shadowing import PACKAGES
 from raynas.tracking import reads
+from raynas.tracking.collectors import is_collector
 from raynas.tracking.user_code import is_users_function, is_users_module, used_variables
 
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range)

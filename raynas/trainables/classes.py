@@ -9,7 +9,8 @@ from typing import Any
 from unittest import mock
 
 from raynas.trainables.states import dumped, loaded, unzipped, zipped
-from raynas.trial import ResumePoint, Step, Steps
+from raynas.trial import ResumePoint, Steps
+from raynas.trial_result import TrialResult
 
 
 def steps(cls: type, config: dict[str, Any], _: Any, origin: ResumePoint, folder: str) -> Steps:
@@ -20,7 +21,9 @@ def steps(cls: type, config: dict[str, Any], _: Any, origin: ResumePoint, folder
             trial.configure(config)
     while True:
         metrics = trial.step()
-        yield Step(metrics, dumped(trial.state_dict()) if hasattr(trial, "state_dict") else None)
+        yield TrialResult(
+            metrics, dumped(trial.state_dict()) if hasattr(trial, "state_dict") else None
+        )
 
 
 def is_trainable(code: Any) -> bool:
@@ -70,4 +73,4 @@ def trainable_steps(
                 with tempfile.TemporaryDirectory() as files:
                     trial.save(files)
                     state = zipped(files)
-            yield Step(metrics, state)
+            yield TrialResult(metrics, state)

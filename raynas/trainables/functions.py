@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from raynas.trainables.states import unzipped, zipped
-from raynas.trial import ResumePoint, Step, Steps
+from raynas.trial import ResumePoint, Steps
+from raynas.trial_result import TrialResult
 
 _SESSIONS = "ray.train._internal.session"
 
@@ -25,7 +26,7 @@ def steps(
     # the alarm of `trial_seconds` and Ctrl-C reach only the main one.
     from greenlet import getcurrent, greenlet
 
-    def run() -> Step | None:
+    def run() -> TrialResult | None:
         returned = function(config, **parameters)
         if inspect.isgenerator(returned):
             with contextlib.closing(returned):
@@ -34,7 +35,7 @@ def steps(
             return None
         if session.reported and not isinstance(returned, Mapping):
             return None
-        return Step(returned, last=True)
+        return TrialResult(returned, last=True)
 
     session, runner = _Session(origin, folder, getcurrent().switch), greenlet(run)
     try:
@@ -55,7 +56,9 @@ class _Session:
     world_rank = None
     experiment_name = "raynas"
 
-    def __init__(self, origin: ResumePoint, folder: str, hand_over: Callable[[Step], Any]) -> None:
+    def __init__(
+        self, origin: ResumePoint, folder: str, hand_over: Callable[[TrialResult], Any]
+    ) -> None:
         self.trial_id = self.trial_name = os.path.basename(folder)
         self.files, self.reported = contextlib.ExitStack(), False
         self._origin, self._folder, self._hand_over = origin, folder, hand_over
@@ -66,11 +69,11 @@ class _Session:
         if self._repeats:
             self._repeats -= 1
         elif checkpoint is None:
-            self._hand_over(Step(metrics))
+            self._hand_over(TrialResult(metrics))
         else:
             with checkpoint.as_directory() as folder:
                 state = zipped(folder)
-            self._hand_over(Step(metrics, state))
+            self._hand_over(TrialResult(metrics, state))
 
     @property
     def loaded_checkpoint(self) -> Any:

@@ -13,7 +13,8 @@ from raynas.isolation.directory import WorkingDirectory
 from raynas.isolation.imports import ImportWatcher
 from raynas.isolation.snapshot import Snapshot
 from raynas.plain import flatten, metric_value
-from raynas.trial import Step, Steps
+from raynas.trial import Steps
+from raynas.trial_result import TrialResult
 
 
 class Isolation:
@@ -109,7 +110,7 @@ class Isolation:
         snapshot.empty_collectors()
         return self._trial
 
-    def _handed_over(self, step: Step, folder: str) -> Step:
+    def _handed_over(self, step: TrialResult, folder: str) -> TrialResult:
         """With plain metrics, as the objects that held them will be restored."""
         if isinstance(step.metrics, Mapping):
             step.metrics = {key: metric_value(x) for key, x in flatten(step.metrics).items()}

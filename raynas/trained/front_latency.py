@@ -17,11 +17,12 @@ from raynas.latency.predictor import Predictor
 from raynas.latency.profiling import reference_model
 from raynas.spaces.space import Space
 from raynas.storage.directory import RunDirectory
-from raynas.storage.history import Event, History, row_of
+from raynas.storage.history import History
 from raynas.storage.journal import Journal
 from raynas.system.progress import Bar, say
 from raynas.tracking.fingerprint import digest
 from raynas.trained.loader import NetworkLoader
+from raynas.trial_result import Event
 
 FILE_SECONDS = 1.0
 APPEAL_SECONDS = 10.0  # A slow spell of the machine must not put a network over its limit.
@@ -71,7 +72,7 @@ def _wanted(plan: Plan, history: History) -> list[Row]:
     rows = plan.goal.front([row for row in history.rows() if row["status"] == "ok"])
     if plan.search.finish:  # With one objective, runners-up are finalists too.
         chosen = finalists(history.results, plan.goal, plan.search.finalists)
-        rows += [row_of(result, plan.goal) for result in chosen]
+        rows += [result.row(plan.goal) for result in chosen]
     return rows
 
 
@@ -153,8 +154,8 @@ def before_export(
     for metric, known in history.latencies.items():
         predictor = plan.latencies.get(metric) if plan else None
         limit = min(limits.get(metric, math.inf), at_most.get(metric, math.inf))
-        rows = (r for part in history.parts for r in part.results if "stale" not in r)
-        predicted = next((r["metrics"].get(metric) for r in rows if r.get("arch") == arch), None)
+        rows = (r for part in history.parts for r in part.results if not r.stale)
+        predicted = next((r.metrics.get(metric) for r in rows if r.arch == arch), None)
         if predicted is None and plan and predictor:
             predicted = predictor(plan.space.parse(arch))
         if predicted is None:

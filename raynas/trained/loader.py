@@ -12,22 +12,23 @@ from torch import Tensor, nn
 
 from raynas.config import Config
 from raynas.engine import changes
-from raynas.engine.finish import Finish
+from raynas.engine.finish import finish_plan
 from raynas.engine.plan import Plan
+from raynas.engine.spec import SearchSpec, load_search
 from raynas.errors import InputError, gist
 from raynas.goal import Goal, Row
 from raynas.networks.snapshot import Snapshot
 from raynas.networks.weight_files import to_bytes
 from raynas.plain import to_text
-from raynas.search import Search
 from raynas.spaces.candidate import Arch
-from raynas.storage.checkpoints import Checkpoints
+from raynas.storage.checkpoints import CheckpointStore
 from raynas.storage.directory import RunDirectory
 from raynas.storage.history import History
 from raynas.storage.selection import Entry, entries
 from raynas.system.progress import say
 from raynas.trained.saving import snapshot_path
 from raynas.trial import NetworkEvaluator
+from raynas.trial_result import TrialResult
 
 SAME_SCORE = 1e-3  # Relative. Other processors and batches move a loss by less.
 
@@ -47,7 +48,7 @@ class NetworkLoader:
     """A network is built from the config where that gives the outputs in its snapshot, and else
     from the snapshot's graph. Without a snapshot, it must be shown to be the same otherwise."""
 
-    def __init__(self, run: RunDirectory, history: History, search: Search | None) -> None:
+    def __init__(self, run: RunDirectory, history: History, search: SearchSpec | None) -> None:
         self._run, self._history, self._search = run, history, search
         self._evaluators: dict[bool, NetworkEvaluator] = {}
 
@@ -80,7 +81,7 @@ class NetworkLoader:
 
     @cached_property
     def _finish(self) -> Plan:
-        return Finish(self.plan)
+        return finish_plan(self.plan)
 
     def find(self, given: Arch) -> Network:
         """A row gives its own weights. Choices alone give a finalist's, where there is one."""
@@ -88,7 +89,7 @@ class NetworkLoader:
         own = [entry for entry in every if _is_row(entry, given)]
         if own and self._has_weights(own[0]):
             return self._network(own[0])
-        named = own[0].result["choices"] if own else self._named(given, every)
+        named = own[0].result.choices if own else self._named(given, every)
         fitting = self._fitting(named, every)
         for entry in fitting:
             if self._has_weights(entry) and (entry.finish or not own):
@@ -98,7 +99,7 @@ class NetworkLoader:
         plan = self.plan
         if plan.trial.state_suffix and plan.trial.keeps_weights:
             raise InputError(self._lost(given, own or fitting))
-        return self._rebuilt(Entry(None, {"choices": given}, {}))
+        return self._rebuilt(Entry(None, TrialResult({}, choices=dict(named)), {}))
 
     def _named(self, given: Arch, every: list[Entry]) -> Mapping[str, object]:
         """The choices that a text names. A result's own text form needs no config."""
@@ -106,7 +107,7 @@ class NetworkLoader:
             return self.plan.space.named(given)
         except InputError:
             for entry in every:
-                choices, arch = entry.result["choices"], entry.result.get("arch")
+                choices, arch = entry.result.choices, entry.result.arch
                 in_arch = self._history.network_choices
                 others = [f"{k}={to_text(x)}" for k, x in choices.items() if k not in in_arch]
                 if given == ",".join(filter(None, [arch, *others])):
@@ -130,7 +131,7 @@ class NetworkLoader:
             (
                 entry
                 for entry in every
-                if named.items() <= entry.result["choices"].items()
+                if named.items() <= entry.result.choices.items()
                 and entry.row["status"] not in ("failed", "stale")
                 and self._history.part(entry.finish).is_current
             ),
@@ -138,10 +139,10 @@ class NetworkLoader:
         )
 
     def _checkpoint(self, entry: Entry) -> Path | None:
-        return Checkpoints(self._run.path, entry.finish).path(entry.result.get("checkpoint"))
+        return CheckpointStore(self._run.path, entry.finish).path(entry.result.checkpoint)
 
     def _has_weights(self, entry: Entry) -> bool:
-        if "checkpoint" in entry.result:
+        if entry.result.checkpoint:
             path = self._checkpoint(entry)
             return path is not None and (entry.finish is None or path.suffix == ".safetensors")
         if snapshot_path(self._run.path, entry.finish, entry.result).exists():
@@ -165,7 +166,7 @@ class NetworkLoader:
             built = self._evaluator(entry)
             trial = (self._finish if entry.finish else self.plan).trial
             evaluator = built if trial.validation == snapshot.validation else None
-            module = built.model(entry.result["choices"], to_bytes(snapshot.tensors))
+            module = built.model(entry.result.choices, to_bytes(snapshot.tensors))
             module = module if snapshot.is_computed_by(module) else None
         except Exception as error:  # The user's code may raise anything, once it has been edited.
             cause = gist(error)
@@ -174,12 +175,12 @@ class NetworkLoader:
                 raise InputError(f"this network has no stored graph, so it needs its code: {cause}")
             say(f"This is the network as it was stored. The config does not build it: {cause}")
         example = evaluator.example(7) if evaluator else snapshot.form.made_up(7)
-        name, is_finalist = entry.result.get("arch", ""), bool(entry.finish)
+        name, is_finalist = entry.result.arch or "", bool(entry.finish)
         return Network(module, name, entry.row, is_finalist, example, snapshot.notes, evaluator)
 
     def _rebuilt(self, entry: Entry) -> Network:
         """From the config, its data, and the weights in the run directory."""
-        evaluator, name = self._evaluator(entry), self.plan.space.format(entry.result["choices"])
+        evaluator, name = self._evaluator(entry), self.plan.space.format(entry.result.choices)
         module, changed = self._build(entry), self._changes(entry)
         scorer: NetworkEvaluator | None = evaluator
         if changed and not self._earns_its_score(entry, module):
@@ -197,7 +198,7 @@ class NetworkLoader:
     def _build(self, entry: Entry) -> nn.Module:
         path = self._checkpoint(entry)
         state = path.read_bytes() if path else None
-        return self._evaluator(entry).model(entry.result["choices"], state)
+        return self._evaluator(entry).model(entry.result.choices, state)
 
     def _changes(self, entry: Entry) -> changes.Changes:
         about, plan = self._run.about(), self._finish if entry.finish else self.plan
@@ -212,7 +213,7 @@ class NetworkLoader:
 
     def _earns_its_score(self, entry: Entry, module: nn.Module) -> bool:
         """A network that has no whole score is vouched for by those that have."""
-        if entry.row.get("status", "pruned") == "pruned" and "checkpoint" not in entry.result:
+        if entry.row.get("status", "pruned") == "pruned" and not entry.result.checkpoint:
             scored = [x for x in entries(self._history) if x.row["status"] == "ok" and not x.finish]
             return bool(scored) and all(
                 self._earns_its_score(x, self._build(x)) for x in scored[:5]
@@ -223,7 +224,7 @@ class NetworkLoader:
 
     def _lost(self, given: Arch, found: list[Entry]) -> str:
         space = self.plan.space
-        text = space.spell(found[0].result["choices"] if found else space.named(given))
+        text = space.spell(found[0].result.choices if found else space.named(given))
         saved = self._run.saved_config() if self._run.config.is_file() else None
         config = (
             str(saved.path if saved.path.is_file() else self._run.config) if saved else "CONFIG"
@@ -238,11 +239,11 @@ def _is_row(entry: Entry, given: Arch) -> bool:
     return isinstance(given, Mapping) and {**entry.row, "status": 0} == {**given, "status": 0}
 
 
-def _load(config: Config | None) -> Search:
+def _load(config: Config | None) -> SearchSpec:
     assert config is not None
     try:
         with contextlib.chdir(config.cwd):
-            return config.load()
+            return load_search(config)
     except InputError as error:
         if config.path.is_file():
             raise

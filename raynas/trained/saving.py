@@ -2,58 +2,60 @@
 
 from pathlib import Path
 
-from raynas.engine.plan import Plan
 from raynas.errors import InputError, gist
 from raynas.networks.snapshot import Snapshot, base_of
 from raynas.networks.weight_files import read_weights, write_weights
-from raynas.storage.checkpoints import Checkpoints
+from raynas.storage.checkpoints import CheckpointStore
 from raynas.storage.directory import RunDirectory
-from raynas.storage.history import Event, History, row_of
+from raynas.storage.history import History
 from raynas.system.progress import Bar, say
 from raynas.tracking.fingerprint import digest
-from raynas.trial import NetworkEvaluator
+from raynas.trial import Job, NetworkEvaluator, Trial
+from raynas.trial_result import TrialResult
 
 FOLDER = "networks"
 RANGE_EXAMPLES = 32  # Made-up inputs have the range of so many real ones.
 
 
-def snapshot_path(run: Path, finish: str | None, result: Event) -> Path:
-    fields = [result.get(key) for key in ("choices", "trial", "step", "checkpoint", "elapsed")]
+def snapshot_path(run: Path, finish: str | None, result: TrialResult) -> Path:
+    event = result.to_event()
+    fields = [event.get(key) for key in ("choices", "trial", "step", "checkpoint", "elapsed")]
     return run / FOLDER / f"{digest([finish, *fields])}.safetensors"
 
 
-def save_networks(plan: Plan, folder: RunDirectory, history: History, finish: str | None) -> None:
-    """Of the search's front, or of the finalists of that name."""
-    checkpoints = Checkpoints(folder.path, finish)
+def save_networks(trial: Trial, job: Job, folder: RunDirectory, history: History) -> None:
+    """Those of the search's front or, for the job of a `finish`, all of its finalists."""
+    finish = job.finish
+    checkpoints = CheckpointStore(folder.path, finish)
     missing = [
         result
         for result in _wanted(history.part(finish), every=bool(finish))
         if not snapshot_path(folder.path, finish, result).exists()
-        and (checkpoints.path(result.get("checkpoint")) or not plan.trial.state_suffix)
+        and (checkpoints.path(result.checkpoint) or not trial.state_suffix)
     ]
     if not missing:
         return
     (folder.path / FOLDER).mkdir(exist_ok=True)
     try:
-        evaluator = plan.trial.restore(plan.job)
+        evaluator = trial.restore(job)
         recorded = folder.about()["fingerprint"].get("weights", {})
         if not finish and evaluator.fingerprint().get("weights", {}).items() - recorded.items():
             raise InputError("the shared weights are not those that earned the scores")
-        evaluator.start(plan.job.gpu)
+        evaluator.start(job.gpu)
         with Bar("Saving networks") as bar:
             for done, result in enumerate(missing):
                 bar.show(done / len(missing), f"{done}/{len(missing)}")
                 path = snapshot_path(folder.path, finish, result)
-                _save(plan, evaluator, result, path, checkpoints.path(result.get("checkpoint")))
+                _save(trial, evaluator, result, path, checkpoints.path(result.checkpoint))
     except Exception as error:  # The user's network may raise anything, and the scores stand.
         say(f"warning: to export from this run will take its config and data: {gist(error)}")
     _delete_orphans(folder.path)
 
 
-def _wanted(part: History, every: bool) -> list[Event]:
+def _wanted(part: History, every: bool) -> list[TrialResult]:
     if part.goal is None:
         return []
-    results = {id(row := row_of(r, part.goal)): (row, r) for r in part.evaluations}
+    results = {id(row := r.row(part.goal)): (row, r) for r in part.evaluations}
     rows = [row for row, _ in results.values()]
     scored = [row for row in rows if row["status"] in ("ok", "infeasible")]
     if not every:  # Of rows that tie, the first is the one that is picked.
@@ -66,11 +68,15 @@ def _wanted(part: History, every: bool) -> list[Event]:
 
 
 def _save(
-    plan: Plan, evaluator: NetworkEvaluator, result: Event, path: Path, checkpoint: Path | None
+    trial: Trial,
+    evaluator: NetworkEvaluator,
+    result: TrialResult,
+    path: Path,
+    checkpoint: Path | None,
 ) -> None:
-    network = evaluator.model(result["choices"], checkpoint.read_bytes() if checkpoint else None)
+    network = evaluator.model(result.choices, checkpoint.read_bytes() if checkpoint else None)
     examples, notes = evaluator.example(RANGE_EXAMPLES), evaluator.input_notes()
-    snapshot = Snapshot.of(network, examples, notes, plan.trial.validation)
+    snapshot = Snapshot.of(network, examples, notes, trial.validation)
     if checkpoint:
         snapshot.write(path, checkpoint, read_weights(checkpoint))
         return

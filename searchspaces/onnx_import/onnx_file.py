@@ -36,8 +36,8 @@ def load(path: Path) -> nn.Module:
         if batch and _invalid_reason(network, *map(_stacked, zip(*examples, strict=True))):
             network.only_batch = batch
         for inputs, outputs in examples:
-            if invalid_reason := _invalid_reason(network, inputs, outputs):
-                raise InputError(f"{path} cannot be loaded: as a torch module, {invalid_reason}")
+            if reason := _invalid_reason(network, inputs, outputs):
+                raise InputError(f"{path} cannot be loaded: as a torch module, {reason}")
     if network.only_batch:
         say(f"{path} works only on batches of {batch}, so larger ones are run in parts, slowly")
     return network

@@ -152,7 +152,7 @@ def test_a_super_net_search_gains_a_node_loses_the_worker_host_and_has_every_res
 
     def seen(host):
         assert search.poll() is None, search.stdout.read()
-        return sum(result["metrics"].get("host") == host for result in recorded(run).results)
+        return sum(result.metrics.get("host") == host for result in recorded(run).results)
 
     wait_for(lambda: seen(1) >= 4)
     assert [(host.home / "trained here").exists() for host in (head, worker)] == [False, True]

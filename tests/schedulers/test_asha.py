@@ -21,8 +21,8 @@ from raynas import (
     Results,
     Search,
 )
-from raynas.isolation import project_path
 from raynas.schedulers.ranking import ranks
+from raynas.tracking.reads import project_path
 from trials import Lookup
 
 

@@ -9,7 +9,7 @@ from ray import tune
 from ray.tune.schedulers import PopulationBasedTraining
 
 from raynas import PBT, InputError, Random, Search
-from raynas.isolation import project_path
+from raynas.tracking.reads import project_path
 
 
 def shared(name):

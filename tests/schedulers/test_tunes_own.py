@@ -9,7 +9,7 @@ from ray.tune import schedulers
 from ray.tune.schedulers.pb2 import PB2
 
 from raynas import InputError, Random, Search
-from raynas.isolation import project_path
+from raynas.tracking.reads import project_path
 
 
 def shared(name):

@@ -5,8 +5,8 @@ import pytest
 from ray import tune
 
 from raynas import PBT, InputError, Search, SearchError
-from raynas.isolation import project_path
 from raynas.storage.shared import is_stored
+from raynas.tracking.reads import project_path
 
 
 def shared(name):

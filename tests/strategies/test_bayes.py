@@ -18,7 +18,9 @@ from raynas.strategies.bayes.gaussian_process import (
     KnownValue,
     Posterior,
 )
-from raynas.strategies.strategy import propose, started
+from raynas.strategies.default import started
+from raynas.strategies.strategy import propose
+from raynas.trial_result import TrialResult
 
 
 def volume(points, reference):
@@ -84,7 +86,7 @@ def bayes_after(count, space, loss):
     for _ in range(count):
         candidate = bayes.problem.draw()
         bayes.problem.take(candidate)
-        bayes.tell(candidate, bayes.problem.outcome({"loss": loss(candidate.config)}))
+        bayes.tell(candidate, bayes.problem.judged(TrialResult({"loss": loss(candidate.config)})))
     return bayes
 
 

@@ -15,10 +15,11 @@ from pymoo.algorithms.soo.nonconvex.ga import GA
 from ray import tune
 
 from raynas import DDPG, NSGA2, Annealing, Bayes, Grid, Optuna, Pymoo, Random, Reinforce, Search
-from raynas.engine.controller import Controller, Terms
+from raynas.engine.controller import Controller
 from raynas.engine.plan import Plan
-from raynas.executors.attempt import Report
+from raynas.engine.restore import Terms
 from raynas.storage.journal import Journal
+from raynas.trial_result import TrialResult
 
 BLIND = {"Random": Random(), "Grid": Grid()}
 LEARNING = {
@@ -133,7 +134,7 @@ def test_results_may_come_in_any_order_while_many_are_pending(strategy):
                 pending.append(candidate)
                 asked.append(candidate.key)
             done = pending.pop(rng.randrange(len(pending)))
-            controller.tell(done, Report(count_c(done.config)))
+            controller.tell(done, TrialResult(count_c(done.config)))
     assert len(set(asked)) == 70
 
 

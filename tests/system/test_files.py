@@ -93,7 +93,7 @@ def test_a_long_name_needs_no_longer_draft(put):
 def test_a_draft_stays_while_its_writer_lives_and_goes_after(put):
     program = """
 from pathlib import Path
-from raynas.files import replacing
+from raynas.system.files import replacing
 with replacing(Path("file.txt")) as draft:
     draft.write_text("half")
     print(draft, flush=True)
@@ -114,9 +114,9 @@ def test_a_kill_before_the_content_is_on_disk_leaves_no_draft():
     if files._open_unnamed(Path(), 0o600) is None:
         pytest.skip("this file system has no unnamed files")
     program = """
-import os, pathlib, raynas.files
+import os, pathlib, raynas.system.files
 os.fsync = lambda _: os.kill(os.getpid(), 9)
-raynas.files.write_bytes(pathlib.Path("file.txt"), b"new")
+raynas.system.files.write_bytes(pathlib.Path("file.txt"), b"new")
 """
     made(FILE, 0o644)
     assert subprocess.run([sys.executable, "-c", program]).returncode == -signal.SIGKILL

@@ -16,7 +16,7 @@ import torch
 from ray import tune
 
 from raynas import ASHA, Grid, InputError, Results, Search, SearchError
-from raynas.isolation import project_path
+from raynas.tracking.reads import project_path
 
 SPACE = {"x": tune.choice([1, 2, 3])}
 

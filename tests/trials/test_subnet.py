@@ -211,10 +211,10 @@ def test_scoring_needs_torch_alone():
     code = """
 import sys
 sys.modules.update(dict.fromkeys("ray pymoo moocore rich sklearn safetensors onnx scipy".split()))
-import torch, pathlib, raynas.trial, searchspaces, trials.shared_weights
+import torch, pathlib, raynas.trial, searchspaces, trials.supernet.shared_weights
 data = trials.Data((torch.rand(40, 1, 8, 8), torch.arange(40) % 2))
 space = searchspaces.macro(shape=(1, 8, 8), classes=2, width=2)
-trial = trials.Subnet(data, weights=trials.shared_weights.initial_weights(space.family))
+trial = trials.Subnet(data, weights=trials.supernet.shared_weights.initial_weights(space.family))
 scorer = trial.prepare(raynas.trial.Job(space, 0, pathlib.Path(), False))
 print(sorted(scorer(space.candidate("11111111")).metrics))
 """

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from raynas.errors import InputError, listing, one_of, require_number
 from raynas.networks.weight_files import read_weights
-from raynas.problem import COUNTS, Outcome
+from raynas.problem import COUNTS
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.relaxed import Factor
 from raynas.spaces.space import Space
 from raynas.strategies.strategy import Strategy
 from raynas.trial import Job
+from raynas.trial_result import TrialResult
 from trials.data.data import Data
 from trials.differentiable.mixture import Mixture
 from trials.differentiable.relaxation import LOGITS, Relaxation, by_choice
@@ -80,7 +81,7 @@ class Differentiable(Strategy):
                 return candidate
         return problem.draw()
 
-    def tell(self, candidate: Candidate, outcome: Outcome) -> None:
+    def tell(self, candidate: Candidate, outcome: TrialResult) -> None:
         self._seen.add(candidate.arch)  # A resumed run would give it other hyper-parameters.
 
     def can_run_ahead(self, pending: int) -> bool:
@@ -113,7 +114,7 @@ class Differentiable(Strategy):
         job = replace(job, space=Space(self._mixture.family))
         return Relaxation(self, self._mixture, self._costs(), job)
 
-    def _dry_run(self) -> float:
+    def dry_run(self) -> float:
         assert self.problem.job is not None
         training = self._training(self.problem.job)
         return 0.0 if training.find() else training.dry_run()[1]

@@ -1,6 +1,5 @@
 """The front as a race sees it: each member, with the examples that it got right."""
 
-import base64
 from collections.abc import Mapping
 
 from raynas.errors import InputError, listing
@@ -28,19 +27,19 @@ class Incumbents:
     def would_lead(self, row: Row) -> bool:
         if row["status"] != "ok":
             return False
-        rival = self._best_within(row)
-        return rival is None or rival[0][RACED] < row[RACED]
+        incumbent = self._best_within(row)
+        return incumbent is None or incumbent[0][RACED] < row[RACED]
 
-    def add(self, row: Row, marks: str) -> None:
-        """`marks` are in base 64, as in the journal."""
+    def add(self, row: Row, correct: str) -> None:
+        """`correct` has a bit for each example, in base 64, as in the journal."""
         if self.would_lead(row):
             front = set(map(id, self._goal.front([row, *(member for member, _ in self._members)])))
-            self._members = [m for m in [*self._members, (row, marks)] if id(m[0]) in front]
+            self._members = [m for m in [*self._members, (row, correct)] if id(m[0]) in front]
 
-    def against(self, costs: Mapping[str, float]) -> bytes | None:
-        """The marks of the most accurate member that costs no more in any respect."""
-        rival = self._best_within(costs)
-        return base64.b64decode(rival[1]) if rival else None
+    def against(self, costs: Mapping[str, float]) -> str | None:
+        """The correctness of the most accurate member that costs no more in any respect."""
+        incumbent = self._best_within(costs)
+        return incumbent[1] if incumbent else None
 
     def _best_within(self, costs: Mapping[str, float]) -> tuple[Row, str] | None:
         most = self._goal.losses({**costs, RACED: 0.0})

@@ -1,4 +1,4 @@
-"""Giving up on a network once it is sure to end behind a rival."""
+"""Giving up on a network once it is sure to end behind an incumbent."""
 
 import math
 from dataclasses import dataclass
@@ -11,7 +11,10 @@ FIRST_LOOK = 200  # Examples.
 SURE = 2.5  # Standard errors.
 
 
-def marks_of(right: Tensor) -> bytes:
+CORRECT = "marks"  # The key in a result, and so in the journal, of its per-example correctness.
+
+
+def packed(right: Tensor) -> bytes:
     """A bit for each example: whether the network got it right."""
     return np.packbits(right.numpy()).tobytes()
 
@@ -20,24 +23,24 @@ def marks_of(right: Tensor) -> bytes:
 class Race:
     """A paired test: two networks agree on most examples, and only the others add noise."""
 
-    rival: Tensor  # For each example in the order of the race, whether it is right.
+    incumbent: Tensor  # For each example in the order of the race, whether it is right.
 
     @classmethod
-    def against(cls, marks: bytes, count: int) -> "Race":
-        return cls(torch.from_numpy(np.unpackbits(np.frombuffer(marks, np.uint8))[:count]).bool())
+    def against(cls, correct: bytes, count: int) -> "Race":
+        return cls(torch.from_numpy(np.unpackbits(np.frombuffer(correct, np.uint8))[:count]).bool())
 
     def is_lost(self, right: Tensor) -> bool:
-        seen, count = len(right), len(self.rival)
+        seen, count = len(right), len(self.incumbent)
         if not FIRST_LOOK <= seen < count:
             return False
-        rival = self.rival[:seen]
-        wins, losses = int((right & ~rival).sum()), int((rival & ~right).sum())
+        incumbent = self.incumbent[:seen]
+        wins, losses = int((right & ~incumbent).sum()), int((incumbent & ~right).sum())
         # One more disagreement keeps the error above zero. What counts is the score on this very
         # split, so the doubt ends as its examples run out.
         variance = (wins + losses + 1 - (wins - losses) ** 2 / seen) * (1 - seen / count)
         return losses - wins > SURE * math.sqrt(variance)
 
     def estimate(self, right: Tensor) -> float:
-        """The rival's full accuracy, less the gap so far."""
-        gap = self.rival[: len(right)].double().mean() - right.double().mean()
-        return max(0.0, float(self.rival.double().mean() - gap))
+        """The incumbent's full accuracy, less the gap so far."""
+        gap = self.incumbent[: len(right)].double().mean() - right.double().mean()
+        return max(0.0, float(self.incumbent.double().mean() - gap))

@@ -18,12 +18,13 @@ from raynas.spaces.candidate import Arch, Candidate
 from raynas.spaces.space import Space
 from raynas.system.scoped import seeded
 from raynas.tracking.fingerprint import digest
-from raynas.trial import Fingerprint, Step
+from raynas.trial import Fingerprint
+from raynas.trial_result import TrialResult
 from trials.data.data import Data, shuffled
 from trials.scoring.cache import Cache, default_bytes
 from trials.scoring.graph import Tracer, Value
 from trials.scoring.passes import Passes
-from trials.scoring.race import Race, marks_of
+from trials.scoring.race import CORRECT, Race, packed
 from trials.scoring.stage_trace import Unfit
 from trials.scoring.unit import built
 from trials.training.batch_norm import norms_to_calibrate, start_averaging
@@ -55,7 +56,7 @@ class Scorer(Validator):
         # A race must not see one class before the others.
         self._order = shuffled(len(self.valid), 0) if self._races else torch.arange(len(self.valid))
         self._targets, self._classification = self.valid.targets(), data.classification
-        self._reuse: tuple[Tracer, Passes, OrderedDict[Value, Step]] | None = None
+        self._reuse: tuple[Tracer, Passes, OrderedDict[Value, TrialResult]] | None = None
 
     def fingerprint(self) -> Fingerprint:
         return {"weights": {"their values": digest(self.weights)}}
@@ -69,8 +70,8 @@ class Scorer(Validator):
         self.calibration = self.calibration and self.calibration.to(self.device)
         self._reuse = None
 
-    def __call__(self, candidate: Candidate) -> Step:
-        race = Race.against(candidate.rival, len(self.valid)) if candidate.rival else None
+    def __call__(self, candidate: Candidate) -> TrialResult:
+        race = Race.against(candidate.hint, len(self.valid)) if candidate.hint else None
         with contextlib.suppress(Unfit):
             if not self._steps:
                 return self._by_stages(candidate, race)
@@ -85,7 +86,7 @@ class Scorer(Validator):
         step = self.in_batches_that_fit(lambda batch: self._judged(outputs(batch), race))
         return replace(step, state=to_bytes(network.state_dict())) if self._steps else step
 
-    def _by_stages(self, candidate: Candidate, race: Race | None) -> Step:
+    def _by_stages(self, candidate: Candidate, race: Race | None) -> TrialResult:
         """The fast way. `Unfit` says that the network must be run whole."""
         if self._reuse is None or len(self._reuse[0]) > MOST_REMEMBERED:
             self._reuse = Tracer(self.probe), self._passes(), OrderedDict()
@@ -122,7 +123,7 @@ class Scorer(Validator):
     @torch.no_grad()
     def _judged(
         self, batches: Iterator[Tensor], race: Race | None, join: Callable[[], None] = lambda: None
-    ) -> Step:
+    ) -> TrialResult:
         parts, right = [], torch.zeros(0, dtype=torch.bool)
         for output in batches:
             parts.append(output)
@@ -136,14 +137,14 @@ class Scorer(Validator):
         outputs = torch.cat(parts).cpu()
         outputs = outputs.float() if self._mixed_precision else outputs
         if not self._races:
-            return Step(self.measured(outputs, self._targets))
+            return TrialResult(self.measured(outputs, self._targets))
         rows, places = self._order[: len(outputs)].sort()
         metrics = self.measured(outputs[places], self._targets[rows]) | {"images": len(rows)}
         if len(rows) == len(self._order):
-            return Step(metrics, marks=marks_of(self._right(outputs, self._order)))
+            return TrialResult(metrics, extra={CORRECT: packed(self._right(outputs, self._order))})
         if race and outputs.isfinite().all():
-            return Step(metrics | {"accuracy": race.estimate(right)}, pruned=True)
-        return Step(metrics)  # Its accuracy is NaN, so it has failed.
+            return TrialResult(metrics | {"accuracy": race.estimate(right)}, pruned=True)
+        return TrialResult(metrics)  # Its accuracy is NaN, so it has failed.
 
     def _right(self, outputs: Tensor, rows: Tensor) -> Tensor:
         assert self._classification is not None

@@ -22,7 +22,8 @@ from raynas.system.progress import Bar, duration, say
 from raynas.system.scoped import seeded
 from raynas.tracking.fingerprint import digest
 from raynas.tracking.reads import Watcher
-from raynas.trial import Job, ResumePoint, Step, StepEvaluator, Steps
+from raynas.trial import Job, ResumePoint, StepEvaluator, Steps
+from raynas.trial_result import TrialResult
 from trials.data.data import Data, shuffled
 from trials.supernet.methods import METHODS, Method
 from trials.supernet.shared_weights import SharedWeights, device_for, initial_weights
@@ -171,10 +172,12 @@ class Training:
     def _steps(self, origin: ResumePoint) -> Steps:
         job, member = self.job, _Member(copy.copy(self))
         member.training._within = self._within  # Its costs may need files that only the driver has.
-        member.training.job = replace(job, team=None, costs={})
+        member.training.job = replace(job, launch_group=None, costs={})
         del member.training.store
         here = contextlib.nullcontext(member)
-        with job.team(job, member, self.recipe.workers) if job.team else here as team:
+        with (
+            job.launch_group(job, member, self.recipe.workers) if job.launch_group else here as team
+        ):
             yield from team.steps(job.space.sample(random.Random(0)), origin)
 
     def epochs(self, origin: ResumePoint) -> Steps:
@@ -187,7 +190,7 @@ class Training:
                 total += last
                 if step % every == 0:
                     loss = finite(float(total) / step, "the super-net", epoch)
-                    yield Step({"epoch": epoch, "share": step / self.steps, "loss": loss})
+                    yield TrialResult({"epoch": epoch, "share": step / self.steps, "loss": loss})
             statistics = (x for name, x in shared.tensors.items() if name not in shared.parameters)
             parallel.average([total, *statistics])
             loss = finite(float(total) / self.steps, "the super-net", epoch)
@@ -197,7 +200,7 @@ class Training:
                 for key, value in optimizer.state.get(parameter, {}).items()
             }
             state = None if parallel.rank() else to_bytes(shared.tensors | memory)
-            yield Step({"epoch": epoch, "share": 1, "loss": loss}, state)
+            yield TrialResult({"epoch": epoch, "share": 1, "loss": loss}, state)
 
     def _epoch(
         self, shared: SharedWeights, optimizer: torch.optim.Optimizer, epoch: int

@@ -21,7 +21,8 @@ from raynas.spaces.tensors import load_slices
 from raynas.system.scoped import seeded
 from raynas.tracking.fingerprint import digest
 from raynas.trainables.isolated import Isolation
-from raynas.trial import Job, ResumePoint, Step, StepEvaluator, Steps
+from raynas.trial import Job, ResumePoint, StepEvaluator, Steps
+from raynas.trial_result import TrialResult
 from trials.data.data import shuffled
 from trials.training import parallel
 from trials.training.channels_last import lay_out, standalone
@@ -95,13 +96,13 @@ class Trainer(Validator, StepEvaluator):
             )
             metrics = self._epoch(descent, batches, epoch, shuffle)
             if parallel.rank():  # The first process speaks for all.
-                yield Step({})
+                yield TrialResult({})
                 continue
             last = epoch + 1 == recipe.epochs or bool(self.until and self.until.met_by(metrics))
             if last and self.test is not None:
                 tested = self.measure(descent.network, self.test.fixed())
                 metrics |= {f"test_{name}": value for name, value in tested.items()}
-            yield Step(metrics, to_bytes(descent.state(whole=not last)), last)
+            yield TrialResult(metrics, to_bytes(descent.state(whole=not last)), last)
 
     def _epoch(
         self, descent: TrainingLoop, batches: Sequence[Tensor], epoch: int, seed: int

@@ -1,4 +1,4 @@
-"""Short evaluations on Tune: long-lived workers, and the callback that feeds them from the ledger.
+"""Trials without steps on Tune: long-lived workers that are given batches of candidates.
 
 A Tune trial for each candidate would cost some 20 ms of the driver and drop warm workers.
 """
@@ -11,53 +11,56 @@ from ray import cloudpickle
 from ray.tune.search import Searcher
 
 from raynas.engine.controller import Controller
-from raynas.executors.attempt import DIED_TWICE, Report, overtime
+from raynas.executors.crashes import Crashes
 from raynas.executors.ray.callbacks import PerCandidate
 from raynas.executors.ray.experiment import Experiment, Setting, cannot_start
 from raynas.executors.ray.worker import BatchWorker
 from raynas.spaces.candidate import Candidate
+from raynas.trial_result import TrialResult
 
 BATCH_SECONDS = 0.25  # At this length a worker takes about 2% of the driver.
 LARGEST_BATCH = 1000
 
 
 def run(controller: Controller, setting: Setting) -> None:
-    feed = BatchedExecutor(controller, setting)
-    feed.fit(
+    executor = BatchedExecutor(controller, setting)
+    executor.fit(
         BatchWorker,
         {"CPU": setting.resources.cpus, "GPU": setting.resources.gpus},
         {},
-        search_alg=_WorkerSearcher(feed),
+        search_alg=_WorkerSearcher(executor),
         trial_name_creator=lambda trial: f"worker_{trial.config['worker']}",
     )
 
 
 class BatchedExecutor(Experiment):
+    """Each Tune trial is a worker. When one reports, its results are told and it gets more."""
+
     def __init__(self, controller: Controller, setting: Setting) -> None:
         super().__init__(controller, setting)
-        self._theirs = PerCandidate(controller.plan.search.callbacks or ())
+        self._callbacks = PerCandidate(controller.search.callbacks or ())
         self._idle: list[Any] = []
         self._held: dict[Any, tuple[list[Candidate], float]] = {}  # By Tune's trial.
         self._batch_size = 1
         self._suspects: set[str] = set()  # They were in a batch when its worker died.
-        self._killers: set[str] = set()  # They were alone when it did.
+        self._crashes = Crashes(controller.search.trial_seconds)
 
     def setup(self, *_: Any, **about: Any) -> None:
-        self._theirs.call("setup", **about)
+        self._callbacks.call("setup", **about)
 
     def on_step_begin(self, iteration: int, trials: Any, **_: Any) -> None:
         super().on_step_begin(iteration, trials)
         with self._guarded():
-            self._theirs.call("on_step_begin", iteration=iteration)
+            self._callbacks.call("on_step_begin", iteration=iteration)
 
     def on_step_end(self, iteration: int, trials: Any, **_: Any) -> None:
         with self._guarded():
-            self._theirs.call("on_step_end", iteration=iteration)
+            self._callbacks.call("on_step_end", iteration=iteration)
         super().on_step_end(iteration, trials)
 
     def on_experiment_end(self, trials: Any, **_: Any) -> None:
         with self._guarded():
-            self._theirs.call("on_experiment_end")
+            self._callbacks.call("on_experiment_end")
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         super().on_trial_start(iteration, trials, trial)
@@ -74,27 +77,27 @@ class BatchedExecutor(Experiment):
             if reports is None or self.closed:
                 return
             self._false_starts = 0
-            batch, _dealt = self._held.pop(trial, ([], 0))
+            batch = self._held.pop(trial, ([], 0))[0]
             self.controller.give_back(batch[len(reports) :])
             for candidate, report in zip(batch, reports, strict=False):
                 self._tell(candidate, report, trial, iteration)
             if reports:
                 fitting = BATCH_SECONDS * len(reports) / max(result["batch_seconds"], 1e-6)
                 self._batch_size = max(1, int(min(fitting, 2 * self._batch_size, LARGEST_BATCH)))
-            if reports and (last := self.controller.newest):  # Tune's loggers come next.
-                result |= last["metrics"] | result | {"config": last["choices"]}
+                last = reports[-1]  # Tune's loggers come next.
+                result |= last.metrics | result | {"config": last.choices}
             result["evaluations"] = self.controller.count
             self._idle.append(trial)
             self._show(trial, None)
-            self._deal()
+            self._hand_out()
 
-    def _tell(self, candidate: Candidate, report: Report, trial: Any, iteration: int) -> None:
+    def _tell(self, candidate: Candidate, report: TrialResult, trial: Any, iteration: int) -> None:
         self.controller.tell(candidate, report, trial.config["worker"])
         self._suspects.discard(candidate.key)
         if not report.has_steps:
-            result = self.controller.newest
-            number = result.get("replaces", len(self.controller.history.results) - 1) + 1
-            self._theirs.tell(result, number, self.controller.goal, trial, iteration)
+            count = len(self.controller.history.results)
+            number = count if report.replaces is None else report.replaces + 1
+            self._callbacks.tell(report, number, self.controller.goal, trial, iteration)
 
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         with self._guarded():
@@ -105,30 +108,25 @@ class BatchedExecutor(Experiment):
                 trial, self._held[trial][0][0].key if trial in self._held else trial
             )
             if trial in self._held:
-                batch, dealt = self._held.pop(trial)
-                if not blameless and (error := self._blame(batch, dealt)):
-                    self._tell(batch[0], Report(error=error), trial, iteration)
+                batch, since = self._held.pop(trial)
+                if not blameless and (error := self._blame(batch, since)):
+                    self._tell(batch[0], TrialResult({}, error=error), trial, iteration)
                 else:
                     self.controller.give_back(batch)
             elif trial in self._idle:
                 self._idle.remove(trial)
             elif not blameless:
                 self._false_start()
-            self._deal()
+            self._hand_out()
 
-    def _blame(self, batch: list[Candidate], dealt: float) -> str | None:
-        """A dead worker's batch is given out again one by one, and what kills two has failed."""
-        limit = self.controller.plan.search.trial_seconds
-        if len(batch) == 1:
-            if limit is not None and time.monotonic() - dealt > limit:
-                return overtime(limit)
-            if batch[0].key in self._killers:
-                return DIED_TWICE
-            self._killers.add(batch[0].key)
+    def _blame(self, batch: list[Candidate], since: float) -> str | None:
+        """After a death, a batch is handed out one by one, to find which candidate caused it."""
         self._suspects.update(candidate.key for candidate in batch)
-        return None
+        if len(batch) > 1:
+            return None
+        return self._crashes.error_for(batch[0].key, time.monotonic() - since)
 
-    def _deal(self) -> None:
+    def _hand_out(self) -> None:
         while self._idle:
             share = math.ceil(min(self.controller.wanted, 1e9) / self.workers)
             most = 1 if self._suspects else min(self._batch_size, share)
@@ -137,8 +135,8 @@ class BatchedExecutor(Experiment):
                 break
             worker = self._idle.pop()
             self._held[worker] = batch, time.monotonic()
-            letter = [(candidate.genes, candidate.rival) for candidate in batch]
-            self.mail.put.remote(worker.trial_id, cloudpickle.dumps(letter))
+            message = [(candidate.genes, candidate.hint) for candidate in batch]
+            self.queue.put.remote(worker.trial_id, cloudpickle.dumps(message))
             self._show(worker, batch[0] if len(batch) == 1 else f"{len(batch)} candidates")
         if not self._held and not self.controller.has_work():
             self._close()
@@ -157,17 +155,17 @@ def _name(trial: Any) -> str:
 class _WorkerSearcher(Searcher):
     """Suggests a worker whenever one is wanted, so a dead one is replaced."""
 
-    def __init__(self, feed: BatchedExecutor) -> None:
+    def __init__(self, executor: BatchedExecutor) -> None:
         super().__init__()
-        self.feed, self.hired, self.gone = feed, 0, 0
+        self.executor, self.started, self.ended = executor, 0, 0
 
     def suggest(self, trial_id: str) -> Any:
-        if self.feed.closed:
+        if self.executor.closed:
             return Searcher.FINISHED
-        if self.hired - self.gone >= self.feed.workers:
+        if self.started - self.ended >= self.executor.workers:
             return None
-        self.hired += 1
-        return {"worker": self.hired}
+        self.started += 1
+        return {"worker": self.started}
 
     def on_trial_complete(self, *_: Any, **__: Any) -> None:
-        self.gone += 1
+        self.ended += 1

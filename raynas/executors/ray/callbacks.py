@@ -10,7 +10,7 @@ from ray.tune.experiment import Trial
 
 from raynas.errors import SearchError
 from raynas.goal import Goal
-from raynas.storage.history import Event, row_of
+from raynas.trial_result import Event, TrialResult
 
 
 class PerCandidate:
@@ -26,15 +26,17 @@ class PerCandidate:
             with _named(hook):
                 getattr(self._callbacks, hook)(**trials, **arguments)
 
-    def tell(self, result: Event, number: int, goal: Goal, worker: Trial, iteration: int) -> None:
+    def tell(
+        self, result: TrialResult, number: int, goal: Goal, worker: Trial, iteration: int
+    ) -> None:
         if not self._any:
             return
-        name, row = f"candidate_{number}", row_of(result, goal)
+        name, row = f"candidate_{number}", result.row(goal)
         trial = Trial(
             "candidate",
             stub=True,
-            config=dict(result["choices"]),
-            evaluated_params=dict(result["choices"]),
+            config=dict(result.choices),
+            evaluated_params=dict(result.choices),
             trial_id=f"{worker.trial_id}_{number}",
             storage=worker.storage,
             placement_group_factory=worker.placement_group_factory,

@@ -15,7 +15,8 @@ from ray import cloudpickle
 
 from raynas.errors import InputError, SearchError
 from raynas.executors.attempt import describe
-from raynas.executors.ray import task_queue as post
+from raynas.executors.crashes import Crashes
+from raynas.executors.ray import task_queue
 from raynas.executors.ray.experiment import silenced
 from raynas.executors.ray.payload import LOG, Payload
 from raynas.executors.resources import Resources
@@ -23,7 +24,7 @@ from raynas.spaces.candidate import Candidate
 from raynas.system.progress import say
 from raynas.trial import ResumePoint, StepEvaluator, Steps
 
-PARTING_SECONDS = 3.0  # For a member to leave in good order, once its team has ended.
+PARTING_SECONDS = 3.0  # For a member to leave in good order, once its group has ended.
 _LEADER = "leader"
 
 
@@ -31,7 +32,7 @@ class _Died(SearchError):
     pass
 
 
-class Team(StepEvaluator):
+class DataParallelGroup(StepEvaluator):
     """Every member takes each step, and the first one's is reported. It outlasts one trial."""
 
     def __init__(
@@ -39,21 +40,21 @@ class Team(StepEvaluator):
     ) -> None:
         """`tick` is called each second while it waits, with whether the members have started."""
         self._payload, self._size, self._resources = payload, size, resources
-        self._mail: Any = None
+        self._queue: Any = None
         self._task: Any = None
         self._tick = tick
 
     def start(self, gpu: bool) -> None:
-        if self._mail is None:
-            self._mail = post.opened()
-            self._thread = threading.Thread(target=self._fit, args=[self._mail], daemon=True)
+        if self._queue is None:
+            self._queue = task_queue.opened()
+            self._thread = threading.Thread(target=self._fit, args=[self._queue], daemon=True)
             with silenced():
                 self._thread.start()
                 self._ask("ready")
 
     def steps(self, candidate: Candidate, origin: ResumePoint) -> Steps:
         """Only a step with a state counts as one, and after a death it goes on from the last."""
-        deadly = None
+        crashes = Crashes()
         while True:
             try:
                 self.start(self._resources.gpus > 0)
@@ -65,17 +66,16 @@ class Team(StepEvaluator):
                     step = self._ask("next")
                 return
             except _Died as error:
-                if deadly == origin.step:
+                if crashes.error_for(origin.step):
                     raise SearchError(f"{error}, twice in one epoch. See {LOG}") from None
                 say(f"warning: {error}. It goes on after epoch {origin.step}")
-                deadly = origin.step
 
     def _ask(self, message: Any) -> Any:
         try:
-            letter = cloudpickle.dumps(message)
+            pickled = cloudpickle.dumps(message)
             for rank in range(self._size):
-                self._mail.put.remote(str(rank), letter)
-            coming = self._mail.get.remote(_LEADER)
+                self._queue.put.remote(str(rank), pickled)
+            coming = self._queue.get.remote(_LEADER)
             while not ray.wait([coming], timeout=1)[0]:
                 self._tick(message != "ready")
             answer = ray.get(coming)
@@ -87,17 +87,17 @@ class Team(StepEvaluator):
         return answer
 
     def close(self) -> None:
-        if self._mail is not None:
-            mail, self._mail = self._mail, None
-            mail.close.remote()
+        if self._queue is not None:
+            queue, self._queue = self._queue, None
+            queue.close.remote()
             if self._task is not None:  # It may still be waiting for a node.
                 ray.cancel(self._task, force=True)
             self._thread.join(10 * PARTING_SECONDS)
-            ray.kill(mail)
+            ray.kill(queue)
 
-    def _fit(self, mail: Any) -> None:
+    def _fit(self, queue: Any) -> None:
         cpus, gpus = self._resources.cpus, self._resources.gpus
-        given = {"mail": mail, "payload": self._payload, "cpus": cpus, "gpus": gpus}
+        given = {"queue": queue, "payload": self._payload, "cpus": cpus, "gpus": gpus}
         try:
             if self._size == 1:
                 task = ray.remote(num_cpus=cpus, num_gpus=gpus, max_retries=0, max_calls=1)(_member)
@@ -107,7 +107,7 @@ class Team(StepEvaluator):
                 _together(given, self._size)
         except Exception as error:
             cause = str(error).strip().splitlines()[-1][:200]
-            mail.put.remote(_LEADER, _Died(f"a worker of the training has died ({cause})"))
+            queue.put.remote(_LEADER, _Died(f"a worker of the training has died ({cause})"))
 
 
 def _together(given: dict[str, Any], size: int) -> None:
@@ -132,8 +132,8 @@ def _member(given: dict[str, Any]) -> None:
     import torch
 
     together = torch.distributed.is_initialized()
-    mail, rank = given["mail"], torch.distributed.get_rank() if together else 0
-    threading.Thread(target=_leave_with_the_team, args=[mail, rank], daemon=True).start()
+    queue, rank = given["queue"], torch.distributed.get_rank() if together else 0
+    threading.Thread(target=_leave_with_the_group, args=[queue, rank], daemon=True).start()
     torch.set_num_threads(max(int(given["cpus"]), 1))
     given["payload"].log_output()
     try:
@@ -145,23 +145,23 @@ def _member(given: dict[str, Any]) -> None:
             torch.cuda.set_device(get_device())
         evaluator.start(gpu)
         steps: Any = iter(())
-        while letter := ray.get(mail.get.remote(str(rank))):
-            if isinstance(message := cloudpickle.loads(letter), tuple):
+        while pickled := ray.get(queue.get.remote(str(rank))):
+            if isinstance(message := cloudpickle.loads(pickled), tuple):
                 steps = evaluator.steps(space.from_genes(message[0]), message[1])
             step = next(steps, None)
             if rank == 0:
-                mail.put.remote(_LEADER, step)
+                queue.put.remote(_LEADER, step)
     except Exception as error:
         if "torch/distributed" in traceback.extract_tb(error.__traceback__)[-1].filename:
             error = _Died("a worker of the training has lost the others")
         elif not isinstance(error, InputError | SearchError):
             error = SearchError(describe(error))
-        ray.get(mail.put.remote(_LEADER, error))
+        ray.get(queue.put.remote(_LEADER, error))
 
 
-def _leave_with_the_team(mail: Any, rank: int) -> None:
+def _leave_with_the_group(queue: Any, rank: int) -> None:
     """A member in the midst of an epoch would otherwise hold its processors until the end."""
     with contextlib.suppress(ray.exceptions.RayError):
-        ray.get(mail.get.remote(f"parting {rank}"))
+        ray.get(queue.get.remote(f"parting {rank}"))
     time.sleep(PARTING_SECONDS)
     os._exit(1)

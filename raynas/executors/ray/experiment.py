@@ -15,6 +15,7 @@ import ray
 from ray import tune
 
 from raynas.engine.controller import Controller
+from raynas.engine.stepwise_controller import StepwiseController
 from raynas.errors import SearchError
 from raynas.executors.ray import task_queue
 from raynas.executors.ray.cluster import Cluster
@@ -36,7 +37,7 @@ _TUNE = {
 
 @dataclass
 class Setting:
-    """Where a ledger's candidates are evaluated."""
+    """Where a controller's candidates are evaluated."""
 
     cluster: Cluster
     resources: Resources
@@ -45,20 +46,18 @@ class Setting:
 
 
 class Experiment(tune.Callback):
-    """Runs in the driver's loop, so it is the ledger's only caller and needs no lock."""
+    """Runs in the driver's loop, so it is the controller's only caller and needs no lock."""
 
     def __init__(self, controller: Controller, setting: Setting) -> None:
         self.controller, self.setting, self.activity = controller, setting, activity.current()
         self.workers = 0  # How many should run. It follows the cluster.
-        self.mail = task_queue.opened()
+        self.queue = task_queue.opened()
         self.fault: BaseException | None = None
         self.closed = self._inside = False
         self._false_starts = self._most_workers = 0
         self._losses: defaultdict[Hashable, set[str]] = defaultdict(set)
         self._nodes: dict[str, tuple[str, str]] = {}  # The id and address, by Tune's trial.
-        self._path = controller.plan.job.folder / (
-            "tune/finish" if controller.plan.finish else "tune"
-        )
+        self._path = controller.job.folder / ("tune/finish" if controller.job.finish else "tune")
         self._board = Board(controller, self._path)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -74,8 +73,8 @@ class Experiment(tune.Callback):
     ) -> None:
         """Run trials of the class `worker`, whose `setup` gets what is `given`."""
         given |= {"payload": self.setting.payload, "resources": self.setting.resources}
-        limit, path = self.controller.plan.search.trial_seconds, self._path
-        trainable = tune.with_parameters(worker, mail=self.mail, trial_seconds=limit, **given)
+        limit, path = self.controller.search.trial_seconds, self._path
+        trainable = tune.with_parameters(worker, queue=self.queue, trial_seconds=limit, **given)
         trainable = tune.with_resources(trainable, tune.PlacementGroupFactory([needs]))
         settings = _TUNE | {"TUNE_MAX_PENDING_TRIALS_PG": "100000"}  # `workers` is the limit.
         try:
@@ -104,24 +103,24 @@ class Experiment(tune.Callback):
                     "results so far are safe, and the same command goes on from them"
                 ) from error
         finally:
-            ray.kill(self.mail)
+            ray.kill(self.queue)
             with contextlib.suppress(OSError):  # The journal has it all.
-                self._board.close(hyper_parameters=not self.controller.plan.stepwise)
+                self._board.close(
+                    hyper_parameters=not isinstance(self.controller, StepwiseController)
+                )
         if self.fault is not None:
             raise self.fault
 
     def on_step_begin(self, iteration: int, trials: Any, **_: Any) -> None:
         with self._guarded():
             if not self.closed:
-                plan, setting = self.controller.plan, self.setting
-                left = min(
-                    self.controller.wanted + self.controller.pending, plan.population or plan.size
-                )
-                team, asked = plan.trial.workers, plan.search.workers
-                most = max(min(left, asked or left), 1) * team
+                setting, left = self.setting, self.controller.remaining
+                group_size, asked = self.controller.trial.workers, self.controller.search.workers
+                most = max(min(left, asked or left), 1) * group_size
                 started = bool(self._nodes)
                 self.workers = (
-                    setting.cluster.autoscale(setting.resources, most, team, started) // team
+                    setting.cluster.autoscale(setting.resources, most, group_size, started)
+                    // group_size
                 )
                 self._most_workers = max(self._most_workers, self.workers)
 
@@ -147,7 +146,7 @@ class Experiment(tune.Callback):
         if self._false_starts >= FALSE_STARTS * self._most_workers:
             raise SearchError(
                 "workers keep dying as they start, as when memory runs out. Try fewer `workers`, "
-                f"or --inline to see the fault. They print to {self.controller.plan.job.folder / LOG}"
+                f"or --inline to see the fault. They print to {self.controller.job.folder / LOG}"
             )
 
     def on_step_end(self, iteration: int, trials: Any, **_: Any) -> None:
@@ -165,7 +164,7 @@ class Experiment(tune.Callback):
         if not self.closed:
             self.closed = True
             self.controller.stop_clock()
-            self.mail.close.remote()
+            self.queue.close.remote()
             for trial in self._busy():  # Nobody will read their results.
                 if actor := trial.temporary_state.ray_actor:
                     ray.kill(actor)

@@ -14,8 +14,9 @@ import threadpoolctl
 from ray import cloudpickle
 
 from raynas.config import MODULE, Config
-from raynas.engine.finish import Finish
+from raynas.engine.finish import finish_plan
 from raynas.engine.plan import Plan
+from raynas.engine.spec import load_search
 from raynas.errors import InputError
 from raynas.executors.ray import sources
 from raynas.spaces.space import Space
@@ -37,7 +38,7 @@ class Payload:
     pickled: bytes | None
     config: Config | None
     folder: Path
-    finishing: bool  # Whether it is the config's `finish` that is to be run.
+    finish: str | None  # Its name, if it is the config's `finish` that is to be run.
     sources: sources.Sources | None  # Given where workers may be on other machines.
 
     def log_output(self) -> None:
@@ -59,8 +60,8 @@ class Payload:
             os.chdir(self.cwd)
         if self.pickled is None:
             assert self.config is not None
-            plan = Plan(self.config.load(), self.folder)
-            plan = Finish(plan) if self.finishing else plan
+            plan = Plan(load_search(self.config), self.folder)
+            plan = finish_plan(plan, name=self.finish) if self.finish else plan
             return plan.space, plan.trial.prepare(plan.job)
         space, evaluator, settings = cloudpickle.loads(self.pickled)
         for name, values in settings.items():
@@ -77,22 +78,22 @@ def _use_threads(count: int) -> None:
 
 
 def pack(
-    job: Job, evaluator: Evaluator, config: Config | None, finishing: bool | None, spread: bool
+    job: Job, evaluator: Evaluator, config: Config | None, can_rebuild: bool, spread: bool
 ) -> Payload:
     """Pickle once for all workers. Where that cannot be done, they run the config themselves.
 
-    `finishing` is None for an evaluator that workers could not make from the config.
+    `can_rebuild` is false for an evaluator that workers could not make from the config.
     """
     path = [os.path.abspath(entry) for entry in sys.path]
     code = sources.gather(path) if spread else None
-    payload = Payload(path, os.getcwd(), None, config, job.folder, bool(finishing), code)
+    payload = Payload(path, os.getcwd(), None, config, job.folder, job.finish, code)
     if config:
         cloudpickle.register_pickle_by_value(sys.modules[MODULE])
     try:
         with collectors.emptied():
             pickled = cloudpickle.dumps((job.space, evaluator, _settings(config) if config else {}))
     except Exception as error:
-        if config and finishing is not None:
+        if config and can_rebuild:
             return payload
         raise InputError(
             f"the trial cannot be sent to workers: {error}. Make that object where it is used, or "

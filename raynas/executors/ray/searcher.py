@@ -8,12 +8,13 @@ from ray import cloudpickle
 from ray.tune.search import Searcher
 
 from raynas.errors import InputError
-from raynas.goal import Goal
+from raynas.goal import Goal, checked_goal
 from raynas.plain import flatten, metric_value
 from raynas.problem import Problem
-from raynas.search import checked_goal
 from raynas.spaces.space import Space, as_space
-from raynas.strategies.strategy import Strategy, checked_strategy, propose, started
+from raynas.strategies.default import started
+from raynas.strategies.strategy import Strategy, checked_strategy, propose
+from raynas.trial_result import TrialResult
 
 
 class TuneSearcher(Searcher):
@@ -115,7 +116,10 @@ class TuneSearcher(Searcher):
         candidate = problem.space.from_genes(genes)
         problem.take(candidate)
         known = (metrics or {}) | problem.costs(candidate)
-        strategy.tell(candidate, problem.outcome(known, "failed" if metrics is None else None))
+        strategy.tell(
+            candidate,
+            problem.judged(TrialResult(known, error="failed" if metrics is None else None)),
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_live": None}

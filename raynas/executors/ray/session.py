@@ -17,11 +17,11 @@ from unittest import mock
 import ray
 from ray._private import ray_constants
 
+from raynas.engine.spec import SearchSpec
 from raynas.errors import InputError, SearchError, gist
 from raynas.executors.ray import address, reaper, startup
 from raynas.executors.ray.cluster import Cluster
 from raynas.executors.resources import Node, Resources, for_trial
-from raynas.search import Search
 from raynas.system.progress import say
 from raynas.system.scoped import environment
 from raynas.trial import Trial
@@ -71,7 +71,7 @@ def dashboard() -> str | None:
     return url and (url if "://" in url else f"http://{url}")
 
 
-def local_resources(search: Search, trial: Trial, most: float | None) -> Resources:
+def local_resources(search: SearchSpec, trial: Trial, most: float | None) -> Resources:
     """What a search would get on this machine, without starting Ray."""
     from ray._private.accelerators import NvidiaGPUAcceleratorManager as Gpus
     from ray._private.utils import get_num_cpus

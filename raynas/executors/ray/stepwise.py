@@ -1,7 +1,7 @@
 """Stepwise trials on Tune: a Tune trial for each, so that Tune's loggers see its curve.
 
-The ledger decides what runs, pauses and stops. This file relays that to Tune's searcher and
-scheduler. Checkpoints travel with orders and reports, so nodes need no shared disk.
+The controller decides what runs, pauses and stops. This file passes that on to Tune's searcher and
+scheduler. Checkpoints travel with tasks and reports, so nodes need no shared disk.
 """
 
 import time
@@ -13,58 +13,58 @@ from ray.tune.experiment import Trial
 from ray.tune.schedulers import FIFOScheduler
 from ray.tune.search import Searcher
 
-from raynas.engine.stepwise_controller import StepwiseController
-from raynas.executors.attempt import StepwiseTask
+from raynas.engine.stepwise_controller import StepwiseController, StepwiseTask
+from raynas.executors.crashes import Crashes
 from raynas.executors.ray.experiment import Experiment, Setting, cannot_start
 from raynas.executors.ray.worker import StepwiseWorker
 
 
 def run(controller: StepwiseController, setting: Setting) -> None:
-    team, each, relay = (
-        controller.plan.trial.workers,
-        setting.resources,
-        StepwiseExecutor(controller, setting),
-    )
-    relay.fit(
+    group_size, each = controller.trial.workers, setting.resources
+    executor = StepwiseExecutor(controller, setting)
+    executor.fit(
         StepwiseWorker,
-        # Ray Train reserves a team's processors itself, and the trial only waits for it.
-        {"memory": 2**20} if team > 1 else {"CPU": each.cpus, "GPU": each.gpus},
-        {"team": team, "storage": controller.storage},
-        controller.plan.search.callbacks or (),
-        search_alg=_TrialSearcher(relay),
-        scheduler=_PassThroughScheduler(relay),
-        reuse_actors=team == 1,  # An idle one would keep its team's processors from others.
-        trial_name_creator=lambda trial: f"trial_{relay.numbers[trial.trial_id]}",
+        # Ray Train reserves a group's processors itself, and the trial only waits for it.
+        {"memory": 2**20} if group_size > 1 else {"CPU": each.cpus, "GPU": each.gpus},
+        {"group_size": group_size, "storage": controller.storage},
+        controller.search.callbacks or (),
+        search_alg=_TrialSearcher(executor),
+        scheduler=_PassThroughScheduler(executor),
+        reuse_actors=group_size == 1,  # An idle one would keep its group's processors from others.
+        trial_name_creator=lambda trial: f"trial_{executor.numbers[trial.trial_id]}",
     )
 
 
 class StepwiseExecutor(Experiment):
+    """Starts a Tune trial for each of the controller's, and reports its steps back."""
+
     controller: StepwiseController
 
     def __init__(self, controller: StepwiseController, setting: Setting) -> None:
         super().__init__(controller, setting)
-        self.numbers: dict[str, int] = {}  # The ledger's, by Tune's id.
+        self.numbers: dict[str, int] = {}  # The controller's, by Tune's id.
         self.new: deque[int] = deque()  # Waiting for a Tune trial.
         self.due: deque[Trial] = deque()  # Waiting for an actor.
         self.paused: dict[int, Trial] = {}
+        self._crashes = Crashes(controller.search.trial_seconds)
         self._known: dict[str, Any] = {}  # The costs of the trial that was judged last.
-        self._orders: dict[int, StepwiseTask] = {}
+        self._tasks: dict[int, StepwiseTask] = {}
         self._active: dict[int, tuple[Trial, float]] = {}  # And when it was last heard of.
 
     def on_step_begin(self, iteration: int, trials: Any, **_: Any) -> None:
         super().on_step_begin(iteration, trials)
         with self._guarded():
-            while not self.closed and len(self._orders) + len(self._active) < self.workers:
-                if (order := self.controller.assign()) is None:
+            while not self.closed and len(self._tasks) + len(self._active) < self.workers:
+                if (task := self.controller.assign()) is None:
                     break
-                number = order.origin.trial
-                self._orders[number] = order
+                number = task.origin.trial
+                self._tasks[number] = task
                 if trial := self.paused.pop(number, None):
                     trial.set_config(self.config(number))
                     self.due.append(trial)
                 else:
                     self.new.append(number)
-            if not self._orders and not self._active:
+            if not self._tasks and not self._active:
                 self._close()
 
     def config(self, number: int) -> dict[str, Any]:
@@ -74,7 +74,7 @@ class StepwiseExecutor(Experiment):
         super().on_trial_start(iteration, trials, trial)
         number = self.numbers[trial.trial_id]
         self._go(number, trial)
-        self.mail.put.remote(trial.trial_id, cloudpickle.dumps(self._orders.pop(number)))
+        self.queue.put.remote(trial.trial_id, cloudpickle.dumps(self._tasks.pop(number)))
 
     def _go(self, number: int, trial: Trial) -> None:
         self._active[number] = trial, time.monotonic()
@@ -117,32 +117,37 @@ class StepwiseExecutor(Experiment):
     def on_trial_error(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         with self._guarded():
             number = self.numbers[trial.trial_id]
-            started, silent = self._orders.pop(number, None) is None, self._halt(number)
+            started, silent = self._tasks.pop(number, None) is None, self._halt(number)
             if not self.closed:
-                trial_state = self.controller.history.trial_states.get(number)
-                to_blame = started and not self._lost_its_node(
-                    trial, (number, trial_state and trial_state.step)
-                )
-                self.controller.lose(number, silent if to_blame else None)
+                if number in self.controller.running:
+                    self.controller.lose(
+                        number, self._blame(number, trial, silent) if started else None
+                    )
                 if not started:
                     self._false_start()
+
+    def _blame(self, number: int, trial: Trial, seconds: float) -> str | None:
+        step = number, self.controller.history.trial_states[number].step
+        if self._lost_its_node(trial, step):
+            return None
+        return self._crashes.error_for(step, seconds + self.controller.seconds_of(number))
 
     def _busy(self) -> list[Any]:
         return [trial for trial, _ in self._active.values()]
 
 
 class _TrialSearcher(Searcher):
-    def __init__(self, relay: StepwiseExecutor) -> None:
+    def __init__(self, executor: StepwiseExecutor) -> None:
         super().__init__()
-        self.relay = relay
+        self.executor = executor
 
     def suggest(self, trial_id: str) -> Any:
-        if self.relay.closed:
+        if self.executor.closed:
             return Searcher.FINISHED
-        if not self.relay.new:
+        if not self.executor.new:
             return None
-        self.relay.numbers[trial_id] = number = self.relay.new.popleft()
-        return self.relay.config(number)
+        self.executor.numbers[trial_id] = number = self.executor.new.popleft()
+        return self.executor.config(number)
 
     def on_trial_complete(self, *_: Any, **__: Any) -> None:
         pass
@@ -151,32 +156,34 @@ class _TrialSearcher(Searcher):
 class _PassThroughScheduler(FIFOScheduler):
     _supports_buffered_results = False
 
-    def __init__(self, relay: StepwiseExecutor) -> None:
+    def __init__(self, executor: StepwiseExecutor) -> None:
         super().__init__()
-        self.relay, self._warm = relay, 0
+        self.executor, self._warm = executor, 0
         self._needs: Any = None
 
     def on_trial_add(self, tune_controller: Any, trial: Trial) -> None:
         self._needs = trial.placement_group_factory
-        self.relay.due.append(trial)
+        self.executor.due.append(trial)
 
     def on_trial_result(self, tune_controller: Any, trial: Trial, result: dict[str, Any]) -> str:
-        verdict = self.relay.verdict(trial, result)
+        verdict = self.executor.verdict(trial, result)
         if verdict != self.PAUSE:
             return verdict
-        tune_controller.pause_trial(trial, should_checkpoint=False)  # The ledger has one.
+        tune_controller.pause_trial(trial, should_checkpoint=False)  # The controller has one.
         return self.NOOP
 
     def choose_trial_to_run(self, tune_controller: Any) -> Trial | None:
         """The newest, which then takes a free actor, and not one whose own is half started."""
-        relay = self.relay
-        if self._needs and self._warm != relay.workers:  # Else Tune ends each actor that is idle.
+        executor = self.executor
+        if (
+            self._needs and self._warm != executor.workers
+        ):  # Else Tune ends each actor that is idle.
             cache = tune_controller._tune_controller._actor_cache
-            cache.increase_max(self._needs, relay.workers - self._warm)
-            self._warm = relay.workers
-        for number in relay.paused.keys() - relay.controller.running.keys():
-            tune_controller.stop_trial(relay.paused.pop(number))
-        while relay.due:
-            if (trial := relay.due.pop()).status in (Trial.PENDING, Trial.PAUSED):
+            cache.increase_max(self._needs, executor.workers - self._warm)
+            self._warm = executor.workers
+        for number in executor.paused.keys() - executor.controller.running.keys():
+            tune_controller.stop_trial(executor.paused.pop(number))
+        while executor.due:
+            if (trial := executor.due.pop()).status in (Trial.PENDING, Trial.PAUSED):
                 return trial
         return None

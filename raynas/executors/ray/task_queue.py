@@ -1,4 +1,4 @@
-"""The actor where workers wait for batches. It holds no truth: the ledger knows who has what."""
+"""The actor where workers wait for their next task. Only the controller knows who has what."""
 
 import asyncio
 from collections import defaultdict

@@ -10,11 +10,10 @@ from tensorboardX import SummaryWriter, summary
 from tensorboardX.proto.event_pb2 import Event
 from tensorboardX.record_writer import RecordWriter
 
+from raynas import pareto
 from raynas.engine.controller import Controller
 from raynas.goal import Row
 from raynas.plain import to_text
-from raynas.report import fronts
-from raynas.storage.history import row_of
 
 UPDATE_SECONDS = 1.0
 MOST_POINTS = 20  # In one update. A point costs more than a table's look-up.
@@ -45,13 +44,13 @@ class Board:
         most = MOST_POINTS if self._seen else MOST_REPLAYED
         for part in np.array_split(np.arange(self._seen, len(results)), most):
             if len(part):
-                self._log([row_of(results[place], self._goal) for place in part], int(part[-1]))
+                self._log([results[place].row(self._goal) for place in part], int(part[-1]))
         self._seen = len(results)
 
     def _fix_scale(self, last: bool) -> None:
         """Hypervolume needs one reference for the whole curve, so the first rows give it."""
         results = self._controller.history.results
-        rows = (row_of(result, self._goal) for result in results[self._scanned :])
+        rows = (result.row(self._goal) for result in results[self._scanned :])
         self._first += [self._goal.losses(row) for row in rows if row["status"] == "ok"]
         self._scanned, first = len(results), np.array(self._first[:SCALE_ROWS], dtype=float)
         if len(first) and (last or len(first) == SCALE_ROWS or len(results) > 5 * SCALE_ROWS):
@@ -61,11 +60,13 @@ class Board:
     def _log(self, rows: list[Row], place: int) -> None:
         if losses := [self._goal.losses(row) for row in rows if row["status"] == "ok"]:
             both = np.vstack([self._front, losses])
-            self._front = both[fronts.nondominated(both, ties=False)]
-        metrics = _numbers(self._controller.history.results[place]["metrics"])
+            self._front = both[pareto.nondominated(both, ties=False)]
+        metrics = _numbers(self._controller.history.results[place].metrics)
         values = {f"metrics/{name}": value for name, value in metrics.items()}
         if self._scale and len(self._front):
-            values["hypervolume"] = fronts.volume((self._front - self._scale[0]) / self._scale[1])
+            values["hypervolume"] = pareto.hypervolume(
+                (self._front - self._scale[0]) / self._scale[1]
+            )
             for name, best in zip(self._goal.objectives, self._front.min(axis=0), strict=True):
                 values[f"best/{name}"] = -best if name in self._goal.maximize else best
         for tag, value in values.items():
@@ -86,9 +87,9 @@ class Board:
         for place in sorted(scored, key=lambda place: id(rows[place]) not in front)[:MOST_RUNS]:
             choices = {
                 key: value if isinstance(value, bool | int | float) else to_text(value)
-                for key, value in results[place]["choices"].items()
+                for key, value in results[place].choices.items()
             }
-            metrics = _numbers(results[place]["metrics"])
+            metrics = _numbers(results[place].metrics)
             # With no summary of the experiment, TensorBoard finds the columns in all runs.
             _, start, end = summary.hparams(choices, metrics)
             folder = self._folder / "candidates" / str(place + 1)

@@ -14,7 +14,7 @@ from raynas.errors import SearchError
 from raynas.executors.attempt import StepwiseAttempt, attempt, describe
 from raynas.executors.ray.payload import Payload
 from raynas.executors.resources import Resources
-from raynas.storage.shared import Storage
+from raynas.storage.shared import SharedStorage
 from raynas.tracking.reads import Watcher
 
 GRACE_SECONDS = 2.0  # For a trial that is deaf to the alarm, before its process is ended.
@@ -26,12 +26,12 @@ class _Unpacking(tune.Trainable):
         return str(getattr(self, "_label", "raynas"))
 
     def setup(self, config: dict[str, Any], **given: Any) -> None:
-        self._mail = given["mail"]
+        self._queue = given["queue"]
         self._payload: Payload | None = given["payload"]
         self._limit: float | None = given["trial_seconds"]
         self._resources: Resources = given["resources"]
-        self._team: int = given.get("team", 1)
-        self._storage_given: Storage | None = given.get("storage")
+        self._group_size: int = given.get("group_size", 1)
+        self._storage_given: SharedStorage | None = given.get("storage")
         self._label = f"{self._payload.folder.name} {self._role(config)}" if self._payload else ""
 
     def _role(self, config: dict[str, Any]) -> str:
@@ -46,10 +46,10 @@ class _Unpacking(tune.Trainable):
             self._space, evaluator = payload.unpack(self._resources.cpus)
             if self._storage_given and not self._storage_given.is_reached():
                 return f"the node {self._local_ip} does not reach `storage`"
-            if self._team > 1:
-                from raynas.executors.ray.data_parallel import Team
+            if self._group_size > 1:
+                from raynas.executors.ray.data_parallel import DataParallelGroup
 
-                evaluator = Team(payload, self._team, self._resources)
+                evaluator = DataParallelGroup(payload, self._group_size, self._resources)
             evaluator.start(self._resources.gpus > 0)
         except Exception as error:
             return describe(error)
@@ -61,9 +61,9 @@ class _Unpacking(tune.Trainable):
         if hasattr(self, "_evaluator"):
             self._evaluator.close()
 
-    def _letter(self) -> Any:
-        letter = ray.get(self._mail.get.remote(self.trial_id))
-        return letter and ray.cloudpickle.loads(letter)
+    def _receive(self) -> Any:
+        pickled = ray.get(self._queue.get.remote(self.trial_id))
+        return pickled and ray.cloudpickle.loads(pickled)
 
 
 class BatchWorker(_Unpacking):
@@ -77,14 +77,14 @@ class BatchWorker(_Unpacking):
             if problem := self._unpack(self._payload):
                 return {"cannot_start": problem}
             return {"reports": []}
-        batch = self._letter()
+        batch = self._receive()
         if batch is None:
             return {"done": True}
         reports, started = [], time.monotonic()
-        for genes, rival in batch:
+        for genes, hint in batch:
             with _deadline(self._limit):
                 candidate = self._space.from_genes(genes)
-                candidate.rival = rival
+                candidate.hint = hint
                 reports.append(attempt(self._evaluator, candidate, self._limit, self._watcher))
             if time.monotonic() - started > LONGEST_BATCH_SECONDS:
                 break  # Slower than foreseen; the rest is shared out anew.
@@ -100,11 +100,11 @@ class StepwiseWorker(_Unpacking):
         if self._payload is not None and (problem := self._unpack(self._payload)):
             return {"cannot_start": problem}
         if self._stepping is None:
-            if (order := self._letter()) is None:
+            if (task := self._receive()) is None:
                 return {"done": True}
             try:
                 self._stepping = StepwiseAttempt(
-                    self._space, self._evaluator, order, self._limit, self._watcher
+                    self._space, self._evaluator, task, self._limit, self._watcher
                 )
             except SearchError as error:
                 return {"cannot_start": str(error)}

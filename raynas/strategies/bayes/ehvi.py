@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-import moocore
 import numpy as np
 
+from raynas import pareto
 from raynas.strategies.bayes.gaussian_process import KnownValue, Posterior
 
 
@@ -37,7 +37,7 @@ def _boxes(points: np.ndarray, reference: np.ndarray) -> list[_Box]:
     if len(reference) == 1:
         return [((-np.inf, points.min(initial=reference[0])),)]
     if len(points):
-        points = points[moocore.is_nondominated(points)]
+        points = points[pareto.nondominated(points, ties=False)]
     points = points[points[:, -1].argsort()]
     done: list[_Box] = []
     since = dict.fromkeys(_boxes(points[:0, :-1], reference[:-1]), -np.inf)

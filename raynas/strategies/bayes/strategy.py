@@ -2,18 +2,18 @@
 
 from dataclasses import dataclass
 
-import moocore
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
+from raynas import pareto
 from raynas.errors import require_number
-from raynas.problem import Outcome
 from raynas.spaces.candidate import Candidate
 from raynas.strategies.bayes.ehvi import EHVIBoxes
 from raynas.strategies.bayes.encoding import Encoding
 from raynas.strategies.bayes.gaussian_process import GaussianProcess, KnownValue, Posterior
 from raynas.strategies.bayes.pool import Pool
 from raynas.strategies.strategy import Strategy, require_objectives
+from raynas.trial_result import TrialResult
 
 MOST_MODELLED = 300  # Past so many results, the models see the best, the newest and a sample.
 # How far the reference point lies past the front, in spans of the front, by turns. With a near one
@@ -55,7 +55,7 @@ class Bayes(Strategy):
         self._pending: dict[str, Candidate] = {}
         self._threads = ThreadpoolController()
 
-    def tell(self, candidate: Candidate, outcome: Outcome) -> None:
+    def tell(self, candidate: Candidate, outcome: TrialResult) -> None:
         self._pending.pop(candidate.key, None)
         failed = outcome.losses is None
         self._successes += not failed
@@ -163,12 +163,9 @@ class Bayes(Strategy):
 
 def _ranked(losses: np.ndarray, violations: np.ndarray) -> tuple[np.ndarray, int]:
     """The results from best to worst, and how many are on the front."""
-    ranks, within = np.full(len(losses), np.inf), violations == 0
-    if losses.shape[1] == 1:
-        ranks[within] = losses[within, 0]
-    elif within.any():
-        ranks[within] = moocore.pareto_rank(losses[within])
-    return np.lexsort((ranks, violations)), int((within & (ranks == ranks.min())).sum())
+    # Outside the limits, only the distance from them counts.
+    ranks = pareto.ranks(np.where((violations == 0)[:, None], losses, 0), violations)
+    return ranks.argsort(kind="stable"), int(((violations == 0) & (ranks == 0)).sum())
 
 
 def _thinned(front: np.ndarray) -> np.ndarray:

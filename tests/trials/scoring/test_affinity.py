@@ -46,7 +46,7 @@ def test_workers_keep_to_their_own_branches_from_one_generation_to_the_next():
 def test_a_search_reorders_only_within_a_generation_and_after_first(convnet, data, weights):
     def archs(is_routed):
         trial = Subnet(data, weights=weights, calibrate=100)
-        trial.reuses_prefixes = is_routed
+        trial.caches_activations = is_routed
         first = ["depth=2,w0=8,w1=8", "depth=3,w0=16,w1=4,w2=32", "depth=2,w0=8,w1=4"]
         search = Search(
             convnet(), trial, strategy=NSGA2(16), maximize="accuracy", first=first, samples=20

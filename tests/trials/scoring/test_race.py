@@ -7,7 +7,7 @@ from torch.nn import functional
 
 from raynas import Grid, InputError, Results, Search
 from trials import Data, Subnet
-from trials.scoring.race import Race, marks_of
+from trials.scoring.race import Race, packed
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +77,7 @@ def test_a_better_network_is_hardly_ever_pruned_and_a_worse_one_always(gap, leas
         right[rng.sample(rival.nonzero()[:, 0].tolist(), 300)] = False
         right[rng.sample((~rival).nonzero()[:, 0].tolist(), 300 + int(gap * 5000))] = True
         order = torch.randperm(5000)
-        race, right = Race.against(marks_of(rival[order]), 5000), right[order]
+        race, right = Race.against(packed(rival[order]), 5000), right[order]
         lost += any(race.is_lost(right[:seen]) for seen in range(100, 5000, 100))
     assert least <= lost <= most + 2
 

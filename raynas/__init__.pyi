@@ -1,0 +1,23 @@
+# The public names, for type checkers. At run time `__init__.py` loads each on first use.
+from raynas.errors import InputError as InputError
+from raynas.errors import SearchError as SearchError
+from raynas.executors.ray.searcher import TuneSearcher as TuneSearcher
+from raynas.latency.cost import Latency as Latency
+from raynas.results import Results as Results
+from raynas.schedulers.asha import ASHA as ASHA
+from raynas.schedulers.pbt import PBT as PBT
+from raynas.search import Search as Search
+from raynas.spaces.decorator import space as space
+from raynas.spaces.space import Space as Space
+from raynas.spaces.stage import Stage as Stage
+from raynas.statistics.stats import stats as stats
+from raynas.strategies.annealing import Annealing as Annealing
+from raynas.strategies.bayes.strategy import Bayes as Bayes
+from raynas.strategies.ddpg import DDPG as DDPG
+from raynas.strategies.nsga2 import NSGA2 as NSGA2
+from raynas.strategies.optuna import Optuna as Optuna
+from raynas.strategies.pymoo import Pymoo as Pymoo
+from raynas.strategies.random_and_grid import Grid as Grid
+from raynas.strategies.random_and_grid import Random as Random
+from raynas.strategies.reinforce import Reinforce as Reinforce
+from raynas.strategies.strategy import Strategy as Strategy

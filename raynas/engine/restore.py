@@ -1,0 +1,94 @@
+"""Sorting a journal's results when a search goes on: which hold, and which are to be run again."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from raynas import pareto
+from raynas.problem import Problem
+from raynas.spaces.candidate import Candidate, key_of
+from raynas.trial_result import TrialResult
+
+SCORED = ("ok", "infeasible", "pruned")  # The statuses of results that have valid scores.
+RESCORED = 5  # After `rescore`, the front and at least so many of the best are measured first.
+
+Pair = tuple[Candidate, TrialResult]
+
+
+@dataclass(frozen=True)
+class Terms:
+    """How a search goes on from its journal."""
+
+    scores_hold: bool = False  # The journal is of this space, trial and data.
+    retry_failed: bool = False
+    keeps: bool = False  # The user has said that edits alter no score.
+
+
+@dataclass
+class Restored:
+    valid: list[Pair] = field(default_factory=list)  # These count, and the strategy is told them.
+    guides: list[Pair] = field(default_factory=list)  # Stale ones, only for the strategy.
+    queue: list[Candidate] = field(default_factory=list)  # To be evaluated first.
+    retried: dict[str, int] = field(default_factory=dict)  # Failed results' indices, by candidate.
+    new_costs: dict[int, dict[str, float]] = field(default_factory=dict)  # By index.
+    outside: list[int] = field(default_factory=list)  # Those that the space no longer has.
+    counted_outside: int = 0  # How many of these count towards `samples`.
+
+
+def restore(
+    results: list[TrialResult],
+    unfinished: list[dict[str, Any]],
+    problem: Problem,
+    terms: Terms,
+    of_finalists: bool,
+) -> Restored:
+    """`unfinished` has the choices of running trials. Candidates are taken from `problem`."""
+    past, stale, running = Restored(), {}, set(map(key_of, unfinished))
+    for index, result in enumerate(results):
+        candidate = problem.space.recorded(result.choices)
+        if candidate is None or not problem.can_score(candidate):
+            past.outside.append(index)
+            past.counted_outside += not (result.stale or of_finalists)
+            continue
+        if result.stale:
+            stale[candidate.key] = candidate, result
+            continue
+        costs = problem.costs(candidate)
+        has_failed = (
+            replace(result, metrics=result.metrics | costs, outside=False).status(problem.goal)
+            == "failed"
+        )
+        if has_failed and of_finalists:
+            continue  # There are few finalists, and each is worth another try.
+        if not costs.items() <= result.metrics.items():
+            past.new_costs[index] = costs
+        problem.take(candidate)
+        # A second try that was interrupted goes on without the flag.
+        is_retried = terms.retry_failed or candidate.key in running
+        if has_failed and is_retried and not problem.violation(candidate):
+            past.retried[candidate.key] = index
+            if candidate.key not in running:
+                past.queue.append(candidate)
+        else:
+            past.valid.append((candidate, result))
+    _sort_stale(list(stale.values()), running, problem, past)
+    return past
+
+
+def _sort_stale(stale: list[Pair], running: set[str], problem: Problem, past: Restored) -> None:
+    """The best are queued to be measured again, and the others guide the strategy."""
+    goal, scored = problem.goal, []
+    for candidate, result in stale:
+        result = replace(result, metrics=result.metrics | problem.costs(candidate))
+        if goal.status(result.metrics, result.error) != "failed":
+            scored.append((candidate, result))
+    left = [pair for pair in scored if not (pair[1].pruned or goal.violation(pair[1].metrics))]
+    best: list[Candidate] = []
+    while left and len(best) < RESCORED:
+        front = pareto.front([goal.losses(result.metrics) for _, result in left])
+        best += [left[index][0] for index in front]
+        left = [pair for pair in left if pair[0] not in best]
+    for candidate in best:
+        if problem.admits(candidate) and candidate.key not in running:
+            problem.take(candidate)
+            past.queue.append(candidate)
+    past.guides = [(c, r) for c, r in scored if problem.is_open(c) and c.key not in running]

@@ -1,0 +1,127 @@
+"""`SearchSpec`: the arguments of a search, checked one by one. `Plan` checks them together."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raynas import config
+from raynas.errors import InputError, require_number
+from raynas.goal import Goal, bounds, checked_goal
+from raynas.latency.cost import Latency
+from raynas.schedulers import adapter
+from raynas.spaces.candidate import Arch
+from raynas.spaces.space import Space, as_space
+from raynas.strategies.strategy import Strategy, checked_strategy
+from raynas.system.scoped import seeded
+from raynas.trainables.trial import as_trial
+from raynas.trial import Trial
+
+if TYPE_CHECKING:
+    from ray.tune import Callback
+    from ray.tune.schedulers import TrialScheduler
+
+
+@dataclass(frozen=True, eq=False)
+class SearchSpec:
+    """What the user has asked for. `Search` adds the method `run`."""
+
+    space: Space | Mapping[str, Any]
+    trial: Trial | Callable[..., Any]
+    _: KW_ONLY
+    strategy: Strategy | None = None
+    scheduler: TrialScheduler | None = None
+    maximize: str | Sequence[str] = ()
+    minimize: str | Sequence[str] = ()
+    at_most: Mapping[str, float] | None = None
+    at_least: Mapping[str, float] | None = None
+    costs: Mapping[str, Callable[[dict[str, Any]], float] | Latency] | None = None
+    first: Sequence[Arch] = ()
+    samples: int | None = None
+    seconds: float | None = None
+    until: Mapping[str, float] | None = None
+    require: Mapping[str, float] | None = None
+    trial_seconds: float | None = None
+    finish: Trial | Callable[..., Any] | None = None
+    finalists: int = 5
+    seed: int = 0
+    workers: int | None = None
+    cpus: float | None = None
+    gpus: float | None = None
+    callbacks: Sequence[Callback] | None = None
+    storage: Path | str | None = None
+
+    def __post_init__(self) -> None:
+        as_space(self.space)
+        as_trial(self.trial)
+        if self.finish is not None:
+            as_trial(self.finish, "finish")
+        checked_strategy(self.strategy)
+        adapter.check(self.scheduler)
+        if self.strategy is not None and adapter.is_ours(self.scheduler, "PBT"):
+            raise InputError(
+                "PBT draws its own members, so leave `strategy` out; `first` can name some",
+                argument="strategy",
+            )
+        require_number("seed", self.seed, 0, whole=True)
+        for name, least in _LEAST.items():
+            if (value := getattr(self, name)) is not None:
+                require_number(name, value, least, whole=isinstance(least, int))
+        if self.gpus and self.gpus > 1 and self.gpus % 1:
+            raise InputError("gpus: above 1, it must be a whole number", argument="gpus")
+        if not isinstance(self.costs or {}, Mapping) or not all(
+            isinstance(cost, Latency) or (callable(cost) and cost is not Latency)
+            for cost in (self.costs or {}).values()
+        ):
+            raise InputError(
+                'costs: write {metric: function of a config}, or {"latency_ms": Latency()}',
+                argument="costs",
+            )
+        if not isinstance(self.storage, Path | str | None):
+            raise InputError("storage: give a path, or a URI like s3://bucket", argument="storage")
+        if self.callbacks and not (
+            isinstance(self.callbacks, list | tuple)
+            and (tune := sys.modules.get("ray.tune"))
+            and all(isinstance(callback, tune.Callback) for callback in self.callbacks)
+        ):
+            raise InputError(
+                "callbacks: give a list of Tune callbacks, as in [MLflowLoggerCallback()]",
+                argument="callbacks",
+            )
+        for name in ("until", "require"):
+            goal_of(self).target(bounds(name, getattr(self, name)), name)
+
+
+_LEAST = {
+    "samples": 1,
+    "finalists": 1,
+    "workers": 1,
+    "seconds": 0.0,
+    "trial_seconds": 0.001,
+    "cpus": 0.001,
+    "gpus": 0.0,
+}
+
+
+def goal_of(search: SearchSpec) -> Goal:
+    return checked_goal(search.maximize, search.minimize, search.at_most, search.at_least)
+
+
+def load_search(source: config.Config) -> SearchSpec:
+    """Run a config, and give the value of its variable `search`."""
+    token = config.loading.set(True)
+    try:
+        with seeded(0):  # A random split or a fresh head must be the same at each start.
+            names = source.run(config.MODULE)
+    finally:
+        config.loading.reset(token)
+    search = names.get("search")
+    if not isinstance(search, SearchSpec):
+        others = [name for name, value in names.items() if isinstance(value, SearchSpec)]
+        found = "has no variable `search`" if search is None else "has another kind of `search`"
+        fix = f"Rename `{others[0]}`" if others else "Write search = Search(...)"
+        raise InputError(f"{source.path.name} {found}. {fix} at its top level")
+    return search
