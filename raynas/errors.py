@@ -24,6 +24,11 @@ def listing(items: Iterable[Any], most: int = 12) -> str:
     return ", ".join(names[:most]) + rest
 
 
+def counted(count: float, noun: str) -> str:
+    """As in "1 epoch" and "3 epochs"."""
+    return f"1 {noun}" if count == 1 else f"{count:,.0f} {noun}s"
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence that offers the closest known name, or nothing if none is close."""
     by_case = {str(other).lower(): other for other in known}
