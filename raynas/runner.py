@@ -16,7 +16,7 @@ from raynas.engine.plan import Plan
 from raynas.engine.restore import SCORED, Terms
 from raynas.engine.spec import SearchSpec
 from raynas.engine.stepwise_controller import StepwiseController
-from raynas.errors import InputError, SearchError
+from raynas.errors import InputError, SearchError, counted
 from raynas.executors.executor import Executor
 from raynas.goal import Goal, Row
 from raynas.report import facts
@@ -139,6 +139,8 @@ def _search(
         running = f" and {controller.pending:,} unfinished trials" if controller.pending else ""
         say(f"Going on from {controller.count:,} results{running} in {executor.folder.name}")
     controller = _evaluate(plan, controller, journal, executor, terms, "Searching")
+    if outside := sum(result.outside and not result.stale for result in journal.history.results):
+        say(f"Left off the front, as outside the space: {counted(outside, 'earlier row')}")
     history, took = controller.history, duration(controller.elapsed)
     say(f"Stopped after {controller.count:,} evaluations in {took}: {history.reason}")
     if history.unfinished:
@@ -238,7 +240,7 @@ def _optional(path: Path) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        say(f"warning: {path.name} was not written: {error}")
+        say(f"warning: {path.name} was not written: {type(error).__name__}: {error}")
 
 
 def train(

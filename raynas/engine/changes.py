@@ -25,6 +25,9 @@ _RESCORE = (
     "--changed rescore  to mark the old rows stale and measure again, the best first (in Python, "
     'changed="rescore")'
 )
+_UNEDITED = (
+    "\nIf you edited nothing, a value differs at each start, as the time or an unseeded draw does"
+)
 _OLD_FORMAT = "format"
 _SUBJECTS = {
     "space": "the space has",
@@ -88,6 +91,7 @@ def refusal(changes: Changes, run: str) -> InputError:
     return InputError(
         f"{described(changes, run)}, so its scores may not hold. Undo that, or go on with"
         + "".join(f"\n  {way}" for way in ways)
+        + (_UNEDITED if changes.keys() & {"trial", "data"} else "")
     )
 
 

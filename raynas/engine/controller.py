@@ -11,10 +11,11 @@ from typing import Any
 from raynas.engine.changes import SEARCH, refuse_midway
 from raynas.engine.plan import Plan
 from raynas.engine.restore import SCORED, Restored, Terms, restore
-from raynas.errors import InputError, SearchError, figure
+from raynas.errors import InputError, SearchError, counted, figure
 from raynas.goal import Row
 from raynas.spaces.candidate import Candidate
 from raynas.storage.checkpoints import CheckpointStore
+from raynas.storage.history import History
 from raynas.storage.journal import Journal
 from raynas.strategies.default import started
 from raynas.strategies.strategy import propose
@@ -73,13 +74,17 @@ class Controller:
 
     def open(self) -> None:
         """Record the start, and learn from the journal's results as if they had just come in."""
-        plan, states = self._plan, self.history.trial_states.values()
-        unfinished = [] if self._afresh else [state.choices for state in states]
-        past = restore(self._recorded, unfinished, self.problem, self._terms, bool(plan.finish))
+        plan, running = self._plan, History() if self._afresh else self.history
+        past = restore(self._recorded, running, self.problem, self._terms, bool(plan.finish))
         self._write_start(past)
         for row, costs in past.new_costs.items():
             self._write({"event": "costs", "row": row, "metrics": costs})
-        self._retried, self.count = past.retried, past.counted_outside
+        self._retried = past.retried
+        if past.retried:
+            say(f"Trying {counted(len(past.retried), 'failed candidate')} again")
+        # Rows outside the space count towards `samples`, unless that would leave no result.
+        if past.valid and not (plan.finish or plan.population):
+            self.count = sum(not self._recorded[index].stale for index in past.outside)
         repeated: dict[str, Candidate] = {}
         for candidate, result in past.valid:
             if not plan.stepwise and self._dispatcher.must_repeat(candidate, result):
@@ -183,7 +188,7 @@ class Controller:
             self.found_steps = True
             self.give_back([candidate])
             return
-        result.worker = worker
+        result.worker, result.replaces = worker, self._retried.pop(candidate.key, None)
         if result.state is not None:
             result.checkpoint = self._checkpoints.write(self.count + 1, result.step, result.state)
         self._record(candidate, result)
@@ -205,7 +210,6 @@ class Controller:
         result.metrics = self._with_known(candidate, result.metrics, result.error)
         result.state, result.reads = None, {}
         result.folder = self.trial.folder(self.job, candidate, result.trial or 0)
-        result.replaces = self._retried.pop(candidate.key, None)
         result.elapsed = round(self.elapsed, 3)
         result.extra = self._dispatcher.to_record(result)
         self._journal.write_result(result, self._plan.finish)

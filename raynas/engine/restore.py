@@ -1,11 +1,11 @@
 """Sorting a journal's results when a search goes on: which hold, and which are to be run again."""
 
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 from raynas import pareto
 from raynas.problem import Problem
 from raynas.spaces.candidate import Candidate, key_of
+from raynas.storage.history import History
 from raynas.trial_result import TrialResult
 
 SCORED = ("ok", "infeasible", "pruned")  # The statuses of results that have valid scores.
@@ -31,43 +31,39 @@ class Restored:
     retried: dict[str, int] = field(default_factory=dict)  # Failed results' indices, by candidate.
     new_costs: dict[int, dict[str, float]] = field(default_factory=dict)  # By index.
     outside: list[int] = field(default_factory=list)  # Those that the space no longer has.
-    counted_outside: int = 0  # How many of these count towards `samples`.
 
 
 def restore(
     results: list[TrialResult],
-    unfinished: list[dict[str, Any]],
+    history: History,
     problem: Problem,
     terms: Terms,
     of_finalists: bool,
 ) -> Restored:
-    """`unfinished` has the choices of running trials. Candidates are taken from `problem`."""
-    past, stale, running = Restored(), {}, set(map(key_of, unfinished))
+    """`history` has the running trials. Candidates are taken from `problem`."""
+    past, stale = Restored(), {}
+    running = {key_of(state.choices) for state in history.trial_states.values()}
     for index, result in enumerate(results):
         candidate = problem.space.recorded(result.choices)
         if candidate is None or not problem.can_score(candidate):
             past.outside.append(index)
-            past.counted_outside += not (result.stale or of_finalists)
             continue
         if result.stale:
             stale[candidate.key] = candidate, result
             continue
         costs = problem.costs(candidate)
-        has_failed = (
-            replace(result, metrics=result.metrics | costs, outside=False).status(problem.goal)
-            == "failed"
-        )
+        status = problem.goal.status(result.metrics | costs, result.error)
+        has_failed = status == "failed" and bool(result.error or not result.pruned)
         if has_failed and of_finalists:
             continue  # There are few finalists, and each is worth another try.
         if not costs.items() <= result.metrics.items():
             past.new_costs[index] = costs
         problem.take(candidate)
-        # A second try that was interrupted goes on without the flag.
-        is_retried = terms.retry_failed or candidate.key in running
-        if has_failed and is_retried and not problem.violation(candidate):
+        if index in history.retries.values():
+            continue  # Its second try was interrupted, and goes on.
+        if has_failed and terms.retry_failed and not problem.violation(candidate):
             past.retried[candidate.key] = index
-            if candidate.key not in running:
-                past.queue.append(candidate)
+            past.queue.append(candidate)
         else:
             past.valid.append((candidate, result))
     _sort_stale(list(stale.values()), running, problem, past)

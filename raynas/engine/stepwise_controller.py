@@ -108,7 +108,10 @@ class StepwiseController(Controller):
     def _begin(self) -> None:
         for candidate in self.ask():
             number = self.history.begun + 1
-            self._write({"event": "begin", "trial": number, "choices": candidate.values})
+            event = {"event": "begin", "trial": number, "choices": candidate.values}
+            if candidate.key in self._retried:  # By number, as PBT may change its choices.
+                event["replaces"] = self._retried.pop(candidate.key)
+            self._write(event)
             self.running[number] = candidate
             self._scheduler.add(self.history.trial_states[number], candidate)
 
@@ -210,6 +213,7 @@ class StepwiseController(Controller):
             error = "the trial ended without reporting a step"
         result.metrics = state.metrics | (more_metrics or {})
         result.error, result.pruned = error, pruned
+        result.replaces = self.history.retries.get(number)
         self._scheduler.remove(number, None if error else result.metrics | self.known(number))
         if state.checkpoint and pruned:
             result.checkpoint = state.checkpoint

@@ -23,7 +23,7 @@ from raynas.system.scoped import seeded
 
 PROBES = 4
 MOST_OUTPUTS = 512
-TOLERANCE = 1e-4  # Of the largest output, where that is above 1.
+TOLERANCE = 1e-4  # Of the largest output.
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,7 @@ class InputForm:
     @classmethod
     def of(cls, examples: Tensor) -> "InputForm":
         dtype = str(examples.dtype).removeprefix("torch.")
+        examples = examples.nan_to_num(0, 0, 0) if examples.is_floating_point() else examples
         return cls(list(examples.shape[1:]), dtype, float(examples.min()), float(examples.max()))
 
     def made_up(self, count: int) -> Tensor:
@@ -75,6 +76,14 @@ class Snapshot:
 
     def is_computed_by(self, network: nn.Module) -> bool:
         return _agree(_outputs(network, self.form.made_up(PROBES)), self.outputs)
+
+    def has_graph_of(self, network: nn.Module) -> bool:
+        """Whether it runs the same operators and constants, and so agrees on every input."""
+        try:
+            graph, constants = aten_graph.record(network, self.form.made_up)
+        except aten_graph.Unrecordable:
+            return False
+        return graph == self.graph and all(x.equal(self.tensors[k]) for k, x in constants.items())
 
     def recorded(self) -> nn.Module | None:
         """The network, from its graph."""
@@ -124,7 +133,7 @@ def _agree(found: list[float], expected: list[float]) -> bool:
     if found[0] != expected[0]:
         return False
     largest = np.abs(np.nan_to_num(expected[1:], posinf=0, neginf=0)).max()
-    return np.allclose(found[1:], expected[1:], 0, TOLERANCE * max(1, largest), equal_nan=True)
+    return np.allclose(found[1:], expected[1:], 0, TOLERANCE * largest, equal_nan=True)
 
 
 def _place(part: Tensor, whole: Tensor | None) -> list[tuple[int, int]] | None:

@@ -45,6 +45,7 @@ class History:
     reason: str | None = None  # Why the search stopped.
     begun: int = 0  # The number of the newest stepwise trial.
     trial_states: dict[int, TrialState] = field(default_factory=dict)  # Those without a result.
+    retries: dict[int, int] = field(default_factory=dict)  # By trial: the result it will replace.
     steps: list[Event] = field(default_factory=list)
     finishes: dict[str, "History"] = field(default_factory=dict)  # By name.
     finalists: Event | None = None
@@ -69,6 +70,8 @@ class History:
                 self.begun, choices = event["trial"], event["choices"]
                 schedule = [{"step": 0, "trial": self.begun, "choices": choices}]
                 self.trial_states[self.begun] = TrialState(self.begun, choices, schedule)
+                if "replaces" in event:
+                    self.retries[self.begun] = event["replaces"]
             case "step":
                 self.trial_states[event["trial"]] = self.trial_states[event["trial"]].after(event)
                 self.steps.append(event)
@@ -103,6 +106,7 @@ class History:
             self.results[result.replaces] = result
         result.metrics.update(self.measured.get(result.arch or "", ()))
         self.trial_states.pop(result.trial or 0, None)
+        self.retries.pop(result.trial or 0, None)
         self.elapsed = max(self.elapsed, result.elapsed or 0.0)
 
     def _start(self, event: Event) -> None:
@@ -128,6 +132,7 @@ class History:
 
     def _forget_progress(self) -> None:
         self.trial_states, self.steps, self.unfinished, self.elapsed = {}, [], [], 0.0
+        self.retries.clear()
         self.measured.clear()
 
     def _metrics(self, archs: Collection[str]) -> list[dict[str, Any]]:

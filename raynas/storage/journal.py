@@ -23,7 +23,7 @@ _LATENCY = {"digest": str, "setting": str, "device": str, "local": bool, "check"
 EVENTS: dict[str, Any] = {
     "start": {"goal": _GOAL, "in_arch": [str], "original?": str, "outside?": [int]},
     "stale": {"trials?": str},
-    "begin": {"trial": int, "choices": dict},
+    "begin": {"trial": int, "choices": dict, "replaces?": int},
     "step": {**_TRIAL, "metrics": dict, "checkpoint?": str},
     "exploit": {"copies": [_COPY]},
     "result": _SCORED

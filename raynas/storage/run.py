@@ -138,17 +138,15 @@ class Run:
                 f"{max(row['step'] for row in cut_off)}. Raise `seconds`, and the same command "
                 "goes on with them"
             )
-        if all(row["status"] in ("stale", "outside") for row in self.rows):
-            return (
-                f"all {len(self.rows)} rows are stale or outside the space. Raise `samples`, and "
-                "run the search again"
-            )
-        if all(row["status"] != "failed" for row in self.rows):
-            return f"all {len(self.rows)} trials were pruned, and none ran to its end"
-        first = next(row["error"] for row in self.rows if row["status"] == "failed")
-        if any(row["status"] == "pruned" for row in self.rows):
-            return f"every trial that was not pruned failed. The first: {first}"
-        return f"all {len(self.rows)} trials failed. The first: {first}"
+        rows = [row for row in self.rows if row["status"] not in ("stale", "outside")]
+        failed = [row["error"] for row in rows if row["status"] == "failed"]
+        if not rows:
+            return f"all {len(self.rows)} rows are stale or outside the space. Run the search again"
+        if not failed:
+            return f"all {len(rows)} trials were pruned, and none ran to its end"
+        if len(failed) < len(rows):
+            return f"every trial that was not pruned failed. The first: {failed[0]}"
+        return f"all {len(rows)} trials failed. The first: {failed[0]}"
 
     def _nearest_miss(self, limits: Goal, rows: list[Row]) -> str:
         if not rows:

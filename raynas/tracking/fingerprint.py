@@ -10,6 +10,7 @@ import copyreg
 import dis
 import enum
 import functools
+import gc
 import hashlib
 import inspect
 import io
@@ -30,6 +31,17 @@ from raynas.tracking.user_code import is_users_function, is_users_module, used_v
 _SCALARS = (type(None), bool, int, float, complex, str, bytes, range)
 _NUMBERS = {type(None), bool, int, float}
 _LAYOUT = ("NOP", "EXTENDED_ARG")  # Instructions that come and go with line breaks.
+# Their objects only take output or stand for a process, and differ at each start.
+_NO_INPUT = (
+    "tqdm",
+    "rich.",
+    "logging",
+    "wandb.",
+    "mlflow.",
+    "tensorboardX",
+    "ray.actor",
+    "torch.utils.tensorboard",
+)
 _END = object()
 
 
@@ -102,8 +114,8 @@ class _Walk:
         kind = type(value)
         if kind in (tuple, list):
             yield from value
-        elif kind is dict or (isinstance(value, dict) and _holds_arrays(value)):
-            in_order = self._ordered and not _holds_arrays(value)
+        elif kind is dict or (isinstance(value, dict) and _is_state_dict(value)):
+            in_order = self._ordered and not _is_state_dict(value)
             items = value.items()
             yield from list(items) if in_order else sorted(items, key=lambda x: _sort_key(x[0]))
         elif isinstance(value, set | frozenset):
@@ -125,6 +137,9 @@ class _Walk:
         elif inspect.getattr_static(value, "__wrapped__", None) is not None:
             # Under a library's decorator, whose settings count too.
             yield from (value.__wrapped__, [x for x in _enclosed(value) if _is_scalar(x)])
+            yield list(getattr(value, "registry", {}).items())  # Of `singledispatch`.
+            if hasattr(value, "cache_info"):  # What it has cached may come from a file.
+                yield [x for x in gc.get_referents(value) if x is not vars(value)]
         elif isinstance(value, functools.partial):
             yield from (value.func, value.args, value.keywords)
         elif isinstance(value, FunctionType | MethodType | type(len)):
@@ -148,7 +163,8 @@ class _Walk:
         if id(function) not in self._functions:
             self._functions.add(id(function))
             for name, value in used_variables(function).items():
-                self._queue(name, value)
+                if name in function.__code__.co_names or not _describes_search(value):
+                    self._queue(name, value)
 
     def _module(self, module: ModuleType) -> Iterator[Any]:
         yield module.__name__.partition(".")[0] if _is_ours(module) else module.__name__
@@ -185,9 +201,11 @@ def _sort_key(value: Any) -> str:
     return f"{type(value).__qualname__} {settings}"
 
 
-def _holds_arrays(values: dict[Any, Any]) -> bool:
+def _is_state_dict(values: dict[Any, Any]) -> bool:
     """Weights are the same in whatever order a file lists them."""
-    return bool(values) and all(hasattr(type(x), "__array__") for x in values.values())
+    return bool(values) and all(
+        "." in str(key) and hasattr(type(x), "__array__") for key, x in values.items()
+    )
 
 
 def _is_ours(value: Any) -> bool:
@@ -206,7 +224,7 @@ def _name(value: Any) -> str:
     """A library's function or class. One of ours has a name only if that is public."""
     name = getattr(value, "__qualname__", "")
     if not _is_ours(value):
-        return f"{str(getattr(value, '__module__', '')).partition('.')[0]} {name}"
+        return f"{getattr(value, '__module__', '')} {name}"
     public = (getattr(sys.modules.get(package), "__all__", ()) for package in PACKAGES)
     is_public = value.__module__ == "searchspaces.blocks" or any(name in x for x in public)
     return name if is_public else ""
@@ -220,6 +238,8 @@ def _instructions(code: CodeType) -> Iterator[Any]:
         places[step.offset] = count
         count += step.opname not in _LAYOUT
     yield code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+    guarded = dis.Bytecode(code).exception_entries  # type: ignore[attr-defined]
+    yield [places.get(offset) for x in guarded for offset in (x.start, x.end, x.target)]
     for step in steps:
         if step.opname in _LAYOUT:
             continue
@@ -296,6 +316,11 @@ def _array(value: Any) -> Iterator[Any]:
         return
     import numpy as np
 
+    if hasattr(value, "columns") and hasattr(value, "iloc"):  # A DataFrame.
+        yield list(value.items())
+        return
+    if (categories := getattr(getattr(value, "dtype", None), "categories", None)) is not None:
+        yield from (np.asarray(categories), value.dtype.ordered)
     array = np.asarray(value)
     yield str(array.dtype), array.shape
     if array.dtype.names:  # The bytes between fields are not set.
@@ -304,8 +329,8 @@ def _array(value: Any) -> Iterator[Any]:
         yield array.reshape(-1).tolist()
     else:
         yield np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-    if hasattr(value, "axes"):  # The labels of a DataFrame or Series.
-        yield [np.asarray(axis) for axis in value.axes]
+    if hasattr(value, "axes"):  # A Series.
+        yield from (str(value.dtype), np.asarray(value.index))
     if isinstance(value, np.ma.MaskedArray):
         yield value.mask
 
@@ -318,7 +343,11 @@ def _pickled(value: Any) -> Iterator[Any]:
         yield ray.get(value)
     elif isinstance(value, io.IOBase) and not isinstance(value, io.BytesIO | io.StringIO):
         reads.mention(str(getattr(value, "name", "")))
-    elif kind.__name__ != "ActorHandle" and value is not os.environ:
+    elif kind.__module__ == "sqlite3" and hasattr(value, "cursor"):
+        with contextlib.suppress(Exception):  # It may be closed, or of another thread.
+            for *_, file in value.execute("PRAGMA database_list"):
+                reads.repeat({("named", file): None})
+    elif not (kind.__module__.startswith(_NO_INPUT) or value is os.environ):
         try:
             reducer = copyreg.dispatch_table.get(kind)
             reduced = reducer(value) if reducer else value.__reduce_ex__(4)
@@ -328,4 +357,6 @@ def _pickled(value: Any) -> Iterator[Any]:
             yield reduced
             return
         for part in reduced[1:]:
+            if isinstance(part, dict):  # scikit-learn's vectorizers keep an address.
+                part = {key: item for key, item in part.items() if key != "_stop_words_id"}
             yield list(part) if isinstance(part, Iterator) else part

@@ -3,8 +3,6 @@
 That is the files, folders, modules, packages and environment variables that `reads.py` has seen.
 """
 
-import ast
-import contextlib
 import functools
 import hashlib
 import json
@@ -17,12 +15,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from raynas.system.files import replacing
-from raynas.tracking import packages
+from raynas.tracking import packages, source
 from raynas.tracking.reads import Reads, unwatched
+from raynas.tracking.user_code import is_users_file
 
 MOST_HASHED_BYTES = 1 << 30  # Past that, a file counts as changed once it is touched or copied.
 MOST_IN_TREE = 10_000
 _PROJECT = "{project}/"  # Before a path that starts at the config's folder.
+_NOT_PATHS = ("package", "variable", "setup")
 _FILES = ("file", "named", "written")
 
 
@@ -38,6 +38,7 @@ class _Entry(NamedTuple):
         described = {
             "package": f"the installed package {name}",
             "variable": f"the environment variable {name}",
+            "setup": "the settings that the config gives to libraries",
             "folder": f"the files in {os.path.join(name or '.', '')}",
         }
         return described.get(self.kind, name)
@@ -51,7 +52,7 @@ class Inputs:
     """A file of JSON lines, `[kind, name, state, status]`. The last line for a name holds."""
 
     def __init__(self, path: Path, run: Path, config: Path | None) -> None:
-        self.path, self._run, self._config = path, os.path.join(run, ""), str(config)
+        self.path, self._run, self._config = path, os.path.join(run, ""), str(config or "")
         self._project = os.path.join(config.parent if config else Path.cwd(), "")
         self._cwd, self._started = os.getcwd(), time.time_ns()
         self._budget = MOST_HASHED_BYTES
@@ -87,7 +88,7 @@ class Inputs:
         new, changed = [], []
         with unwatched():
             for (kind, name), modified in self._expanded(reads):
-                if kind not in ("package", "variable"):
+                if kind not in _NOT_PATHS:
                     name = self._stored(kind, name)
                 known = self._entries.get(_key(kind, name))
                 if known is None or (kind == "written" != known.kind):
@@ -114,7 +115,7 @@ class Inputs:
         return {
             (entry.kind, name(entry)): _modified(self._located(entry.name)) or None
             for entry in self._entries.values()
-            if entry.kind != "package"
+            if entry.kind not in ("package", "setup")
         }
 
     def accept(self) -> None:
@@ -132,7 +133,7 @@ class Inputs:
         self.path.unlink(missing_ok=True)
 
     def _first(self, kind: str, name: str, modified: int | None) -> _Entry | None:
-        if kind in ("package", "variable"):
+        if kind in _NOT_PATHS:
             return self._now(kind, name)
         path = self._located(name)
         if path.startswith(self._run) or (kind == "named" and path in (self._config, _script())):
@@ -161,6 +162,10 @@ class Inputs:
             return _Entry(kind, name, packages.state(name))
         if kind == "variable":
             return _Entry(kind, name, _hashed(repr(os.environ.get(name)).encode()))
+        if kind == "setup":
+            file = self._config or _script()
+            text = Path(file).read_bytes() if os.path.isfile(file) and is_users_file(file) else b""
+            return _Entry(kind, name, _hashed(source.of_config(text)))
         path = self._located(name)
         if kind == "folder":
             return _Entry(kind, name, _hashed(ascii([x.name for x in self._listed(path)]).encode()))
@@ -168,7 +173,7 @@ class Inputs:
             with open(path, "rb") as file:
                 status = _status(path)
                 if kind == "module":
-                    return _Entry(kind, name, _hashed(_meaning(file.read())), status)
+                    return _Entry(kind, name, _hashed(source.of_module(file.read())), status)
                 content = hashlib.file_digest(file, "sha256")
                 return _Entry(kind, name, content.hexdigest()[:16], status)
         except (OSError, ValueError):
@@ -206,7 +211,7 @@ class Inputs:
             entry
             for entry in listed
             if not entry.name.startswith((".", "__pycache__"))
-            and not entry.name.endswith((".log", ".out"))
+            and not (entry.name.endswith((".log", ".out")) and folder == self._cwd)
             and entry.path not in (self._config, _script())
             and not (entry.is_dir() and self._is_foreign(entry.path))
         ]
@@ -256,32 +261,3 @@ def _modified(path: str) -> int:
 
 def _hashed(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
-
-
-def _meaning(source: bytes) -> bytes:
-    """A module without its comments, layout, docstrings and the annotations of its functions.
-
-    Tune's ranges and the keywords of a `Search` are left out too: a change to those is checked
-    by its effect, so that ranges and limits may change freely wherever they are written.
-    """
-    with contextlib.suppress(SyntaxError, ValueError, RecursionError):
-        tree = ast.parse(source)
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
-                node.body = node.body[1:] if ast.get_docstring(node) else node.body
-            if isinstance(node, ast.FunctionDef):
-                node.returns = None
-            elif isinstance(node, ast.arg):
-                node.annotation = None
-            elif isinstance(node, ast.Call):
-                called = ast.unparse(node.func) if isinstance(node.func, _NAMES) else ""
-                if called.startswith("tune.") and called.endswith(_RANGES):
-                    node.func, node.args, node.keywords = ast.Name("range"), [], []
-                elif called in ("Search", "raynas.Search"):
-                    node.keywords = []
-        return ast.unparse(tree).encode()
-    return source
-
-
-_NAMES = (ast.Name, ast.Attribute)
-_RANGES = ("uniform", "randint", "randn", "choice", "grid_search")

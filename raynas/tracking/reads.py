@@ -15,14 +15,25 @@ from collections.abc import Iterator
 from types import FrameType
 from typing import IO, Any, Self
 
+from raynas.system.shadowing import PACKAGES
 from raynas.tracking.user_code import is_in_library, is_users_file
 
 # By kind and name, as in ("file", "data/x.csv"): when that file was last modified. A "named"
 # file may or may not have been read, and a "tree" is a folder in which any file may have been.
+# "setup" stands for the config's calls into libraries.
 Reads = dict[tuple[str, str], int | None]
 
 CONFIG_MODULES = ("__main__", "__mp_main__", "__raynas_config__")  # `fingerprint.py` covers these.
-_SYSTEM = ("/proc/", "/sys/", "/dev/", "/etc/", "/usr/", "/run/", "/var/run/", "/tmp/ray/")
+_SYSTEM = (
+    "/proc/",
+    "/sys/",
+    "/dev/",
+    "/etc/",
+    "/usr/lib",
+    "/run/secrets/",
+    "/var/run/",
+    "/tmp/ray/",
+)
 _MACHINE = re.compile(r"(CUDA|OMP|MKL|RAY|SLURM)_\w+|HOME|PATH|PWD|TMPDIR")  # Of variables.
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/([^/.]+)")
 _ENDING = re.compile(r"\.[A-Za-z]\w*\Z")
@@ -96,8 +107,8 @@ class Watcher:
         except (OSError, ValueError):
             self.add(kind, name)  # The trial may do without it, and differently once it is there.
             return
-        # A file that is newer than the trial is its own output.
-        if stat.S_ISREG(status.st_mode) and status.st_mtime_ns < self._started:
+        is_output = self._started <= status.st_mtime_ns <= time.time_ns()
+        if stat.S_ISREG(status.st_mode) and not is_output:
             self.add(kind, name, status.st_mtime_ns)
 
     def watch_forks(self) -> None:
@@ -109,7 +120,10 @@ class Watcher:
             return True
         if path.startswith(self._cwd + os.sep):
             return False
-        return path.startswith((*_SYSTEM, os.path.expanduser("~/.")))  # Credentials and caches.
+        # Hidden folders in the home folder hold credentials and settings, but a cache holds data.
+        home = os.path.expanduser("~")
+        is_setting = path.startswith(f"{home}/.") and not path.startswith(f"{home}/.cache/")
+        return is_setting or path.startswith(_SYSTEM)
 
     def add_modules(self) -> None:
         if len(sys.modules) == len(self._modules):
@@ -117,9 +131,11 @@ class Watcher:
         loaded = dict(sys.modules)
         for name in loaded.keys() - self._modules:
             file = getattr(loaded[name], "__dict__", {}).get("__file__")
-            if not isinstance(file, str) or name in CONFIG_MODULES:
+            if not isinstance(file, str):
                 continue
-            if installed := _INSTALLED.search(file):
+            if name in CONFIG_MODULES:
+                self.add("setup", "")
+            elif installed := _INSTALLED.search(file):
                 self.add("package", installed[1])
             elif name == "raynas":
                 self.add("package", name)
@@ -193,7 +209,7 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
     if event not in _EVENTS or not (watch := _active) or getattr(_thread, "unwatched", False):
         return
     caller = sys._getframe(1)
-    if caller.f_code.co_filename.startswith("<frozen importlib"):
+    if caller.f_code.co_filename.startswith("<frozen importlib") or _is_our_call(caller):
         return
     with unwatched(), contextlib.suppress(OSError):  # The trial may have removed its directory.
         if event == "open":
@@ -224,8 +240,12 @@ def _add_program(watch: Watcher, command: Any) -> None:
     watch.add("tree", ".")
 
 
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 def _is_within(frame: FrameType, *modules: str) -> bool:
-    return str(frame.f_globals.get("__name__")).partition(".")[0] in modules
+    return _package(frame) in modules
 
 
 def _is_traceback(frame: FrameType) -> bool:
@@ -233,23 +253,33 @@ def _is_traceback(frame: FrameType) -> bool:
     return _is_within(frame, "tokenize", "linecache")
 
 
+def _is_our_call(frame: FrameType) -> bool:
+    """What raynas itself reads, such as a run beside this one, is no input of the trial."""
+    while frame.f_back and _package(frame) in sys.stdlib_module_names:
+        frame = frame.f_back
+    return _package(frame) in PACKAGES and not is_users_file(frame.f_code.co_filename)
+
+
 def _is_users_call(frame: FrameType | None) -> bool:
     """Whether the user's code made this call, directly or through the standard library."""
-    while frame and _is_within(frame, "os", "subprocess", "collections", "asyncio"):
+    while frame and _is_within(frame, "os", "posixpath", "subprocess", "collections", "asyncio"):
         frame = frame.f_back
     return frame is not None and is_users_file(frame.f_code.co_filename)
 
 
 class _WatchedEnvironment(type(os.environ)):  # type: ignore[misc]
-    _copying = 0  # A copy of the environment reads every variable, and says nothing of its use.
+    """A copy of the environment reads every variable in order, and says nothing of their use."""
+
+    _being_copied: Iterator[str] = iter(())
 
     def __iter__(self) -> Iterator[str]:
-        self._copying = len(self)
+        self._being_copied = super().__iter__()
         return super().__iter__()
 
     def __getitem__(self, name: str) -> str:
-        if self._copying:
-            self._copying -= 1
-        elif _active and _is_users_call(sys._getframe(1)) and not _MACHINE.fullmatch(str(name)):
-            _active.add("variable", name)
+        if name != next(self._being_copied, None):
+            self._being_copied = iter(())
+            is_own = isinstance(name, str) and not _MACHINE.fullmatch(name)
+            if _active and is_own and _is_users_call(sys._getframe(1)):
+                _active.add("variable", name)
         return super().__getitem__(name)

@@ -17,6 +17,8 @@ from raynas.system.shadowing import PACKAGES
 
 # Code that uses one of these can reach any global of its module.
 _DYNAMIC_LOOKUPS = {"globals", "eval", "exec"}
+_DYNAMIC_ATTRIBUTES = {"__subclasses__", "__globals__", "f_globals"}
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 @functools.cache
@@ -73,7 +75,11 @@ def _globals_read(code: CodeType) -> tuple[str, ...] | None:
     """None if the code looks names up as it runs."""
     loads = ("LOAD_GLOBAL", "LOAD_NAME")
     names = dict.fromkeys(step.argval for step in instructions(code) if step.opname in loads)
-    return None if _DYNAMIC_LOOKUPS & names.keys() else tuple(names)
+    attributes = {step.argval for step in instructions(code) if step.opname in _ATTRIBUTE_LOADS}
+    reads_modules = "modules" in (_attributes_read(code).get("sys") or ())
+    if reads_modules or _DYNAMIC_LOOKUPS & names.keys() or _DYNAMIC_ATTRIBUTES & attributes:
+        return None
+    return tuple(names)
 
 
 def used_variables(function: FunctionType) -> dict[str, Any]:
@@ -81,8 +87,8 @@ def used_variables(function: FunctionType) -> dict[str, Any]:
     found: dict[str, Any] = {}
     variables, attributes = outside_variables(function), _attributes_read(function.__code__)
     for name in _imported(function.__code__):
-        if isinstance(module := function.__globals__.get(name), ModuleType):
-            variables[name] = module  # The config may have set its variables.
+        if name in sys.modules and is_users_module(name):
+            variables[name] = sys.modules[name]  # It is loaded already, so it will read no file.
     for name, value in variables.items():
         is_module = isinstance(value, ModuleType) and is_users_module(value.__name__)
         read = attributes.get(name) if is_module else None
@@ -101,7 +107,7 @@ def _attributes_read(code: CodeType) -> dict[str, list[str] | None]:
     for step, following in itertools.pairwise(steps):
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"):
             known = found.setdefault(step.argval, [])
-            if known is not None and following.opname in ("LOAD_ATTR", "LOAD_METHOD"):
+            if known is not None and following.opname in _ATTRIBUTE_LOADS:
                 known.append(following.argval)
             else:
                 found[step.argval] = None

@@ -45,8 +45,12 @@ class Network:
 
 
 class NetworkLoader:
-    """A network is built from the config where that gives the outputs in its snapshot, and else
-    from the snapshot's graph. Without a snapshot, it must be shown to be the same otherwise."""
+    """Gives the trained network of a row or a text form.
+
+    It is built from the config if that still gives the network in its snapshot, and else from the
+    snapshot's graph. Without a snapshot, the code must be unchanged or the network must earn its
+    recorded loss again.
+    """
 
     def __init__(self, run: RunDirectory, history: History, search: SearchSpec | None) -> None:
         self._run, self._history, self._search = run, history, search
@@ -96,6 +100,10 @@ class NetworkLoader:
                 if own:
                     say("The row's own weights were deleted; these are of its later training")
                 return self._network(entry)
+        for entry in self._fitting(named, every, stale=True):
+            if not fitting and snapshot_path(self._run.path, entry.finish, entry.result).exists():
+                say("warning: this network's row is stale: it was trained before an edit")
+                return self._network(entry)
         plan = self.plan
         if plan.trial.state_suffix and plan.trial.keeps_weights:
             raise InputError(self._lost(given, own or fitting))
@@ -116,7 +124,9 @@ class NetworkLoader:
                     return {key: value for key, value in choices.items() if key in in_arch}
             raise
 
-    def _fitting(self, named: Mapping[str, object], every: list[Entry]) -> list[Entry]:
+    def _fitting(
+        self, named: Mapping[str, object], every: list[Entry], stale: bool = False
+    ) -> list[Entry]:
         """The results that have those choices: the latest finalists first, and the best first."""
         order = [*reversed(self._history.finishes), None]
         latest = (self._history.finalists or {}).get("of")
@@ -132,11 +142,15 @@ class NetworkLoader:
                 entry
                 for entry in every
                 if named.items() <= entry.result.choices.items()
-                and entry.row["status"] not in ("failed", "stale")
-                and self._history.part(entry.finish).is_current
+                and entry.row["status"] != "failed"
+                and not entry.result.error
+                and self._is_stale(entry) == stale
             ),
             key=rank,
         )
+
+    def _is_stale(self, entry: Entry) -> bool:
+        return entry.result.stale or not self._history.part(entry.finish).is_current
 
     def _checkpoint(self, entry: Entry) -> Path | None:
         return CheckpointStore(self._run.path, entry.finish).path(entry.result.checkpoint)
@@ -167,7 +181,8 @@ class NetworkLoader:
             trial = (self._finish if entry.finish else self.plan).trial
             evaluator = built if trial.validation == snapshot.validation else None
             module = built.model(entry.result.choices, to_bytes(snapshot.tensors))
-            module = module if snapshot.is_computed_by(module) else None
+            if not self._is_unchanged(module, entry, snapshot, evaluator is not None):
+                module = None
         except Exception as error:  # The user's code may raise anything, once it has been edited.
             cause = gist(error)
         if module is None:
@@ -177,6 +192,18 @@ class NetworkLoader:
         example = evaluator.example(7) if evaluator else snapshot.form.made_up(7)
         name, is_finalist = entry.result.arch or "", bool(entry.finish)
         return Network(module, name, entry.row, is_finalist, example, snapshot.notes, evaluator)
+
+    def _is_unchanged(
+        self, module: nn.Module, entry: Entry, snapshot: Snapshot, has_data: bool
+    ) -> bool:
+        """Made-up inputs miss an edit that only some values reach, such as a marker for missing."""
+        if not snapshot.is_computed_by(module):
+            return False
+        if snapshot.graph and snapshot.has_graph_of(module):
+            return True
+        if not (snapshot.graph or self._changes(entry).keys() - {"data"}):
+            return True
+        return has_data and self._earns_its_score(entry, module)
 
     def _rebuilt(self, entry: Entry) -> Network:
         """From the config, its data, and the weights in the run directory."""
@@ -212,7 +239,7 @@ class NetworkLoader:
         return changes.since(self._run, fingerprint, inputs, entry.finish)
 
     def _earns_its_score(self, entry: Entry, module: nn.Module) -> bool:
-        """A network that has no whole score is vouched for by those that have."""
+        """For a network without a whole score, other rows of the super-net are checked."""
         if entry.row.get("status", "pruned") == "pruned" and not entry.result.checkpoint:
             scored = [x for x in entries(self._history) if x.row["status"] == "ok" and not x.finish]
             return bool(scored) and all(

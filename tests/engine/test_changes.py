@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import signal
+import sqlite3
 import stat
 import sys
 import textwrap
@@ -12,7 +13,7 @@ from pathlib import Path
 import pytest
 from ray import tune
 
-from raynas import ASHA, Grid, InputError, Random, Results, Search, SearchError
+from raynas import ASHA, PBT, Grid, InputError, Random, Results, Search, SearchError
 
 RUN = "runs/config"
 
@@ -51,7 +52,7 @@ def config(before, score):
 
 def is_named(done, name):
     ways_on = "--changed keep" in done.err and "--changed rescore" in done.err
-    return done.status == 2 and ways_on and name in done.err.splitlines()[0]
+    return done.status == 2 and ways_on and name in done.err.partition("so its scores")[0]
 
 
 @pytest.mark.parametrize(
@@ -92,6 +93,65 @@ def is_named(done, name):
         ("def f(): return 1\nNAME = 'f'", "globals()[NAME]()", "return 1", "return 2", "(f)"),
         ("K = 1\nclass A:\n    def _f(self): return K", "A()._f()", "K = 1", "K = 2", "(K)"),
         ("class A:\n    _k = 1", "A._k", "_k = 1", "_k = 2", "(A)"),
+        (
+            "import sys\ndef f(): return 1",
+            "getattr(sys.modules[__name__], 'f')()",
+            "n 1",
+            "n 2",
+            "(f)",
+        ),
+        ("class A: pass\nclass B(A): k = 1", "A.__subclasses__()[0].k", "k = 1", "k = 2", "(B)"),
+        (
+            "import functools\n@functools.singledispatch\ndef f(x): pass\n"
+            "@f.register(int)\ndef _(x): return 1",
+            "f(0)",
+            "return 1",
+            "return 2",
+            "(f)",
+        ),
+        (
+            "import sklearn\nN = 64\nsklearn.set_config(working_memory=N)",
+            "1",
+            "64",
+            "32",
+            "libraries",
+        ),
+        (
+            "import pandas as pd\nT = pd.DataFrame({'a': pd.Categorical([1], categories=[1, 2])})",
+            "T.a.cat.codes[0]",
+            "[1, 2]",
+            "[2, 1]",
+            "(T)",
+        ),
+        (
+            "from scipy.signal import convolve",
+            "convolve([1], [1])[0]",
+            "signal",
+            "ndimage",
+            "convolve",
+        ),
+        (
+            "import numpy as np\nD = {'x': np.ones(1), 'y': np.zeros(1)}",
+            "[*D.values()][0][0]",
+            "'x': np.ones(1), 'y': np.zeros(1)",
+            "'y': np.zeros(1), 'x': np.ones(1)",
+            "(D)",
+        ),
+        (
+            "import tqdm\nfrom sklearn.feature_extraction.text import CountVectorizer as C\n"
+            "bar, words = tqdm.tqdm(), C(stop_words=['no']).fit(['aa bb'])",
+            "len(words.vocabulary_) + bar.n * 0",
+            "aa bb",
+            "aa",
+            "(words)",
+        ),
+        (
+            "import os\nos.environ.update(RAYNAS_K='1')",
+            "[*os.environ] and os.path.expandvars('$RAYNAS_K')",
+            "'1'",
+            "'2'",
+            "RAYNAS_K",
+        ),
         ("import re\nR = re.compile('a')", "bool(R.match('a'))", "compile('a", "compile('b", "(R)"),
         (
             "from sklearn.linear_model import Ridge\nfrom sklearn.pipeline import make_pipeline\n"
@@ -137,8 +197,9 @@ def test_a_changed_value_is_named(search, write, monkeypatch, before, score, old
             "train.py",
         ),
         ("import subprocess", "subprocess.check_output('cat data/*', shell=True)", "data/x.csv"),
+        ("import subprocess", "subprocess.check_output(['cat', 'data/x.csv'])", "data/x.csv"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_corrected_file_is_named_and_a_touched_one_is_not(search, write, before, score, file):
     write("1", "data/x.csv")
@@ -567,3 +628,67 @@ def test_a_rows_files_stay_with_it_through_a_rescore():
         text = "old" if row["status"] == "stale" else "new"
         assert (results.folder(row) / "best.txt").read_text() == f"{text} {row['x']}"
     assert len(results.rows) == 4
+
+
+@pytest.mark.parametrize(
+    ("before", "score"),
+    [
+        (
+            "import functools\nf = functools.cache(lambda x: open(x + '.txt').read())\nf('k')",
+            "f('k')",
+        ),
+        ("import helper\ndef k():\n    from helper import K\n    return K", "k()"),
+    ],
+)
+def test_a_file_that_was_read_before_the_search_is_noticed(search, write, before, score):
+    write("1", "k.txt")
+    write("K = open('k' + chr(46) + 'txt').read()", "helper.py")
+    write(config(before, score))
+    assert (search().status, search().status) == (0, 0)
+    write("2", "k.txt")
+    assert search().status == 2
+
+
+def test_a_database_and_a_file_from_the_future_are_noticed(search, write):
+    with contextlib.closing(sqlite3.connect("d", isolation_level=None)) as database:
+        database.execute("create table t as select 1 as k")
+        os.utime(write("1", "k"), (2**32, 2**32))
+        before = "import sqlite3\ndb = sqlite3.connect('d')"
+        write(config(before, "db.execute('select k from t').fetchone()[0] + int(open('k').read())"))
+        assert (search().status, search().status) == (0, 0)
+        database.execute("update t set k = 2")
+    write("2", "k")
+    assert is_named(search(), "(d, k)")
+
+
+def test_under_pbt_a_retry_replaces_its_own_row_and_a_narrower_range_goes_on(tmp_path):
+    class Member(Slow):
+        def __init__(self, config):
+            self.epoch, self.x = 0, config["x"]
+
+        def step(self):
+            if self.x < 50 and (tmp_path / "outage").exists():
+                raise OSError("no disk")
+            self.epoch += 1
+            return {"score": self.x * self.epoch}
+
+    def statuses(low, **flags):
+        first = [{"x": max(x, low + n)} for n, x in enumerate((10, 20, 60, 90))]
+        scheduler = PBT(population=4, steps=4)
+        results = run(
+            {"x": tune.uniform(low, 100)}, Member, scheduler=scheduler, first=first, **flags
+        )
+        return [row["status"] for row in results.rows]
+
+    (tmp_path / "outage").touch()
+    assert statuses(0).count("failed") == 2
+    (tmp_path / "outage").unlink()
+    assert statuses(0, retry_failed=True) == ["ok"] * 4
+    assert statuses(95).count("ok") == 4
+
+
+def test_a_new_choice_leaves_the_search_able_to_go_on():
+    run({"x": tune.randint(0, 9)}, rising, samples=3)
+    space = {"x": tune.randint(0, 9), "y": tune.randint(0, 9)}
+    rows = run(space, rising, samples=3, changed="keep").rows
+    assert [row["status"] for row in rows] == ["outside"] * 3 + ["ok"] * 3

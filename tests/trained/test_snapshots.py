@@ -236,3 +236,27 @@ def test_a_network_that_branches_on_its_input_gets_no_graph():
 
     for network in (Branching(), ThroughNumpy()):
         assert Snapshot.of(network, torch.rand(7, 3), {}, "").graph is None
+
+
+def test_an_edit_that_only_a_marker_value_reaches_does_not_change_the_network(cli, write, table):
+    table[::2, 0] = -1
+    np.save("table.npy", np.column_stack([table[:, :4].argmax(1), table]).astype("float32"))
+    write(CONFIG.replace("TRIAL", TRIALS["train"]))
+    edit("inputs.view(", "inputs.masked_fill(inputs == -1, 0.0).view(")
+    cli("search", "config.py", "--inline")
+    before = exported(cli, table)[1]
+    edit("-1, 0.0", "-1, 99.0")
+    done, after = exported(cli, table, "--config", "config.py")
+    assert ("as it was stored" in done.err, np.allclose(after, before, atol=1e-5)) == (True, True)
+
+
+def test_a_stale_network_exports_by_name_when_all_new_trainings_fail(cli, write, table):
+    write(CONFIG.replace("TRIAL", TRIALS["train"]))
+    cli("search", "config.py", "--inline")
+    best, before = Results.load(RUN).best, exported(cli, table)[1]
+    edit("data, 4", "data, 4, lr=1e30")
+    assert (
+        "all 4 trials failed" in cli("search", "config.py", "--inline", "--changed", "rescore").err
+    )
+    done, after = exported(cli, table, "--arch", best["arch"])
+    assert ("stale" in done.err, np.allclose(after, before, atol=1e-5)) == (True, True)
