@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup pretrained demo test test-cluster test-long fuzz lint
+.PHONY: setup pretrained demo test test-slow test-cluster test-long fuzz lint
 
 setup: .venv/installed
 
@@ -20,6 +20,10 @@ demo: setup
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
+# Those that start Ray or a browser, or train for more than a few seconds.
+test-slow: setup
+	$(BIN)/pytest --numprocesses 2 --dist loadfile -m 'slow and not cluster and not long'
+
 # Two hosts in network namespaces with no route out. Needs root, iproute2, openssh-server and rsync.
 test-cluster: setup
 	$(BIN)/pytest -m 'cluster and not long'
@@ -36,3 +40,4 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
