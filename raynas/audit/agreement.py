@@ -17,14 +17,14 @@ class Estimate(NamedTuple):
 
 
 def kendall(x: np.ndarray, y: np.ndarray) -> float:
-    """Tau-b. What is constant ranks nothing, which is 0."""
+    """Tau-b, or 0 if either side is constant."""
     if len(x) < 2 or not (np.ptp(x) and np.ptp(y)):
         return 0.0
     return float(kendalltau(x, y, method="asymptotic" if len(x) > 2 else "exact").statistic)
 
 
-def _both(x: np.ndarray, truth: np.ndarray, bands: np.ndarray) -> tuple[float, float]:
-    """Over all, and within each band, weighted by its pairs."""
+def _taus(x: np.ndarray, truth: np.ndarray, bands: np.ndarray) -> tuple[float, float]:
+    """Kendall's tau over all networks, and within bands of like cost weighted by their pairs."""
     masks = [bands == band for band in np.unique(bands)]
     pairs = [mask.sum() * (mask.sum() - 1) for mask in masks]
     within = np.dot([kendall(x[mask], truth[mask]) for mask in masks], pairs)
@@ -41,7 +41,7 @@ def agreement(
     bands = np.searchsorted(np.quantile(macs, np.arange(1, BANDS) / BANDS), macs)
 
     def figures(rows: Any) -> np.ndarray:
-        taus = np.array([_both(x[rows], truth[rows], bands[rows]) for x in predictors.values()])
+        taus = np.array([_taus(x[rows], truth[rows], bands[rows]) for x in predictors.values()])
         return np.column_stack([taus, taus[0, 0] - taus[:, 0]])
 
     rng, count = np.random.default_rng(0), len(truth)

@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import re
 from pathlib import Path
+from typing import NamedTuple
 
-from raynas.audit.findings import Findings, findings
+from raynas.audit.findings import Findings, Truth, findings
 from raynas.engine import changes
 from raynas.engine.plan import Plan
 from raynas.errors import InputError, SearchError
@@ -27,8 +28,7 @@ NETWORKS, REPEATS = 30, 6
 PROXY, MOST_FOR_PROXY = "nwot", 1000
 
 
-@dataclasses.dataclass(frozen=True)
-class AuditOptions:
+class AuditOptions(NamedTuple):
     """The arguments of `raynas audit`."""
 
     run: str
@@ -42,7 +42,10 @@ class AuditOptions:
 
 
 class Audit:
-    """Compares the order of a run's cheap scores, and of MACs and a proxy, with the true order."""
+    """Measures how well a run's cheap scores, MACs and a zero-cost proxy rank its networks.
+
+    The true scores come from training a sample of the networks alone, or from a table.
+    """
 
     def __init__(self, results: Results, options: AuditOptions) -> None:
         self.options, self.folder = options, results.path / "audit"
@@ -65,28 +68,27 @@ class Audit:
         self.rows: dict[str, Row] = {row["arch"]: row for row in scored}
 
     def make(self) -> Findings:
-        name, is_lower, truth, gaps = self._looked_up() if self.options.table else self._trained()
-        if len(set(truth.values())) == 1:
-            raise InputError(f"{name} is constant, so there is no order to compare with")
-        rows = [self.rows[arch] for arch in truth]
+        truth = self._looked_up() if self.options.table else self._trained()
+        if len(set(truth.scores.values())) == 1:
+            raise InputError(f"{truth.name} is constant, so there is no order to compare with")
+        rows = [self.rows[arch] for arch in truth.scores]
         predictors = {
             self.metric: [row[self.metric] for row in rows],
             "macs": [row.get("macs") or self.space.cost(row)["macs"] for row in rows],
-            **self._proxy(list(truth)),
+            **self._proxy(list(truth.scores)),
         }
-        trial, lower = self.plan.trial, (self.is_lower, is_lower)
-        at_chance, true = bool(trial.score_warnings(rows)), (name, list(truth.values()))
-        is_supernet = isinstance(trial, Subnet)
-        return findings(list(truth), predictors, true, lower, gaps, at_chance, is_supernet)
+        trial = self.plan.trial
+        at_chance, is_supernet = bool(trial.score_warnings(rows)), isinstance(trial, Subnet)
+        return findings(predictors, self.is_lower, truth, at_chance, is_supernet)
 
-    def _enough(self, count: int, where: str) -> None:
+    def _require_enough(self, count: int, where: str) -> None:
         if count < FEWEST:
             raise InputError(
                 f"an audit takes {FEWEST} networks or more, and {where} has {count}. Raise "
                 "`samples`, and run the search again"
             )
 
-    def _looked_up(self) -> tuple[str, bool, dict[str, float], None]:
+    def _looked_up(self) -> Truth:
         table = read_table(Path(str(self.options.table)).expanduser(), ["arch"])
         try:
             column = table.column(self.options.column or self.metric)
@@ -101,14 +103,14 @@ class Audit:
         truth = [(arch, value) for arch, value in shared.items() if value is not None]
         if left := len(self.rows) - len(truth):
             say(f"Left out {left:,} networks, for which {table.name} has no {column}")
-        self._enough(len(truth), f"what {table.name} shares with {self.options.run}")
+        self._require_enough(len(truth), f"what {table.name} shares with {self.options.run}")
         is_lower = bool(re.search("loss|error|mse|mae|perplexity", column.lower()))
         is_lower = self.is_lower if column.lower() == self.metric.lower() else is_lower
-        name = f"{column} of {Path(table.name).name}{', lower is better' * is_lower}"
-        return name, is_lower, dict(truth[: self.options.networks]), None
+        name = f"{column} of {Path(table.name).name}{', lower is better' if is_lower else ''}"
+        return Truth(name, is_lower, dict(truth[: self.options.networks]), gaps=None)
 
-    def _trained(self) -> tuple[str, bool, dict[str, float], list[float]]:
-        self._enough(len(self.rows), self.options.run)
+    def _trained(self) -> Truth:
+        self._require_enough(len(self.rows), self.options.run)
         first, second = self._training(0), self._training(1)
         metric, is_lower = self.metric, self.is_lower
         if metric not in first.metrics:
@@ -119,16 +121,15 @@ class Audit:
         truth = self._score(first, archs, metric, is_lower, self.options.inline)
         if len(truth) < FEWEST:
             raise SearchError(f"only {len(truth)} trainings worked, and an audit takes {FEWEST}")
-        if again := list(truth)[
-            : REPEATS if self.options.repeats is None else self.options.repeats
-        ]:
+        repeats = REPEATS if self.options.repeats is None else self.options.repeats
+        if again := list(truth)[:repeats]:
             say(f"Training {len(again)} of them again, with another seed")
         twice = self._score(second, again, metric, is_lower, self.options.inline) if again else {}
         gaps = [value - truth[arch] for arch, value in twice.items()]
-        return f"{metric} when trained alone", is_lower, truth, gaps
+        return Truth(f"{metric} when trained alone", is_lower, truth, gaps)
 
     def _training(self, repeat: int) -> Train:
-        """As the finalists or else the super-net are trained, but never from shared weights."""
+        """The recipe of `finish`, or else of the super-net, without inheriting shared weights."""
         finish, trial, family = self.plan.search.finish, self.plan.trial, self.space.network
         if self.data is None:
             raise InputError("the run's trial has no data to train on. Give --table")
@@ -164,7 +165,7 @@ class Audit:
     def _score(
         self, trial: Trial, archs: list[str], metric: str, is_lower: bool, inline: bool
     ) -> dict[str, float]:
-        """A search of its own inside the run, so that it goes on after an interruption."""
+        """Score the networks in a search inside the run's folder, so that it can be resumed."""
         ours, listed = self.plan.search, self.folder / "networks.csv"
         self.folder.mkdir(exist_ok=True)
         write_csv(listed, [{"arch": arch} for arch in archs])

@@ -2,12 +2,12 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from raynas.audit import agreement, verdict
-from raynas.report import scatter
+from raynas.report import picture, scatter
 from raynas.storage.directory import RunDirectory
 from raynas.system.files import replacing
 
@@ -16,27 +16,29 @@ MOST_DRAWN = 2000
 Findings = dict[str, Any]
 
 
+class Truth(NamedTuple):
+    name: str
+    is_lower: bool  # Whether less is better.
+    scores: dict[str, float]  # By text form.
+    gaps: Sequence[float] | None  # Between two trainings of one network. None for a table.
+
+
 def findings(
-    archs: Sequence[str],
     predictors: Mapping[str, Sequence[float]],
-    truth: tuple[str, Sequence[float]],
-    lower: Sequence[bool],
-    gaps: Sequence[float] | None,
+    is_lower: bool,
+    truth: Truth,
     at_chance: bool,
     is_supernet: bool,
 ) -> Findings:
-    """The first predictor is the run's score, and one is `macs`.
-
-    `lower` says for that score and for the truth whether less is better. `gaps` are between two
-    trainings of a network, and None if the truth is a table's.
-    """
-    score, true = next(iter(predictors)), np.array(truth[1], float) * (-1 if lower[1] else 1)
-    rising = {name: np.array(values, float) for name, values in predictors.items()}
-    rising[score] *= -1 if lower[0] else 1
+    """The first predictor is the run's score, which `is_lower` is about, and one is `macs`."""
+    score, archs, values = next(iter(predictors)), list(truth.scores), list(truth.scores.values())
+    true = np.array(values, float) * (-1 if truth.is_lower else 1)
+    rising = {name: np.array(own, float) for name, own in predictors.items()}
+    rising[score] *= -1 if is_lower else 1
     figures = agreement.agreement(rising, true, rising["macs"])
-    ceiling = agreement.ceiling(true, gaps or ())
+    ceiling = agreement.ceiling(true, truth.gaps or ())
     grade, sentence = verdict.verdict(figures, at_chance)
-    trained = 0 if gaps is None else len(archs)
+    trained = 0 if truth.gaps is None else len(archs)
     drawn = slice(None, None, len(archs) // MOST_DRAWN + 1)
     return {
         "verdict": grade,
@@ -46,16 +48,16 @@ def findings(
         ),
         "networks": len(archs),
         "score": score,
-        "truth": truth[0],
+        "truth": truth.name,
         "kendall": {
             name: {kind: estimate._asdict() for kind, estimate in own.items()}
             for name, own in figures.items()
         },
         "ceiling": ceiling,
         "points": {
-            "arch": list(archs[drawn]),
-            "truth": list(truth[1][drawn]),
-            "predictors": {name: list(values[drawn]) for name, values in predictors.items()},
+            "arch": archs[drawn],
+            "truth": values[drawn],
+            "predictors": {name: list(own[drawn]) for name, own in predictors.items()},
         },
     }
 
@@ -69,4 +71,4 @@ def save(found: Findings, folder: RunDirectory) -> None:
         title = title.format(**found["kendall"][name]["overall"])
         label = f"{name} in the search" if name == found["score"] else name
         panels.append(scatter.Panel(title, label, found["truth"], values, points["truth"]))
-    scatter.save(panels, folder.audit.with_suffix(".png"))
+    picture.save(scatter.draw(panels), folder.audit.with_suffix(".png"))

@@ -4,7 +4,6 @@ import argparse
 import json
 import sys
 from collections import Counter
-from pathlib import Path
 from typing import Any, TextIO
 
 from raynas.cli.flags import plot_path
@@ -12,7 +11,6 @@ from raynas.errors import figure
 from raynas.goal import Row, measured
 from raynas.latency.notes import notes
 from raynas.plain import to_text
-from raynas.storage.directory import RunDirectory
 from raynas.storage.run import Run
 from raynas.system.columns import aligned, printable
 from raynas.system.progress import say
@@ -31,14 +29,10 @@ def main(arguments: argparse.Namespace) -> None:
     else:
         print_front(results, sys.stdout)
     if plot:
-        _save_plot(results.directory, plot)
+        from raynas.report import picture, view
 
-
-def _save_plot(folder: RunDirectory, path: Path) -> None:
-    from raynas.report import follower, picture, view
-
-    picture.save(view.view(folder, follower.Follower(folder.journal).read()), path)
-    say(f"Wrote {path}")
+        picture.save(picture.draw(view.view(results.directory)), plot)
+        say(f"Wrote {plot}")
 
 
 def print_front(results: Run, file: TextIO) -> None:
@@ -48,7 +42,8 @@ def print_front(results: Run, file: TextIO) -> None:
     counts = Counter(row["status"] for row in results.rows)
     others = ", ".join(f"{count:,} {status}" for status, count in counts.items() if status != "ok")
     summary = f"{len(front):,} on the front, of {len(results.rows):,} evaluated"
-    summary += f" ({others})" if others else ""
+    if others:
+        summary += f" ({others})"
     print(summary + ("; --json lists all" if len(shown) < len(front) else ""), file=file)
     if original := results.original:
         print("\nThe original:", file=file)
@@ -67,18 +62,16 @@ def print_front(results: Run, file: TextIO) -> None:
 
 def print_rows(results: Run, rows: list[Row], file: TextIO) -> None:
     present = {key: None for row in rows for key in row}
-    lead = next(
-        (key for key in ("accuracy", "loss") if key in present and f"test_{key}" in present), None
-    )
-    wanted = [lead, *results.goal.metrics, *results.history.latencies, "macs", "params"]
-    pairs = (name for key in wanted for name in (key, f"test_{key}", measured(str(key))))
+    tested = [key for key in ("accuracy", "loss") if key in present and f"test_{key}" in present]
+    wanted = [*tested[:1], *results.goal.metrics, *results.history.latencies, "macs", "params"]
+    pairs = (name for key in wanted for name in (key, f"test_{key}", measured(key)))
     metrics = [name for name in dict.fromkeys(pairs) if name in present]
     in_arch = results.history.network_choices if "arch" in present else set()
     names = [key for key in ("arch", *results.choices) if key in present and key not in in_arch]
-    names += ["status"] if any(row["status"] != "ok" for row in rows) else []
-    print_table(
-        rows, metrics or [k for k in present if k not in names and k != "status"], names, file
-    )
+    if any(row["status"] != "ok" for row in rows):
+        names.append("status")
+    metrics = metrics or [key for key in present if key not in names and key != "status"]
+    print_table(rows, metrics, names, file)
 
 
 def print_table(rows: list[Row], numbers: list[str], texts: list[str], file: TextIO) -> None:

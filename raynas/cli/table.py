@@ -13,7 +13,7 @@ from raynas.cli.flags import limit, plot_path
 from raynas.cli.show import print_table
 from raynas.errors import InputError, SearchError, listing, require_number
 from raynas.goal import Goal, Row
-from raynas.results import Results
+from raynas.storage.run import Run
 from raynas.system.files import write_csv
 from raynas.system.progress import say
 from raynas.tables.reading import read_table
@@ -34,7 +34,7 @@ def _top(arguments: argparse.Namespace) -> None:
     require_number("--rows", arguments.rows, 1, whole=True)
     name, is_lowest = arguments.maximize or arguments.minimize, bool(arguments.minimize)
     if name is None and Path(arguments.table).expanduser().is_dir():
-        goal = Results.load(arguments.table).goal
+        goal = Run.open(arguments.table).goal
         name, is_lowest = next(iter(goal.objectives), None), not goal.maximize
     table = _open(arguments.table, name or "accuracy")
     if name is None and "accuracy" not in map(loose, table.columns):
@@ -78,8 +78,9 @@ def _having(table: Table, text: str) -> list[bool]:
     """Whether each row's text form holds that text, or one of its choices is called so."""
     wanted, archs = text.strip().lower(), table.columns[table.column("arch")]
     has = [wanted in arch.lower() for arch in archs]
-    for cells in () if any(has) else table.columns.values():
-        has = [old or cell.lower() == wanted for old, cell in zip(has, cells, strict=True)]
+    if not any(has):
+        rows = zip(*table.columns.values(), strict=True)
+        has = [wanted in map(str.lower, cells) for cells in rows]
     if not any(has):
         raise InputError(
             f"no architecture of {table.name} has {text!r}. One is {listing(archs[:1])}"
@@ -164,13 +165,11 @@ def _correlate(arguments: argparse.Namespace) -> None:
                 f"and --y, one of {listing(other.values())}"
             )
     every = [Pairs.of(a, x, b, y, rows) for x, y in names]
-    pairs, flaws = (
-        [p for p in every if not p.invalid_reason(a, b)],
-        [p.invalid_reason(a, b) or "" for p in every],
-    )
+    pairs = [pair for pair in every if not pair.invalid_reason(a, b)]
+    reasons = [reason for pair in every if (reason := pair.invalid_reason(a, b))]
     if not pairs:
-        raise InputError("; ".join(flaws))
-    for reason in filter(None, flaws):
+        raise InputError("; ".join(reasons))
+    for reason in reasons:
         say(f"Left out: {reason}")
     figures: list[Row] = [pair.figures() for pair in pairs]
     if arguments.json:
@@ -179,14 +178,14 @@ def _correlate(arguments: argparse.Namespace) -> None:
         numbers = ["kendall", "spearman", "pearson", "compared", "missing"]
         print_table(figures, numbers, ["x", "y"], sys.stdout)
     if plot:
-        from raynas.report import scatter
+        from raynas.report import picture, scatter
 
         title = "Kendall {kendall:.2f}, Spearman {spearman:.2f}, Pearson {pearson:.2f}"
         panels = [
             scatter.Panel(title.format(**row), _label(a, row["x"]), _label(b, row["y"]), p.x, p.y)
             for row, p in zip(figures[:MOST_PANELS], pairs, strict=False)
         ]
-        scatter.save(panels, plot)
+        picture.save(scatter.draw(panels), plot)
         say(f"Wrote {plot}")
 
 
@@ -195,7 +194,7 @@ def _label(table: Table, column: str) -> str:
 
 
 def _metrics(table: Table) -> dict[str, str]:
-    """The columns of numbers that are results, by their loose names."""
+    """The columns of numbers that are results, by their normalised names."""
     names = {loose(k): k for k in table.columns if k not in table.choices}
     return {
         key: name

@@ -11,18 +11,18 @@ STALE_SECONDS = 30
 def activity(path: Path) -> dict[str, Any] | None:
     """With ages in place of times, as the browser's clock may differ from the run's."""
     try:
-        said, now = json.loads(path.read_bytes()), time.time()
+        content, now = json.loads(path.read_bytes()), time.time()
         workers = [
             {key: worker.get(key) for key in ("name", "node", "doing")}
             | {"seconds": max(round(now - (worker.get("since") or now)), 0)}
-            for worker in said.get("workers") or ()
+            for worker in content.get("workers") or ()
         ]
-        age = round(now - said["time"])
+        age = round(now - content["time"])
     except (OSError, ValueError, TypeError, LookupError, AttributeError, OverflowError):
         return None
-    if said.get("phase") is None:
+    if content.get("phase") is None:
         return {"state": "ended"}
     if age > STALE_SECONDS:
         return {"state": "stale", "seconds": age}
-    texts = {key: said.get(key) for key in ("phase", "progress", "waiting")}
+    texts = {key: content.get(key) for key in ("phase", "progress", "waiting")}
     return {"state": "running", **texts, "workers": workers}

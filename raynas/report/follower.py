@@ -13,23 +13,23 @@ from raynas.storage.history import History
 from raynas.trial_result import Event, TrialResult
 
 STATUSES = ("ok", "infeasible", "pruned", "failed", "stale", "outside")
-MARK_BYTES = 200
+END_BYTES = 200
 
 
 class ColumnarHistory(History):
-    """A history, with its results as columns and its steps by trial."""
+    """A run's `History`, with indexes that let the page draw it without a pass over all results."""
 
     def __init__(self) -> None:
         super().__init__()
         self.copies: list[Event] = []  # Under PBT: at which step which member copied which.
-        self.curves: dict[int, dict[int, Event]] = {}
+        self.curves: dict[int, dict[int, Event]] = {}  # Metrics, by trial and step.
         self._clear_columns()
 
     def _clear_columns(self) -> None:
-        self.statuses = bytearray()  # Places in STATUSES.
+        self.statuses = bytearray()  # Indices into STATUSES.
         self.losses = array("d")  # Row by row, NaN where a result has no score.
         self.failures: dict[str, list[int]] = {}  # Rows, by their error.
-        self.by_trial: dict[int, int] = {}
+        self.by_trial: dict[int, int] = {}  # The row of each stepwise trial that is not stale.
         self.by_worker: Counter[int] = Counter()
 
     def apply(self, event: Event) -> None:
@@ -53,7 +53,7 @@ class ColumnarHistory(History):
         if result.replaces is not None:
             self._clear_columns()
 
-    def count_up(self) -> None:
+    def update_columns(self) -> None:
         """Add the new results to the columns."""
         goal = self.goal or Goal()
         objectives = goal.objectives
@@ -61,7 +61,8 @@ class ColumnarHistory(History):
             result = self.results[index]
             row = result.row(goal)
             status = row["status"]
-            scored = status != "failed" and all(is_finite(row.get(key)) for key in objectives)
+            has_failed = status == "failed" or result.error  # A stale result may have failed too.
+            scored = not has_failed and all(is_finite(row.get(key)) for key in objectives)
             self.statuses.append(STATUSES.index(status))
             self.losses.extend(goal.losses(row) if scored else [math.nan] * len(objectives))
             if status == "failed":
@@ -73,31 +74,33 @@ class ColumnarHistory(History):
 
 
 class Follower:
+    """Reads a growing journal. Each `read` parses only the lines added since the last."""
+
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._forget()
+        self._reset()
 
-    def _forget(self) -> None:
-        self._tally, self._size, self._mark = ColumnarHistory(), 0, b""
+    def _reset(self) -> None:
+        self._history, self._size, self._seen_ends = ColumnarHistory(), 0, b""
 
     def read(self) -> ColumnarHistory:
-        if self._ends() != self._mark:  # The run was deleted and begun again, or a line mended.
-            self._forget()
+        if self._ends() != self._seen_ends:  # The run was begun again, or a line was edited.
+            self._reset()
         try:
-            self._size = journal.read(self._path, self._tally, self._size)[1]
+            self._size = journal.read(self._path, self._history, self._size)[1]
         except InputError:
             from_start = not self._size
-            self._forget()
+            self._reset()
             if from_start:
                 raise
             return self.read()  # Only then does the error have the right line number.
-        self._mark = self._ends()
-        self._tally.count_up()
-        return self._tally
+        self._seen_ends = self._ends()
+        self._history.update_columns()
+        return self._history
 
     def _ends(self) -> bytes:
         """The first and last bytes of what has been read, as the file has them now."""
-        count = min(self._size, MARK_BYTES)
+        count = min(self._size, END_BYTES)
         try:
             with self._path.open("rb") as file:
                 head = file.read(count)

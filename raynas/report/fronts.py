@@ -16,7 +16,7 @@ def best_so_far(losses: np.ndarray) -> tuple[list[int], list[float]]:
 def hypervolumes(
     losses: np.ndarray, front: np.ndarray, true_front: np.ndarray
 ) -> tuple[list[int], list[float]]:
-    """Some rows, and the hypervolume up to each: a share of the true front's, or of the box."""
+    """The hypervolume after sampled rows, as a share of the true front's or the bounding box's."""
     count, objectives = losses.shape
     if len(true_front):
         low, high = true_front.min(0), true_front.max(0)
@@ -24,8 +24,8 @@ def hypervolumes(
         low, high = front.min(0), np.maximum(front.max(0), np.median(losses, axis=0))
     span = np.where(high > low, high - low, np.where(low == 0, 1, abs(low)))
     whole = hypervolume((true_front - low) / span) if len(true_front) else REFERENCE**objectives
-    marks = 100 if objectives <= MOST_EXACT else 12
-    ends = np.unique(np.round([np.linspace(1, count, marks), np.geomspace(1, count, marks)]))
+    samples = 100 if objectives <= MOST_EXACT else 12
+    ends = np.unique(np.round([np.linspace(1, count, samples), np.geomspace(1, count, samples)]))
     rows, volumes, kept, start = [], [], np.empty((0, objectives)), 0
     for end in map(int, ends):
         kept = np.concatenate([kept, losses[start:end]])
@@ -36,7 +36,7 @@ def hypervolumes(
 
 
 def thinned(points: np.ndarray, most: int) -> np.ndarray:
-    """The places of at most so many points, one in each cell of a grid, so that outliers stay."""
+    """The indices of at most `most` points, one in each cell of a grid, so that outliers stay."""
     if len(points) <= most:
         return np.arange(len(points))
     points = points[:, :3]

@@ -19,8 +19,11 @@ def export_command(
     text = ",".join(_parts(result, in_arch, to_text))
     # Text that starts with a dash would pass for an option.
     words = ["raynas", "export", f"./{run}" if run.startswith("-") else run]
-    words += [f"--arch={text}"] if text.startswith("-") else ["--arch", text] if text else []
-    return shlex.join([*words, *([] if has_config else ["--config", "CONFIG"]), "-o", "model.onnx"])
+    if text:
+        words += [f"--arch={text}"] if text.startswith("-") else ["--arch", text]
+    if not has_config:
+        words += ["--config", "CONFIG"]
+    return shlex.join([*words, "-o", "model.onnx"])
 
 
 def short(value: Any) -> str:

@@ -5,7 +5,6 @@ import importlib.metadata
 import json
 from pathlib import Path
 
-from raynas.report.follower import Follower
 from raynas.report.view import View, view
 from raynas.storage.directory import RunDirectory
 from raynas.system.files import replacing
@@ -23,7 +22,7 @@ def page(shown: View | None) -> bytes:
 
 
 def write_report(folder: RunDirectory) -> None:
-    content = page(view(folder, Follower(folder.journal).read()))
+    content = page(view(folder))
     with replacing(folder.report) as draft:
         draft.write_bytes(content)
 

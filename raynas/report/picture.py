@@ -1,7 +1,6 @@
 """The front's plot as a file, for a paper or a slide."""
 
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,27 +18,22 @@ STYLES: dict[str, dict[str, Any]] = {
     "pruned": {"label": "pruned", "color": "#c2a05a", "s": 12, "marker": "v", "linewidths": 0},
     "infeasible": {"label": "infeasible", "color": "#d98880", "s": 14, "marker": "x"},
     "stale": {"label": "stale", "edgecolors": "#b39ddb", "facecolors": "none", "s": 12},
-    "outside": {"label": "outside the space", "color": "#9aa5b4", "s": 10, "marker": "+"},
+    "outside": {"label": "outside the space", "color": "#5fa8b0", "s": 10, "marker": "+"},
     "true": {"label": "true front", "edgecolors": "#0f9d76", "facecolors": "none", "s": 60},
     "front": {"label": "front", "color": "#2563eb", "s": 24},
     "finalist": {"label": "finalists", "color": "#ea7a17", "s": 90, "marker": "*"},
 }
 LOG_RATIO = 30  # An axis is logarithmic if its values span more.
+PLAIN_TEXT: Any = {"text.parse_math": False}  # A metric's name may hold dollar signs.
 
 
-def save(shown: View, path: Path) -> None:
-    write(lambda: draw(shown), path)
-
-
-def write(make: Callable[[], Figure], path: Path) -> None:
-    # A metric's name is text, even between dollar signs.
-    with rc_context({"text.parse_math": False}):
-        figure = make()
+def save(figure: Figure, path: Path) -> None:
     with replacing(path) as draft, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure.savefig(draft, dpi=200)
 
 
+@rc_context(PLAIN_TEXT)
 def draw(shown: View) -> Figure:
     """The first objective against the second or, if it is alone, against the evaluation."""
     goal = Goal(**shown["goal"])

@@ -1,13 +1,13 @@
-"""Scatter plots side by side, as a file."""
+"""Scatter plots side by side."""
 
 import math
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from raynas.report.picture import LOG_RATIO, STYLES, write
+from raynas.report.picture import LOG_RATIO, PLAIN_TEXT, STYLES
 
 
 class Panel(NamedTuple):
@@ -18,11 +18,8 @@ class Panel(NamedTuple):
     y: Any
 
 
-def save(panels: Sequence[Panel], path: Path) -> None:
-    write(lambda: _draw(panels), path)
-
-
-def _draw(panels: Sequence[Panel]) -> Figure:
+@rc_context(PLAIN_TEXT)
+def draw(panels: Sequence[Panel]) -> Figure:
     columns = min(len(panels), 3)
     rows = math.ceil(len(panels) / columns)
     figure = Figure(figsize=(4.2 * columns, 3.8 * rows), layout="constrained")

@@ -1,4 +1,4 @@
-"""The live page's server. It has two addresses, and neither names a file."""
+"""The live page's server. It answers `/` and `/data`, and serves no file by its path."""
 
 import contextlib
 import ipaddress
@@ -64,6 +64,8 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 
 class Server(socketserver.ThreadingTCPServer):
+    """Serves one run's page. On loopback, only to users who may read the run's files."""
+
     allow_reuse_address = daemon_threads = True
 
     def __init__(self, folder: RunDirectory, host: str, port: int) -> None:
@@ -76,7 +78,7 @@ class Server(socketserver.ThreadingTCPServer):
         self.url = f"http://{f'[{name}]' if ':' in name else name}:{self.server_address[1]}/"
 
     def answers_to(self, host: str) -> bool:
-        """Another site can point its own name at loopback, and then read what is served there."""
+        """Whether to accept that Host header. This guards a loopback server from DNS rebinding."""
         if not self.is_private:
             return True
         try:
@@ -146,4 +148,4 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(content)
 
     def log_message(self, *_: object, **__: object) -> None:
-        """Two requests a second would bury the address."""
+        """Log nothing: two requests a second would scroll the page's URL out of the terminal."""

@@ -7,41 +7,44 @@ from raynas.goal import Goal
 from raynas.plain import is_finite
 from raynas.report.follower import STATUSES, ColumnarHistory
 from raynas.report.naming import label, short
-from raynas.storage.history import History
-from raynas.trial_result import Event
+from raynas.storage.history import History, TrialState
+from raynas.trial_result import Event, TrialResult
 
 MOST_CURVES = 200
 MOST_STEPS = 150
 MOST_COPIES = 2000
 
+Member = TrialResult | TrialState  # A stepwise trial that has ended, or is still running.
 
-def curves(tally: ColumnarHistory, front: Sequence[int]) -> list[Event]:
-    """Those of the front, of unfinished trials and of the newest others, and the finalists'."""
-    leaders = [tally.results[row].trial for row in front[: MOST_CURVES // 2]]
-    wanted = dict.fromkeys([*leaders, *tally.trial_states, *reversed(tally.curves)])
-    drawn = []
-    for trial in [trial for trial in wanted if trial in tally.curves][:MOST_CURVES]:
-        assert trial is not None
-        if (row := tally.by_trial.get(trial)) is not None:
-            kind = "front" if trial in leaders else STATUSES[tally.statuses[row]]
-            name = label(tally.results[row], tally.in_arch)
-        else:
-            kind, name = "unfinished", label(tally.trial_states[trial], ())
-        drawn.append(_curve(trial, kind, name, tally.curves[trial]))
-    finish = tally.finalists and tally.finalists["of"]
-    return drawn + (_of_finalists(tally.part(finish)) if finish else [])
+
+def curves(history: ColumnarHistory, front: Sequence[int]) -> list[Event]:
+    """The learning curves of the front, unfinished trials, the newest others and the finalists."""
+    leaders = [history.results[row].trial or 0 for row in front[: MOST_CURVES // 2]]
+    drawn: list[Event] = []
+    for trial in dict.fromkeys([*leaders, *history.trial_states, *reversed(history.curves)]):
+        if (row := history.by_trial.get(trial)) is not None:
+            kind = "front" if trial in leaders else STATUSES[history.statuses[row]]
+            name = label(history.results[row], history.in_arch)
+        elif trial in history.trial_states:
+            kind, name = "unfinished", label(history.trial_states[trial], ())
+        else:  # It failed, and a second try has replaced its result.
+            continue
+        if trial in history.curves:
+            drawn.append(_curve(trial, kind, name, history.curves[trial]))
+        if len(drawn) == MOST_CURVES:
+            break
+    if history.finalists and history.finalists["of"]:
+        drawn += _of_finalists(history.part(history.finalists["of"]))
+    return drawn
 
 
 def _of_finalists(part: History) -> list[Event]:
     steps: dict[int, dict[int, Event]] = {}
     for event in part.steps:
         steps.setdefault(event["trial"], {})[event["step"]] = event["metrics"]
-    started: list[Any] = [*part.trial_states.values(), *part.results]
-    known = {entry.trial: entry for entry in started}
-    return [
-        _curve(trial, "finalist", label(known[trial], part.in_arch), by_step)
-        for trial, by_step in steps.items()
-    ]
+    started: list[Member] = [*part.trial_states.values(), *part.results]
+    names = {member.trial: label(member, part.in_arch) for member in started}
+    return [_curve(trial, "finalist", names[trial], by_step) for trial, by_step in steps.items()]
 
 
 def _curve(trial: int, kind: str, name: str, by_step: dict[int, Event]) -> Event:
@@ -57,53 +60,45 @@ def _curve(trial: int, kind: str, name: str, by_step: dict[int, Event]) -> Event
     return {"trial": trial, "kind": kind, "label": name, "steps": steps, "metrics": metrics}
 
 
-def population(tally: ColumnarHistory, front: Sequence[int]) -> Event | None:
-    """Who copied whom, and the choices that each member's weights were trained with."""
-    ended = [tally.results[row] for row in tally.by_trial.values()]
+def population(history: ColumnarHistory, front: Sequence[int]) -> Event | None:
+    """Under PBT: who copied whom, and the choices that each member's weights were trained with."""
+    ended = [history.results[row] for row in history.by_trial.values()]
     ended = [result for result in ended if result.schedule]
-    if not (tally.copies or ended):
+    if not (history.copies or ended):
         return None
-    members: list[Any] = [*ended, *tally.trial_states.values()]
-    best = tally.results[front[0]] if front else _leader(members, tally.goal or Goal())
-    values: dict[str, list[Any]] = {}
-    for member in members:
-        for change in member.schedule:
-            for key, value in change["choices"].items():
-                values.setdefault(key, []).append(value)
-    changing = {
-        key: all(map(is_finite, seen)) and not any(isinstance(x, bool) for x in seen)
-        for key, seen in values.items()
-        if any(_changes(member.schedule, key) for member in members)
-    }
+    members: list[Member] = [*ended, *history.trial_states.values()]
+    inside = [m for m in members if not (isinstance(m, TrialResult) and m.outside)]
+    best = history.results[front[0]] if front else _leader(inside, history.goal or Goal())
+    schedules = [member.schedule or [] for member in members]
+    changes = [change["choices"] for schedule in schedules for change in schedule]
+    is_numeric = {}  # For each choice that some member has changed.
+    for key in {key: None for choices in changes for key in choices}:
+        if any(_varies(schedule, key) for schedule in schedules):
+            values = [choices[key] for choices in changes if key in choices]
+            is_numeric[key] = all(is_finite(x) and not isinstance(x, bool) for x in values)
 
-    def spelt(change: Event) -> list[Any]:
-        given = [(change["choices"].get(key), is_number) for key, is_number in changing.items()]
-        return [value if is_number else short(value) for value, is_number in given]
+    def drawn(change: Event) -> Event:
+        given = [(change["choices"].get(key), numeric) for key, numeric in is_numeric.items()]
+        values = [value if numeric else short(value) for value, numeric in given]
+        return {"step": change["step"], "trial": change["trial"], "values": values}
 
     return {
-        "best": best and best.trial,
-        "choices": list(changing),
-        "copies": tally.copies[-MOST_COPIES:],
+        "best": best.trial if best else None,
+        "choices": list(is_numeric),
+        "copies": history.copies[-MOST_COPIES:],
         "members": [
-            {
-                "trial": member.trial,
-                "step": member.step,
-                "schedule": [
-                    {"step": change["step"], "trial": change["trial"], "values": spelt(change)}
-                    for change in member.schedule
-                ],
-            }
-            for member in members
+            {"trial": member.trial, "step": member.step, "schedule": list(map(drawn, schedule))}
+            for member, schedule in zip(members, schedules, strict=True)
         ],
     }
 
 
-def _changes(schedule: list[Event], key: str) -> bool:
+def _varies(schedule: list[Event], key: str) -> bool:
     return any(c["choices"].get(key) != schedule[0]["choices"].get(key) for c in schedule)
 
 
-def _leader(members: list[Any], goal: Goal) -> Any:
-    """Before any result, the best on the first objective that steps report."""
+def _leader(members: Sequence[Member], goal: Goal) -> Member | None:
+    """While there is no front: the best member on the first objective that steps report."""
     for key in goal.objectives:
         if scored := [m for m in members if is_finite(m.metrics.get(key))]:
             return (max if key in goal.maximize else min)(scored, key=lambda m: m.metrics[key])

@@ -10,10 +10,11 @@ from raynas.goal import Goal
 from raynas.latency.notes import notes
 from raynas.plain import is_finite
 from raynas.report import audit, facts, fronts, stepwise
-from raynas.report.follower import STATUSES, ColumnarHistory
+from raynas.report.follower import STATUSES, ColumnarHistory, Follower
 from raynas.report.importance import importance
 from raynas.report.naming import export_command, label
 from raynas.storage.directory import RunDirectory
+from raynas.storage.history import History
 from raynas.trial_result import Event, TrialResult
 
 View = dict[str, Any]
@@ -26,11 +27,13 @@ MOST_ERRORS = 50
 MOST_ERROR_CHARACTERS = 5000
 
 
-def view(folder: RunDirectory, tally: ColumnarHistory) -> View:
-    goal = tally.goal or Goal()
+def view(folder: RunDirectory, history: ColumnarHistory | None = None) -> View:
+    """Without `history`, the run's whole journal is read."""
+    history = history or Follower(folder.journal).read()
+    goal = history.goal or Goal()
     known = facts.recorded(folder, goal)
-    has_config = bool(tally.goal and folder.about().get("config"))
-    in_arch = tally.network_choices
+    has_config = bool(history.goal and folder.about().get("config"))
+    in_arch = history.network_choices
 
     def point(result: TrialResult, kind: str, has_weights: bool = False, **more: Any) -> Event:
         metrics = {key: float(x) for key, x in result.metrics.items() if is_finite(x)}
@@ -41,8 +44,8 @@ def view(folder: RunDirectory, tally: ColumnarHistory) -> View:
             entry["command"] = export_command(result, in_arch, folder.name, has_config)
         return entry
 
-    statuses = np.array(tally.statuses)
-    losses = np.array(tally.losses).reshape(len(statuses), len(goal.objectives))
+    statuses = np.array(history.statuses)
+    losses = np.array(history.losses).reshape(len(statuses), len(goal.objectives))
     scored = np.flatnonzero(~np.isnan(losses).any(1))
     ok = scored[statuses[scored] == STATUSES.index("ok")]
     front = ok[pareto.nondominated(losses[ok])]
@@ -53,24 +56,33 @@ def view(folder: RunDirectory, tally: ColumnarHistory) -> View:
     kinds = dict.fromkeys(drawn_front, "front") | {row: STATUSES[statuses[row]] for row in others}
     fresh = scored[statuses[scored] != STATUSES.index("stale")]
     fitted = fresh[:: len(fresh) // MOST_FITTED + 1]
-    population = stepwise.population(tally, drawn_front)
+    population = stepwise.population(history, drawn_front)
     true_losses = np.array([goal.losses(entry["metrics"]) for entry in known.true_front], float)
+    # PBT's results all come at its end, and a member's last choices did not earn its score.
+    progress, shares = None, []
+    if not population:
+        progress = _progress(history, ok, front, losses, true_losses)
+        shares = importance([history.results[row].choices for row in fitted], losses[fitted])
+    finalists = []
+    for place, (result, row) in enumerate(history.final(), 1):
+        has_weights = known.finalists_have_weights and row["status"] != "failed"
+        finalists.append(point(result, "finalist", has_weights, status=row["status"], place=place))
     return {
         "name": folder.name,
         "has_config": has_config,
         "has_network": bool(in_arch),
-        "goal": tally.goal and dataclasses.asdict(goal),
-        "reason": tally.reason,
+        "goal": dataclasses.asdict(goal) if history.goal else None,
+        "reason": history.reason,
         "audit": audit.recorded(folder),
         "can_audit": known.can_audit,
-        "latency_notes": notes(tally),
-        "latencies": list(tally.latencies),
-        "elapsed": tally.elapsed,
+        "latency_notes": notes(history),
+        "latencies": list(history.latencies),
+        "elapsed": history.elapsed,
         "counts": {name: int((statuses == place).sum()) for place, name in enumerate(STATUSES)},
         "on_front": len(front),
         "scored": len(scored),
         "points": [
-            point(tally.results[row], kind, known.rows_have_weights, number=row + 1)
+            point(history.results[row], kind, known.rows_have_weights, number=row + 1)
             for row, kind in kinds.items()
         ],
         "true_front": [
@@ -79,30 +91,16 @@ def view(folder: RunDirectory, tally: ColumnarHistory) -> View:
         ],
         "original": [
             point(result, kinds.get(row, "ok"), known.rows_have_weights, number=row + 1)
-            for row, result in enumerate(tally.results)
-            if tally.original and result.arch == tally.original and not result.stale
+            for row, result in enumerate(history.results)
+            if history.original and result.arch == history.original and not result.stale
         ][:1],
-        "finalists": [
-            point(
-                result,
-                "finalist",
-                known.finalists_have_weights and row["status"] != "failed",
-                status=row["status"],
-                place=place,
-            )
-            for place, (result, row) in enumerate(tally.final(), 1)
-        ],
-        # PBT's results all come at its end, and a member's last choices did not earn its score.
-        "progress": None
-        if population
-        else _progress(tally, ok, losses[ok], losses[front], true_losses),
-        "importance": []
-        if population
-        else importance([tally.results[row].choices for row in fitted], losses[fitted]),
-        "curves": stepwise.curves(tally, drawn_front),
+        "finalists": finalists,
+        "progress": progress,
+        "importance": shares,
+        "curves": stepwise.curves(history, drawn_front),
         "population": population,
-        "by_worker": sorted(tally.by_worker.items()),
-        **_failures(tally, in_arch),
+        "by_worker": sorted(history.by_worker.items()),
+        **_failures(history, in_arch),
     }
 
 
@@ -114,42 +112,39 @@ def _drawn(rows: np.ndarray, losses: np.ndarray, most: int) -> list[int]:
 
 
 def _progress(
-    tally: ColumnarHistory,
-    ok: np.ndarray,
-    losses: np.ndarray,
-    front: np.ndarray,
-    true_front: np.ndarray,
+    history: History, ok: np.ndarray, front: np.ndarray, losses: np.ndarray, true_front: np.ndarray
 ) -> Event | None:
-    if not (tally.goal and len(ok)):
+    """The best score or the hypervolume so far. `ok` and `front` are rows of `losses`."""
+    if not (history.goal and len(ok)):
         return None
     if losses.shape[1] == 1:
-        places, values = fronts.best_so_far(losses)
-        values = [-value if tally.goal.maximize else value for value in values]
+        places, values = fronts.best_so_far(losses[ok])
+        values = [-value if history.goal.maximize else value for value in values]
     else:
-        places, values = fronts.hypervolumes(losses, front, true_front)
-    rows = [*ok[places].tolist(), len(tally.results) - 1]
+        places, values = fronts.hypervolumes(losses[ok], losses[front], true_front)
+    rows = [*ok[places].tolist(), len(history.results) - 1]
     return {
         "evaluations": [row + 1 for row in rows],
-        "seconds": [tally.results[row].elapsed or 0 for row in rows],
+        "seconds": [history.results[row].elapsed or 0 for row in rows],
         "values": [*values, values[-1]],
     }
 
 
-def _failures(tally: ColumnarHistory, in_arch: set[str]) -> View:
+def _failures(history: ColumnarHistory, in_arch: set[str]) -> View:
     """Equal errors are one entry. The finalists' come first, then the most frequent."""
     groups = [
         (row["error"], 1, [f"finalist {label(result, in_arch)}"])
-        for result, row in tally.final()
+        for result, row in history.final()
         if row["status"] == "failed"
     ]
-    for error, rows in sorted(tally.failures.items(), key=lambda e: -len(e[1]))[:MOST_ERRORS]:
-        groups.append((error, len(rows), [label(tally.results[r], in_arch) for r in rows[:5]]))
+    for error, rows in sorted(history.failures.items(), key=lambda e: -len(e[1]))[:MOST_ERRORS]:
+        groups.append((error, len(rows), [label(history.results[r], in_arch) for r in rows[:5]]))
     return {
         "failures": [
             {"error": _shortened(error), "count": count, "labels": labels}
             for error, count, labels in groups
         ],
-        "more_errors": max(len(tally.failures) - MOST_ERRORS, 0),
+        "more_errors": max(len(history.failures) - MOST_ERRORS, 0),
     }
 
 

@@ -7,7 +7,7 @@ import pytest
 
 from raynas import Results
 from raynas.audit import agreement
-from raynas.audit.findings import findings
+from raynas.audit.findings import Truth, findings
 from raynas.audit.verdict import verdict
 
 DIGITS = (Path(__file__).parents[2] / "examples/digits.py").read_text()
@@ -31,7 +31,8 @@ def searched(cli, write):
 
 def judged(scores, truth, macs, lower=(False, False)):
     archs, predictors = list(map(str, range(len(truth)))), {"x": list(scores), "macs": list(macs)}
-    return findings(archs, predictors, ("truth", list(truth)), lower, [], False, True)
+    true = Truth("truth", lower[1], dict(zip(archs, truth, strict=True)), [])
+    return findings(predictors, lower[0], true, False, True)
 
 
 def test_verdicts():

@@ -14,6 +14,7 @@ from raynas.report.follower import ColumnarHistory, Follower
 from raynas.report.importance import importance
 from raynas.report.naming import export_command
 from raynas.report.view import MOST_POINTS, view
+from raynas.trial_result import TrialResult
 from trials import Lookup
 
 
@@ -41,7 +42,8 @@ def test_each_status_has_its_place_and_follows_the_latest_limits(written):
     written.add("costs", row=2, metrics={"cost": 1})
     after = shown(written, follower)
     assert kinds(after) == {1: "ok", 2: "infeasible", 3: "front", 4: "ok", 5: "pruned"}
-    assert after["counts"] == {"ok": 3, "infeasible": 1, "pruned": 1, "failed": 1}
+    counts = {"ok": 3, "infeasible": 1, "pruned": 1, "failed": 1, "stale": 0, "outside": 0}
+    assert after["counts"] == counts
     assert after["failures"][0]["error"] == "score is NaN, infinite or None"
 
 
@@ -77,6 +79,48 @@ def test_a_run_that_starts_afresh_or_is_made_again_forgets_the_old(written):
     for score in range(30):
         written.result(score)
     assert shown(written, follower) == shown(written)
+
+
+def trained(written, trial, score, **fields):
+    choices = {"x": score}
+    written.add("begin", trial=trial, choices=choices)
+    written.add("step", trial=trial, step=1, metrics={"score": score})
+    schedule = [{"step": 0, "trial": trial, "choices": choices}]
+    written.result(score, trial=trial, step=1, schedule=schedule, **fields)
+
+
+def curves(view):
+    return {curve["trial"]: curve["kind"] for curve in view["curves"]}
+
+
+def test_a_second_try_replaces_the_curve_of_a_failed_trial(written):
+    follower = Follower(written.folder.journal)
+    written.start()
+    trained(written, 1, 1, error="broken")
+    assert curves(shown(written, follower)) == {1: "failed"}
+    written.start()
+    trained(written, 2, 1, replaces=0)
+    after = shown(written, follower)
+    assert (curves(after), after["failures"]) == ({2: "front"}, [])
+    assert after == shown(written)
+
+
+def test_stale_rows_and_those_outside_the_space_are_drawn_but_never_the_best(written):
+    written.start()
+    trained(written, 1, 9)
+    trained(written, 2, 8, error="broken")
+    written.add("stale")
+    written.start()
+    trained(written, 3, 5)
+    trained(written, 4, 1)
+    goal = {"maximize": ["score"], "minimize": [], "at_most": {}, "at_least": {"score": 2}}
+    written.add("start", goal=goal, in_arch=[], outside=[2])
+    after = shown(written)
+    assert kinds(after) == {1: "stale", 3: "outside", 4: "infeasible"}
+    assert (after["counts"]["stale"], after["counts"]["outside"]) == (2, 1)
+    assert curves(after) == {3: "outside", 4: "infeasible"}
+    assert [member["trial"] for member in after["population"]["members"]] == [3, 4]
+    assert after["population"]["best"] == 4
 
 
 def test_a_damaged_line_is_named_by_its_number_in_the_file(written):
@@ -193,7 +237,8 @@ def test_a_run_does_not_overwrite_a_strangers_report():
 
 
 def test_an_export_command_keeps_its_words_apart():
-    result = {"arch": "-|a~0|", "choices": {"op": "a", "note": "it's $(x); y", "lr": 1 / 3}}
+    choices = {"op": "a", "note": "it's $(x); y", "lr": 1 / 3}
+    result = TrialResult({}, arch="-|a~0|", choices=choices)
     assert shlex.split(export_command(result, ["op"], "-my run", has_config=False)) == [
         *("raynas", "export", "./-my run", f"--arch=-|a~0|,note=it's $(x); y,lr={1 / 3}"),
         *("--config", "CONFIG", "-o", "model.onnx"),

@@ -86,6 +86,7 @@ function showPicked(point) {
     const metrics = Object.entries(point.metrics).map(([name, value]) => `${name} ${figure(value)}`);
     const hints = [
       point.command && !view.has_config && "CONFIG is a Python file that sets this run's search.",
+      point.kind === "stale" && "It was scored before an edit.",
       !point.command && view.has_network && "The run keeps no weights of this network to export.",
       !picked && "This is the best. Click any point for another.",
     ].filter(Boolean);

@@ -5,8 +5,8 @@ const KINDS = {
   ok: { name: "dominated", size: 6, opacity: 0.6 },
   pruned: { name: "pruned", size: 7, symbol: "triangle-down", opacity: 0.75 },
   infeasible: { name: "infeasible", size: 6, symbol: "x", opacity: 0.75 },
-  stale: { name: "stale", size: 6, symbol: "circle-open", opacity: 0.5 },
-  outside: { name: "outside the space", size: 6, symbol: "square-open", opacity: 0.5 },
+  stale: { name: "stale", size: 6, symbol: "circle-open", opacity: 0.9 },
+  outside: { name: "outside the space", size: 6, symbol: "square-open", opacity: 0.9 },
   failed: { name: "failed" },
   unfinished: { name: "unfinished" },
   true: { name: "true front", size: 12, symbol: "circle-open" },
@@ -98,7 +98,7 @@ function limitsOf(goal) {
 function heading(point) {
   if (point.kind === "true") return "On the true front";
   if (point.kind === "finalist") return `Finalist ${point.place}`;
-  const status = { front: ", on the front", ok: "" }[point.kind] ?? `, ${point.kind}`;
+  const status = { front: ", on the front", ok: "" }[point.kind] ?? `, ${KINDS[point.kind].name}`;
   return `Evaluation ${figure(point.number)}${status}${point.step ? ` (step ${point.step})` : ""}`;
 }
 
@@ -305,13 +305,13 @@ function plotSchedule({ population }) {
   if (!node) return;
   const { members, choices, best } = population;
   const name = menu("#schedule-y", choices, choices[0]);
-  const course = ({ schedule, step }) =>
+  const line = ({ schedule, step }) =>
     [...schedule, { ...schedule.at(-1), step }].map((change) => {
       const value = change.values[choices.indexOf(name)];
       const text = hoverText(`${name}: ${figure(value)}`, `member ${change.trial}, step ${change.step}`);
       return [change.step, typeof value === "string" ? literal(value) : value, text];
     });
-  const of = (isBest) => members.filter((m) => m.step && (m.trial === best) === isBest).map(course);
+  const of = (isBest) => members.filter((m) => m.step && (m.trial === best) === isBest).map(line);
   const traces = [
     lines("others", "ok", 1, of(false), { shape: "hv" }),
     lines("the best's weights", "front", 3, of(true), { shape: "hv" }),
