@@ -22,14 +22,30 @@ def raynas(*arguments):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def reduced(text):
-    """The config on the first 1,600 training images, for a few epochs and candidates."""
-    text = re.sub(r"epochs=100", "epochs=15", text).replace("epochs=6", "epochs=1")
-    text = text.replace("finalists=3", "finalists=2").replace("0.91", "0.3")
-    text = re.sub(r"samples=\d+", "samples=6", text.replace("fashion_mnist()", "few()"))
-    return FEW + text
+def edited(text, changes):
+    """With each regular expression replaced. One that matches nothing fails the test."""
+    for pattern, new in changes.items():
+        text, count = re.subn(pattern, new, text)
+        assert count, f"{pattern} is not in:\n{text}"
+    return text
 
 
+def example(name, changes):
+    return edited((ROOT / f"examples/{name}.py").read_text(), changes)
+
+
+def recipe(name, cifar_folder, changes):
+    """For one epoch on a few images. Mixed precision is slow on CPUs."""
+    if name.endswith("cifar10"):
+        data = {r"cifar10\(cutout=16, valid=0.01": f"cifar10('{cifar_folder}', cutout=16"}
+    else:
+        data = {r"imagenet\(os.*224": f"imagenet('{cifar_folder}/train', 28, valid=0.1"}
+        data["mixed_precision=True"] = "mixed_precision=False"
+    return example(name, {r"epochs=\d+": "epochs=1"} | data | changes)
+
+
+FEW_SAMPLES = {r"samples=\d+": "samples=6"}
+FEW_IMAGES = {r"fashion_mnist\(\)": "few()"}
 FEW = """
 def few():
     import torch, trials
@@ -41,13 +57,16 @@ def few():
 
 
 def test_digits(cli, write):
-    done = cli("search", write(reduced((ROOT / "examples/digits.py").read_text())), "--inline")
+    text = example("digits", {"epochs=100": "epochs=15"} | FEW_SAMPLES)
+    done = cli("search", write(text), "--inline")
     assert done.status == 0
     assert Results.load("runs/config").best["accuracy"] > 0.5
 
 
 def test_fashion_mnist_from_config_to_onnx_runtime(write, fashion_folder):
-    front = raynas("search", write(reduced((ROOT / "examples/fashion_mnist.py").read_text())))
+    changes = {"epochs=6": "epochs=1", "finalists=3": "finalists=2", r"0\.91": "0.3"}
+    text = FEW + example("fashion_mnist", changes | FEW_SAMPLES | FEW_IMAGES)
+    front = raynas("search", write(text))
     best = Results.load("runs/config").final[0]
     assert front.split()[:2] == ["accuracy", "macs"]
     assert best["arch"] in front.split("The finalists")[1]
@@ -59,7 +78,7 @@ def test_fashion_mnist_from_config_to_onnx_runtime(write, fashion_folder):
 
 def test_asha(cli, write):
     write((ROOT / "examples/digits.py").read_text(), "digits.py")
-    text = (ROOT / "examples/asha.py").read_text().replace("27", "9").replace("=60", "=12")
+    text = example("asha", {"=27": "=9", "samples=60": "samples=12"})
     assert cli("search", write(text), "--inline").status == 0
     results = Results.load("runs/config")
     assert {row["status"] for row in results.rows} >= {"ok", "pruned"}
@@ -67,7 +86,7 @@ def test_asha(cli, write):
 
 
 def test_pbt(cli, write, fashion_folder):
-    text = reduced((ROOT / "examples/pbt.py").read_text()).replace("=12", "=4")
+    text = FEW + example("pbt", {"=12": "=4"} | FEW_IMAGES)
     done = cli("search", write(text), "--inline")
     assert "The best was trained with" in done.out
     assert Results.load("runs/config").best["accuracy"] > 0.6
@@ -80,23 +99,22 @@ def test_pbt(cli, write, fashion_folder):
     ids=["resnet44", "resnet50"],
 )
 def test_a_recipe_trains_and_is_held_to_its_result(cli, write, cifar_folder, name, params):
-    text = (ROOT / f"examples/{name}.py").read_text().replace("epochs=90", "epochs=1")
-    text = text.replace("mixed_precision=True", "mixed_precision=False")  # It is slow on CPUs.
-    text = text.replace("cifar10(cutout=16, valid=0.01", f"cifar10('{cifar_folder}', cutout=16")
-    text = re.sub(r"imagenet\(os.*224", f"imagenet('{cifar_folder}/train', 28, valid=0.1", text)
-    done = cli("search", write(text), "--inline")
+    done = cli("search", write(recipe(name, cifar_folder, {})), "--inline")
     assert (done.status, "the required result was missed" in done.err) == (1, True)
     results = Results.load("runs/config")
     assert sum(p.numel() for p in results.model(results.best).parameters()) == params
 
 
-@pytest.mark.parametrize("name", ["darts_cifar10", "mobile_imagenet"])
-def test_a_published_networks_recipe_trains(cli, write, cifar_folder, name):
-    text = re.sub(r"epochs=\d+", "epochs=1", (ROOT / f"examples/{name}.py").read_text())
-    text = text.replace("mixed_precision=True", "mixed_precision=False")
-    text = text.replace("cifar10(cutout=16, valid=0.01", f"cifar10('{cifar_folder}', cutout=16")
-    text = text.replace('network("DARTS_V2")', "darts(width=4, cells=3).build(V2)")
-    text = re.sub(r"imagenet\(os.*224", f"imagenet('{cifar_folder}/train', 28, valid=0.1", text)
+@pytest.mark.parametrize(
+    ("name", "changes"),
+    [
+        ("darts_cifar10", {r'network\("DARTS_V2"\)': "darts(width=4, cells=3).build(V2)"}),
+        ("mobile_imagenet", {}),
+    ],
+    ids=["darts_cifar10", "mobile_imagenet"],
+)
+def test_a_published_networks_recipe_trains(cli, write, cifar_folder, name, changes):
+    text = recipe(name, cifar_folder, changes)
     small = "from searchspaces import darts, named\nV2 = str(named.GENOTYPES['DARTS_V2'])\n"
     assert cli("search", write(small + text), "--inline").status == 0
     assert 1 < Results.load("runs/config").best["train_loss"] < 10
@@ -107,9 +125,8 @@ def test_shrinking_a_pretrained_resnet(cli, write, cifar_folder, resnet18, monke
     monkeypatch.setattr(profiling.profile, "__defaults__", (profiling.Effort(2, 3, 2, True),))
     monkeypatch.setattr(front_latency, "FILE_SECONDS", 0.2)
     Path("images").symlink_to(cifar_folder)
-    text = re.sub(r"epochs=\d", "epochs=1", (ROOT / "examples/shrink_resnet18.py").read_text())
-    text = text.replace("samples=80", "samples=2").replace("finalists=4", "finalists=1")
-    done = cli("search", write(text), "--inline")
+    changes = {r"epochs=\d": "epochs=1", "samples=80": "samples=2", "finalists=4": "finalists=1"}
+    done = cli("search", write(example("shrink_resnet18", changes)), "--inline")
     assert "the head is made anew" in done.err
     assert "The original's measured_latency_ms is" in done.out
     assert Results.load("runs/config").final[0]["status"] == "ok"
@@ -128,14 +145,11 @@ def test_a_pages_code_runs_and_its_links_lead_somewhere(cli, write, page, reques
             monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
             monkeypatch.setattr(profiling, "ROUGH", profiling.Effort(1, 2, 1, True))
             Path("photos").symlink_to(request.getfixturevalue("cifar_folder") / "train")
-            assert (
-                cli("check", write(block.replace("=64", "=32").replace(": 3}", ": 30}"))).status
-                == 0
-            )
+            assert cli("check", write(edited(block, {"=64": "=32", ": 3}": ": 30}"}))).status == 0
             continue
         if "fashion_mnist" in block:
             request.getfixturevalue("fashion_folder")
-            assert cli("check", write(reduced(block))).status == 0
+            assert cli("check", write(FEW + edited(block, FEW_IMAGES))).status == 0
             continue
         exec(block, names)
         if "search = " in block and ".run(" not in block:

@@ -7,6 +7,7 @@ import contextlib
 import csv
 import itertools
 import json
+import math
 import os
 import random
 import shutil
@@ -134,7 +135,7 @@ def saved(rows, rng):
 
 
 def test_tables(cli):
-    space = macro(width=1)
+    space, opened = macro(width=1), 0
     for rng in rounds(100):
         archs = dict.fromkeys(space.sample(rng).arch for _ in range(5))
         rows = [[arch, rng.randrange(10**4) / 1e4 + 1e-5, rng.randrange(10**7)] for arch in archs]
@@ -156,8 +157,12 @@ def test_tables(cli):
         table = latency_table.read(path)
         assert (table.entries[0].latency_ms, table.network.latency_ms) == (1.5, -0.25)
         path.write_bytes(damaged(path.read_bytes().decode(), rng).encode())
-        with contextlib.suppress(InputError):
-            assert latency_table.read(path).can_estimate in (True, False)
+        with contextlib.suppress(InputError):  # If it is not refused, it can be used.
+            table = latency_table.read(path)
+            assert all(0 <= entry.latency_ms < math.inf for entry in table.entries)
+            assert table.can_estimate == any(e.sizes and e.latency_ms for e in table.entries)
+            opened += 1
+    assert opened > 10
 
 
 def test_an_accuracy_too_large_for_a_float():
