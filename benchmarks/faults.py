@@ -99,16 +99,16 @@ def one_run(hosts, seed):
         for event in map(json.loads, lines)
         if event["event"] == "result"
     ]
-    flaws = {
+    defects = {
         "lost": sum(len(set(before) - set(lines)) for before in earlier)
         + max(count - len(rows), 0),
         "twice": len(names) - len(set(names)),
         "failed": sum(row["status"] == "failed" for row in rows),
         "with a wrong state": sum(row.get("count") != row.get("step", 0) for row in rows),
     }
-    found = ", ".join(f"{number} {name}" for name, number in flaws.items())
+    found = ", ".join(f"{number} {name}" for name, number in defects.items())
     print(f"seed {seed:2}, {kind}; killed {', '.join(faults)}: {found}", flush=True)
-    return not any(flaws.values())
+    return not any(defects.values())
 
 
 def main():

@@ -33,22 +33,22 @@ SPACES = {
 }
 
 
-def unseen(pieces, count):
-    seen = itertools.islice(pieces.configs(), profiling.FULL.networks)
-    taken, configs = {tuple(pieces.of(config)) for config in seen}, []
-    for config in itertools.islice(pieces.configs(seed=1), 100 * count):
-        if len(configs) < count and (chain := tuple(pieces.of(config))) not in taken:
+def unseen(instances, count):
+    seen = itertools.islice(instances.configs(), profiling.FULL.networks)
+    taken, configs = {tuple(instances.of(config)) for config in seen}, []
+    for config in itertools.islice(instances.configs(seed=1), 100 * count):
+        if len(configs) < count and (chain := tuple(instances.of(config))) not in taken:
             taken.add(chain)
             configs.append(config)
     return configs
 
 
-def measure(pieces, configs, latency):
+def measure(instances, configs, latency):
     """With a stopwatch of its own, so that nothing of the profile's timing is reused."""
-    watch = timing.Stopwatch(profiling.reference_model(pieces, latency), latency)
-    networks = (timing.stand_in(partial(pieces.build, config)) for config in configs)
+    watch = timing.Stopwatch(profiling.reference_model(instances, latency), latency)
+    networks = (timing.stand_in(partial(instances.build, config)) for config in configs)
     ratios = [
-        watch.ratio(timing.exported(n, pieces.shape, latency), FILE_SECONDS) for n in networks
+        watch.ratio(timing.exported(n, instances.shape, latency), FILE_SECONDS) for n in networks
     ]
     watch.warn_if_busy()
     return np.array(ratios) * watch.reference_ms
@@ -70,16 +70,16 @@ def main():
     print(f"{latency.setting}, on {timing.device_name(latency)}")
     for name in arguments.spaces:
         space = SPACES[name]()
-        pieces, started = StageInstances(space.family, latency.batch), time.monotonic()
-        table = profiling.profile(pieces, latency)
+        instances, started = StageInstances(space.family, latency.batch), time.monotonic()
+        table = profiling.profile(instances, latency)
         seconds = time.monotonic() - started
-        configs = unseen(pieces, arguments.networks)
-        measured = measure(pieces, configs, latency)
-        predicted = np.array([table.predict(pieces.of(config)) for config in configs])
+        configs = unseen(instances, arguments.networks)
+        measured = measure(instances, configs, latency)
+        predicted = np.array([table.predict(instances.of(config)) for config in configs])
         macs = np.array([space.cost(config)["macs"] for config in configs])
         # MACs get the best line through the very networks that they are judged on.
         by_macs = np.polyval(np.polyfit(macs, measured, 1, w=1 / measured), macs)
-        part = "a sample of " * table.is_sample
+        part = "a sample of " if table.is_sample else ""
         print(f"{name}: {part}{len(table.entries):,} stages profiled in {seconds:.0f} s")
         print(f"  {len(configs)} networks of {measured.min():.2f} to {measured.max():.2f} ms")
         print(f"  the table: {scores(predicted, measured)}")

@@ -26,7 +26,7 @@ def main():
     images = fashion_mnist().train
     valid = images.rows(torch.arange(arguments.images))
     data = Data(images, valid, metrics={"mb": resident_mb})
-    for cache in (0, arguments.cache)[arguments.only_cached :]:
+    for cache in [arguments.cache] if arguments.only_cached else [0, arguments.cache]:
         calibrate = min(2000, arguments.images)
         trial = Subnet(data, weights=Supernet(epochs=0), calibrate=calibrate, cache_bytes=cache)
         search = Search(

@@ -149,9 +149,10 @@ def main():
     with tempfile.TemporaryDirectory() as name, chromium() as browser:
         for rows in arguments.rows:
             measure_page(browser, Path(name, str(rows)), rows)
-        for function, samples in [(training, 200), (trial, 50_000)] if arguments.repeats else []:
-            folder = Path(name, function.__name__)
-            measure_search(browser, folder, function, samples, arguments.repeats)
+        if arguments.repeats:
+            for function, samples in [(training, 200), (trial, 50_000)]:
+                folder = Path(name, function.__name__)
+                measure_search(browser, folder, function, samples, arguments.repeats)
 
 
 if __name__ == "__main__":

@@ -54,9 +54,9 @@ class RidgePredictor(Strategy):
                 return candidate
         return self.problem.draw()
 
-    def tell(self, candidate, outcome):
+    def tell(self, candidate, result):
         self.points.append(self.problem.point(candidate))
-        self.losses.append(outcome.losses)
+        self.losses.append(result.losses)
         if len(self.points) >= 20 and len(self.points) % 10 == 0:
             targets = np.array(self.losses)
             targets[:, 0] = rankdata(targets[:, 0])  # Or a few dead networks rule the fit.
@@ -90,8 +90,8 @@ def evaluations(plan, strategy, seed, samples, measure):
     strategy, losses = started(strategy, problem), []
     for _ in range(samples):
         candidate = propose(strategy)
-        strategy.tell(candidate, outcome := problem.judged(TrialResult(measure(candidate))))
-        losses.append(outcome.losses)
+        strategy.tell(candidate, result := problem.judged(TrialResult(measure(candidate))))
+        losses.append(result.losses)
     return np.array(losses, dtype=float)
 
 

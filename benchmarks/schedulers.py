@@ -64,8 +64,8 @@ def pbt(seeds):
     """Random search trains the same first members as long, by the same recipe."""
     example = runpy.run_path(str(ROOT / "examples" / "pbt.py"))["search"]
     members = example.scheduler.population
-    blind = dataclasses.replace(example, scheduler=None, strategy=Random(), samples=members)
-    for name, search in (("PBT", example), ("Random search", blind)):
+    random_search = dataclasses.replace(example, scheduler=None, strategy=Random(), samples=members)
+    for name, search in (("PBT", example), ("Random search", random_search)):
         bests, steps = zip(
             *(run(dataclasses.replace(search, seed=seed)) for seed in range(seeds)), strict=True
         )

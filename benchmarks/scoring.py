@@ -63,14 +63,13 @@ class Run:
         while True:
             started = time.perf_counter()
             for candidate in (batch := self.controller.ask()):
-                self.controller.tell(
-                    candidate, report := attempt(self.scorer, candidate, None, self.watcher)
-                )
-                assert not report.error, report.error
+                result = attempt(self.scorer, candidate, None, self.watcher)
+                self.controller.tell(candidate, result)
+                assert not result.error, result.error
             self.seconds += time.perf_counter() - started
             if not batch:
                 return
-            yield candidate, report
+            yield candidate, result
 
     def points(self):
         rows = [row for row in self.controller.history.rows() if row["status"] == "ok"]
@@ -105,13 +104,14 @@ def compare(name, run, loops, sample):
     rng = random.Random(0)
     sampled = {rng.choice(part) for part in np.array_split(range(count), min(sample, count))}
     seconds, gap, plain = {label: [] for label in loops}, 0.0, []
-    for place, (candidate, report) in enumerate(run):
+    for place, (candidate, result) in enumerate(run):
         if place in sampled:
             accuracy, took = timed(loops["plain"], candidate)
             plain.append((candidate, took))
-            gap = max(gap, 0 if report.pruned else abs(accuracy - report.metrics["accuracy"]))
-            for label in [label for label in loops if label != "plain"] * (len(plain) % 4 == 1):
-                seconds[label].append((timed(loops[label], candidate)[1], took))
+            gap = max(gap, 0 if result.pruned else abs(accuracy - result.metrics["accuracy"]))
+            for label, loop in loops.items():
+                if label != "plain" and len(plain) % 4 == 1:
+                    seconds[label].append((timed(loop, candidate)[1], took))
     ours, usual = run.seconds / count, np.mean([took for _, took in plain])
     print(f"{name}: {ours:.3f} s for each of {count:,} candidates")
     print(

@@ -35,21 +35,14 @@ def main():
         f"{rng.randrange(10**9)},{1000 * rng.random():.2f}"
         for index, arch in enumerate(archs)
     ]
-    commands = {
-        "csv.reader": ["-c", "import csv; list(csv.reader(open('table.csv')))"],
-        "table top": ["-m", "raynas", "table", "top", "table.csv", "--maximize", "test"],
-        "table get": ["-m", "raynas", "table", "get", "table.csv", str(rows - 1)],
-        "table correlate": [
-            "-m",
-            "raynas",
-            "table",
-            "correlate",
-            *["table.csv"] * 2,
-            "--x=valid",
-            "--y=test",
-        ],
-        "a whole Lookup search": ["-m", "raynas", "search", "config.py", "--inline"],
+    raynas = {
+        "table top": "table top table.csv --maximize test",
+        "table get": f"table get table.csv {rows - 1}",
+        "table correlate": "table correlate table.csv table.csv --x=valid --y=test",
+        "a whole Lookup search": "search config.py --inline",
     }
+    commands = {"csv.reader": ["-c", "import csv; list(csv.reader(open('table.csv')))"]}
+    commands |= {name: ["-m", "raynas", *line.split()] for name, line in raynas.items()}
     with tempfile.TemporaryDirectory() as folder:
         header = "index,arch,valid,test,params,macs,train_seconds"
         Path(folder, "table.csv").write_text("\n".join([header, *lines]))

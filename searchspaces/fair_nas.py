@@ -8,7 +8,7 @@ from torch import nn
 
 from raynas import Stage, space
 from searchspaces.blocks import classifier, conv, mobile_block, require_image
-from searchspaces.tokens import counted, words
+from searchspaces.tokens import by_name, words
 
 SETTINGS = {f"e{expansion}k{k}": (k, expansion) for expansion in (3, 6) for k in (3, 5, 7)}
 OPS = list(SETTINGS)
@@ -27,7 +27,7 @@ NETWORKS = {
 
 def _parse(text: str) -> dict[str, str]:
     blocks = [re.sub(r"^(k\d)(e\d)$", r"\2\1", word) for word in words(text)]
-    return counted(blocks, LAYERS, "blocks like e3k5")
+    return by_name(blocks, LAYERS, "blocks like e3k5")
 
 
 def _format(arch: Mapping[str, Any]) -> str:

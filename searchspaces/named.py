@@ -47,12 +47,10 @@ def network(
         require_image(shape, halvings=5)
         space = once_for_all.ofa(shape, classes or 1000, 1.2, resolutions=SHAPES[name][-1:])
         return space.build(once_for_all.NETWORKS[name])[1:]  # It takes its input as it is.
-    for make, texts in (
-        (single_path.spos, single_path.NETWORKS),
-        (fair_nas.fairnas, fair_nas.NETWORKS),
-    ):
-        if name in texts:
-            return make(shape=shape, classes=classes).build(texts[name])
+    if name in single_path.NETWORKS:
+        return single_path.spos(shape=shape, classes=classes).build(single_path.NETWORKS[name])
+    if name in fair_nas.NETWORKS:
+        return fair_nas.fairnas(shape=shape, classes=classes).build(fair_nas.NETWORKS[name])
     return _torchvision(name, shape, classes or 1000)
 
 
@@ -93,7 +91,9 @@ def _known(name: str) -> str:
     def among(names: Iterable[str]) -> str | None:
         return next((other for other in names if bare(other) == bare(name)), None)
 
-    if found := name if _is_genotype(name) else among(SHAPES):
+    if _is_genotype(name):
+        return name
+    if found := among(SHAPES):
         return found
     from torchvision import models
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from raynas import Stage, space
 from searchspaces.blocks import conv, require_image, unit
 from searchspaces.nas_bench_201 import Reduction, head
-from searchspaces.tokens import counted, words
+from searchspaces.tokens import by_name, words
 
 WIDTHS = list(range(8, 65, 8))
 NAMES = [f"width{layer}" for layer in range(5)]
@@ -30,7 +30,7 @@ class Cell(nn.Module):
 
 
 def _parse(text: str) -> dict[str, str]:
-    return counted(words(text.replace(":", " ")), NAMES, "widths, as in 8:16:24:32:64")
+    return by_name(words(text.replace(":", " ")), NAMES, "widths, as in 8:16:24:32:64")
 
 
 def _format(arch: Mapping[str, Any]) -> str:

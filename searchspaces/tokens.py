@@ -19,7 +19,7 @@ def words(text: str) -> list[str]:
     return [word for word in _SEPARATORS.split(_WRAPPERS.sub("", text.lower())) if word]
 
 
-def counted(items: Sequence[str], names: Sequence[str], kind: str) -> dict[str, str]:
+def by_name(items: Sequence[str], names: Sequence[str], kind: str) -> dict[str, str]:
     """The items by name, if there is one for each."""
     if len(items) != len(names):
         end = (
@@ -33,12 +33,12 @@ def counted(items: Sequence[str], names: Sequence[str], kind: str) -> dict[str, 
 
 def _options(items: Sequence[str], fields: Fields, kind: str) -> dict[str, Any]:
     arch = {}
-    for place, (name, item) in enumerate(counted(items, list(fields), kind).items()):
+    for place, (name, item) in enumerate(by_name(items, list(fields), kind).items()):
         allowed = [str(index) for index in range(len(fields[name]))]
         if item not in allowed:
             raise InputError(
                 f"{name}: {item[:40]} is not one of {listing(allowed, 20)} "
-                f"(position {place}, counted from 0)"
+                f"(position {place}, by_name from 0)"
             )
         arch[name] = fields[name][int(item)]
     return arch

@@ -91,12 +91,8 @@ def _stats(stats: argparse.ArgumentParser) -> None:
     add("--all", action="store_true", help="all three tables, and a graph in ./log")
     add("--bar-length", metavar="N", type=int, default=20, help="of the longest bar (20)")
     add("--tensorboard", metavar="DIR", help="also write the graph there")
-    add(
-        "--count",
-        metavar="NAME=MACS",
-        action="append",
-        help="for each call of a layer or operation",
-    )
+    counted = "for each call of a layer or operation"
+    add("--count", metavar="NAME=MACS", action="append", help=counted)
     add("--json", action="store_true", help="print every table and total as JSON")
     which = stats.add_mutually_exclusive_group()
     which.add_argument("--arch", metavar="TEXT", help="of a space, or of a run (default: its best)")

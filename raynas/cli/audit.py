@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import json
 import sys
 
@@ -23,7 +22,8 @@ def main(arguments: argparse.Namespace) -> None:
     search = load_search(Config.read(arguments.config)) if arguments.config else None
     results = Results.load(arguments.run, search=search)
     with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints is not a result.
-        found = Audit(results, _options(arguments)).make()
+        options = AuditOptions(*(getattr(arguments, name) for name in AuditOptions._fields))
+        found = Audit(results, options).make()
     save(found, results.directory)
     write_report(results.directory)
     if arguments.json:
@@ -45,8 +45,3 @@ def _check(arguments: argparse.Namespace) -> None:
                 raise InputError(f"--{name} is for training, and with --table nothing is trained")
     if arguments.column and not arguments.table:
         raise InputError("--column names a column of --table")
-
-
-def _options(arguments: argparse.Namespace) -> AuditOptions:
-    names = (field.name for field in dataclasses.fields(AuditOptions))
-    return AuditOptions(**{name: getattr(arguments, name) for name in names})

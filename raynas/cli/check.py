@@ -11,7 +11,7 @@ from raynas.engine.changes import Review
 from raynas.engine.finish import finish_plan
 from raynas.engine.plan import ENDLESS, Plan
 from raynas.engine.stepwise_controller import StepwiseTask
-from raynas.errors import SearchError, figure
+from raynas.errors import SearchError, counted, figure
 from raynas.executors.attempt import StepwiseAttempt, attempt
 from raynas.executors.ray.session import local_resources
 from raynas.executors.resources import Resources
@@ -64,12 +64,9 @@ def main(arguments: argparse.Namespace) -> None:
         steps = steps if plan.stepwise else 1
         seconds = count * steps * each / resources.workers if count and each else 0
         if (seconds := min(seconds, search.seconds or math.inf)) < math.inf:
-            what = (
-                f"{count:,.0f} evaluation{'s' * (count != 1)}"
-                if search.seconds is None
-                else "the search"
-            )
-            parts.append(f"{'at most ' * plan.prunes}{duration(seconds)} for {what}")
+            what = counted(count, "evaluation") if search.seconds is None else "the search"
+            bound = "at most " if plan.prunes else ""
+            parts.append(f"{bound}{duration(seconds)} for {what}")
         elif steps == math.inf:
             parts.append(f"{duration(each)} a step")
         else:
@@ -96,9 +93,9 @@ def _try(
     # As many threads as a worker has.
     with contextlib.closing(evaluator), threads(max(1, int(resources.cpus))):
         if (plan.stepwise or plan.trial.can_step) and isinstance(evaluator, StepEvaluator):
-            order = StepwiseTask(candidate.genes, ResumePoint(), 0, 0.0)
+            task = StepwiseTask(candidate.genes, ResumePoint(), 0, 0.0)
             stepping = StepwiseAttempt(
-                plan.space, evaluator, order, plan.search.trial_seconds, Watcher()
+                plan.space, evaluator, task, plan.search.trial_seconds, Watcher()
             )
             with contextlib.closing(stepping):
                 tried = stepping.advance()
@@ -117,8 +114,11 @@ def _try(
         if reason and not plan.finish:
             report(f"warning: in its first step, {reason}")
     scores = [f"{k} {figure(v)}" for k, v in metrics.items() if isinstance(v, int | float)]
-    what = f"the start of {who} on " if plan.stepwise else f"{who} on " if plan.finish else ""
-    report(f"Tried {what}{name}{' with untrained weights' if training else ''}:")
+    if plan.stepwise:
+        name = f"the start of {who} on {name}"
+    elif plan.finish:
+        name = f"{who} on {name}"
+    report(f"Tried {name}{' with untrained weights' if training else ''}:")
     report(f"  {', '.join(scores)}")
     if plan.ends_only_if_done and not tried.last and not plan.finish:
         report(f"It is not done after one step: {ENDLESS}")
@@ -130,10 +130,13 @@ def _describe(plan: Plan) -> list[str]:
     size = "endless" if space.size == math.inf else figure(space.size)
     rough = "about " if space.conditional and 20_000 < space.size < math.inf else ""
     lines = [f"Space: {space!r}, {rough}{size} candidates"]
-    pretrained = space.family and space.family.pretrained
-    told = space.largest if pretrained and not space.network.masks else {}
-    lines += [f"  {choice.name}: {choice}" for choice in space.choices if choice.name not in told]
-    lines += pretrained.notes if pretrained else []
+    pretrained = space.family.pretrained if space.family else None
+    described = space.largest if pretrained and not space.network.masks else {}
+    lines += [
+        f"  {choice.name}: {choice}" for choice in space.choices if choice.name not in described
+    ]
+    if pretrained:
+        lines += pretrained.notes
     if plan.benchmark:
         lines.append(f"The table has {len(plan.benchmark.genes):,} of them")
     if problem.known:

@@ -20,20 +20,14 @@ from raynas.trainables.trial import as_trial
 def main(arguments: argparse.Namespace) -> None:
     stdout = sys.stdout
     with configured(arguments) as (config, search, out):
+        address, inline, changed = arguments.address, arguments.inline, arguments.changed
         finished = printer(search, out, stdout)
-        runner.run(
-            search,
-            out,
-            arguments.address,
-            arguments.inline,
-            config,
-            finished,
-            arguments.changed,
-            arguments.retry_failed,
-        )
+        runner.run(search, out, address, inline, config, finished, changed, arguments.retry_failed)
 
 
 def printer(search: SearchSpec, out: Path, file: TextIO) -> Callable[[Run], None]:
+    """The callback that prints a finished run's front, and how to export its best network."""
+
     def finished(results: Run) -> None:
         print_front(results, file)
         has_failed = results.final and all(row["status"] == "failed" for row in results.final)

@@ -34,7 +34,8 @@ def main(arguments: argparse.Namespace) -> None:
             at_most=at_most,
             counts=counts,
         )
-    if folder := arguments.tensorboard or (arguments.all and "log"):
+    if arguments.tensorboard or arguments.all:
+        folder = arguments.tensorboard or "log"
         found.write_graph(folder)
         say(f"Wrote the graph. To see it: tensorboard --logdir {folder}")
     if arguments.json:
@@ -53,7 +54,6 @@ def _count(text: str) -> tuple[str, Any]:
     try:
         name, macs = limit(text)
     except InputError:
-        raise InputError(
-            f"--count: {text!r} is not of the form fft_r2c=2500 or MyLayer=2.5M"
-        ) from None
+        message = f"--count: {text!r} is not of the form fft_r2c=2500 or MyLayer=2.5M"
+        raise InputError(message) from None
     return name, lambda inputs, outputs: macs

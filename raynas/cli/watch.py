@@ -26,7 +26,7 @@ def main(arguments: argparse.Namespace) -> None:
             say("warning: the page has no password, and whoever reaches this port can read the run")
         say(f"Watching {folder.name} until Ctrl-C, at")
         print(server.url, flush=True)
-        gc.set_threshold(100_000)  # Results stay for good, so collecting among them is wasted.
+        gc.set_threshold(100_000)  # Results are never freed, so collecting them is wasted.
         # A long journal is read while the browser opens.
         threading.Thread(target=server.watched.data, daemon=True).start()
         server.serve_forever()

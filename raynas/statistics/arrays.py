@@ -1,4 +1,4 @@
-"""The inputs that a network is shown: arrays from a file or from memory, or only a shape."""
+"""Real inputs for a network, as arrays from a file or from memory."""
 
 import zipfile
 import zlib

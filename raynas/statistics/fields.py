@@ -66,7 +66,9 @@ def summary(field: Field | None) -> tuple[list[int | str] | None, list[float] | 
 
 
 def _each(field: Field | None, change: Callable[[np.ndarray], np.ndarray]) -> Field | None:
-    return field and tuple(r if r.ends is None else replace(r, ends=change(r.ends)) for r in field)
+    if not field:
+        return field
+    return tuple(r if r.ends is None else replace(r, ends=change(r.ends)) for r in field)
 
 
 def _union(reaches: Sequence[Reach], ends: np.ndarray | None) -> Reach:
@@ -106,13 +108,13 @@ def mixed(field: Field | None, dims: Iterable[int], keep: bool = True) -> Field 
         is_placed = any(map(left.runs_along, range(ends.ndim - 1)))
         return replace(left, ends=ends if is_placed else None, whole=True)
 
-    return field and tuple(map(mix, field))
+    return tuple(map(mix, field)) if field else field
 
 
 def product(left: Field | None, right: Field | None, ranks: Sequence[int]) -> Field | None:
     """After a matrix product of tensors of those ranks."""
     if min(ranks) < 2:
-        return joined([mixed(left, [-1], False), right and LOST], ranks[0] - 1)
+        return joined([mixed(left, [-1], False), None if right is None else LOST], ranks[0] - 1)
     return joined([mixed(left, [-1]), mixed(right, [-2])], max(ranks))
 
 
@@ -124,7 +126,7 @@ def moved(
     operands: Sequence[tuple[Field | None, Shape]],
     move: Callable[[list[np.ndarray]], Sequence[np.ndarray]],
 ) -> list[Field]:
-    """After an operation that only copies elements, which `move` does to one array an operand."""
+    """After an operation that only copies elements. `move` does it to arrays, one an operand."""
     known = [field for field, _ in operands if field is not None]
     if not all(known):
         return []
@@ -178,7 +180,7 @@ def _gathered(
             return reach
         sides = []
         for places in (first, last):
-            # Padding goes on as the tensor began, as fields repeat in a pattern after upsampling.
+            # Padding continues the tensor periodically, since fields repeat after upsampling.
             inside = places % reach.ends.shape[dim + 1]
             beyond = ((places - inside) * reach.stride * along).astype(np.float32)
             shift = np.stack([beyond, -beyond])
@@ -188,7 +190,7 @@ def _gathered(
             reach, ends=np.minimum(*sides), stride=reach.stride * (stride if along else 1)
         )
 
-    return field and tuple(gather(axis, reach) for axis, reach in enumerate(field))
+    return tuple(gather(axis, reach) for axis, reach in enumerate(field)) if field else field
 
 
 def windowed(
@@ -246,11 +248,9 @@ def resized(
         elif mode == "nearest":
             first = last = places * before // after
         else:
-            exact = (
-                places * (before - 1) / max(after - 1, 1)
-                if corners
-                else (places + 0.5) * scale - 0.5
-            )
+            exact = (places + 0.5) * scale - 0.5
+            if corners:
+                exact = places * (before - 1) / max(after - 1, 1)
             extra = int(mode == "cubic")
             first, last = np.floor(exact).astype(int) - extra, np.ceil(exact).astype(int) + extra
         field = _gathered(field, dim, before, first, last, scale)

@@ -11,9 +11,8 @@ from raynas.errors import InputError, listing, suggestion
 from raynas.networks.aten_graph import Recorded
 from raynas.results import Results
 from raynas.spaces.candidate import Arch
+from raynas.statistics.fields import Shape
 from raynas.system.progress import say
-
-Shape = tuple[int, ...]
 
 MODULE = "__raynas_model__"
 

@@ -6,6 +6,7 @@ from torch import nn
 import searchspaces
 from raynas.errors import InputError
 from raynas.spaces.candidate import Arch
+from raynas.statistics.fields import Shape
 from searchspaces import named
 
 SPACES = {
@@ -13,9 +14,6 @@ SPACES = {
     for name in searchspaces.__all__
     if hasattr(make := getattr(searchspaces, name), "__wrapped__")
 }
-
-
-Shape = tuple[int, ...]
 
 
 def shape_of(name: str, arch: Arch | None) -> Shape:

@@ -26,7 +26,7 @@ _VIEWS = ("unsafe_view", "unsafe_split", "as_strided", "squeeze", "unsqueeze", "
 
 
 def measure(network: nn.Module, inputs: Arrays, is_real: bool, counts: Counts) -> Statistics:
-    """The network is left as it was, but that lazy layers get their shapes."""
+    """The network is left unchanged, except that lazy layers get their shapes."""
     modes = [(layer, layer.training) for layer in network.modules()]
     try:
         for layer, _ in modes:  # An exported program refuses `eval()`.
@@ -36,11 +36,12 @@ def measure(network: nn.Module, inputs: Arrays, is_real: bool, counts: Counts) -
         first = _Recorder(network, counts, with_values=False)
         layers = first.record(one)
         by_name = {layer.name: layer for layer in layers}
-        for batch in arrays.batches(inputs, BATCH) if is_real else ():
-            for seen in _Recorder(network, counts, with_values=True).record(batch):
-                kept = by_name[seen.name].outputs if seen.name in by_name else []
-                for values, more in zip(kept, seen.outputs, strict=False):
-                    values.merge(more.seen, more.mean, more.squares)
+        if is_real:
+            for batch in arrays.batches(inputs, BATCH):
+                for seen in _Recorder(network, counts, with_values=True).record(batch):
+                    kept = by_name[seen.name].outputs if seen.name in by_name else []
+                    for values, more in zip(kept, seen.outputs, strict=False):
+                        values.merge(more.seen, more.mean, more.squares)
     finally:
         for layer, training in modes:
             layer.training = training
@@ -78,7 +79,7 @@ def _values(tensor: Tensor, with_values: bool) -> Values:
     values = Values(str(tensor.dtype).removeprefix("torch."), shape, 8 * tensor.element_size())
     if with_values and shape is not None and not (tensor.is_meta or tensor.is_complex()):
         dense = tensor.dequantize() if tensor.is_quantized else tensor.detach().to_dense()
-        values.see(dense.float().cpu().numpy())
+        values.observe(dense.float().cpu().numpy())
     return values
 
 
@@ -101,7 +102,7 @@ class _Recorder(MacCounter):
         self._names = {id(layer): name for name, layer in network.named_modules()}
         self._calls = [_Call("", 0, 0)]
         self._rows: list[Layer] = []
-        self._reads: list[set[int]] = []  # For each row, the rows that feed it.
+        self._reads: list[set[int]] = []  # For each row, the rows that it reads.
         self._folded: dict[int, int] = {}  # The row that an operation's row became part of.
         self._sources = WeakTensorKeyDictionary()  # For each tensor, the rows that it comes from.
         self._fields = WeakTensorKeyDictionary()
@@ -132,7 +133,7 @@ class _Recorder(MacCounter):
         return self._layers()
 
     def _tensors(self, given: Arrays) -> dict[str, Tensor]:
-        """On the network's device and in its type. Pixels are floats, and tokens stay whole."""
+        """On the network's device and in its type. Pixels are floats, and tokens integers."""
         network = self._network
         like = next((p for p in network.parameters() if p.is_floating_point()), torch.empty(0))
         has_tokens = any(isinstance(m, nn.Embedding | nn.EmbeddingBag) for m in network.modules())
@@ -164,10 +165,10 @@ class _Recorder(MacCounter):
         layer.outputs = [_values(tensor, self._with_values) for tensor in outputs]
         for tensor in outputs:
             self._sources[tensor] = {len(self._rows)}
-        self._rows.append(layer.sees(self._fields.get(outputs[0]) if outputs else None))
+        self._rows.append(layer.with_field(self._fields.get(outputs[0]) if outputs else None))
         self._reads.append(reads)
 
-    def _feeding(self, tensors: list[Tensor]) -> set[int]:
+    def _sources_of(self, tensors: list[Tensor]) -> set[int]:
         return {place for tensor in tensors for place in self._sources.get(tensor, ())}
 
     def _shapes(self, tensors: list[Tensor]) -> list[Any]:
@@ -187,27 +188,23 @@ class _Recorder(MacCounter):
         call, kind = self._calls.pop(), type(layer).__name__
         inside = [p for p in range(call.start, len(self._rows)) if p not in self._folded]
         # A whole network that is written with functions is better shown by its operations.
-        is_leaf = not call.has_calls and (
-            call.name or type(layer).__module__.startswith("torch.nn")
-        )
+        is_torchs = type(layer).__module__.startswith("torch.nn")
+        is_leaf = not call.has_calls and (call.name or is_torchs)
         if not (self.count_of(layer) or (is_leaf and inside)):
             return
         inputs = tensors_in((args, kwargs))
         row = Layer(call.name or kind, kind, self._shapes(inputs), [], self.macs - call.macs)
         row.uncounted = [name for place in inside for name in self._rows[place].uncounted]
-        reads = self._feeding(inputs).union(*(self._reads[place] for place in inside))
+        reads = self._sources_of(inputs).union(*(self._reads[place] for place in inside))
         self._folded |= dict.fromkeys(inside, len(self._rows))
         with _disable_current_modes():
             self._add(row, reads, tensors_in(outputs))
 
     def ran(self, operation: Any, args: Any, kwargs: Any, outputs: Any, macs: int | None) -> None:
         super().ran(operation, args, kwargs, outputs, macs)
-        name, inputs, results = (
-            short_name(operation),
-            tensors_in((args, kwargs)),
-            tensors_in(outputs),
-        )
-        reads, shapes = self._feeding(inputs), self._shapes(inputs)
+        name = short_name(operation)
+        inputs, results = tensors_in((args, kwargs)), tensors_in(outputs)
+        reads, shapes = self._sources_of(inputs), self._shapes(inputs)
         found = torch_fields.follow(operation, args, kwargs, results, self._fields.get)
         written: list[Any] = [
             x for x in results if x._base is not None and any(x is y for y in inputs)
@@ -222,12 +219,12 @@ class _Recorder(MacCounter):
             return
         path = ".".join(filter(None, [self._calls[-1].name, name]))
         row = Layer(path, name, shapes, [], macs or 0, [name] if macs is None else [])
-        # Further outputs of a norm or a pool are torch's notes for the backward pass.
-        is_noting = name.startswith(("native_", "max_pool", "scaled_dot_product"))
-        self._add(row, reads, results[:1] if is_noting else results)
+        # Further outputs of a norm or a pool are only saved for the backward pass.
+        has_extras = name.startswith(("native_", "max_pool", "scaled_dot_product"))
+        self._add(row, reads, results[:1] if has_extras else results)
         for tensor in results[1:]:
             self._sources[tensor] = self._sources[results[0]]
         for view in written:  # As in `out[:, :3] = x`, which changes `out` too.
-            self._sources[view._base] = self._feeding([view, view._base])
+            self._sources[view._base] = self._sources_of([view, view._base])
             if any(self._fields.get(x) is not None for x in inputs[1:]):
                 self._fields[view._base] = fields.LOST

@@ -16,8 +16,9 @@ from raynas.networks.macs import Counts, supplied
 from raynas.networks.onnx_graph import Graph, dims_of, dtype_of, every, operator, type_name
 from raynas.statistics import arrays, fields, onnx_fields
 from raynas.statistics.arrays import Arrays
+from raynas.statistics.fields import Shape
 from raynas.statistics.onnx_macs import macs_of
-from raynas.statistics.onnx_shapes import Shape, Shapes
+from raynas.statistics.onnx_shapes import Shapes
 from raynas.statistics.records import Layer, Statistics, Values, unique
 from raynas.system.progress import say
 
@@ -27,7 +28,7 @@ _VIEWS = ("Reshape", "Flatten", "Squeeze", "Unsqueeze", "Transpose", "Identity",
 def measure(path: Path, shape: Shape | None, real: Arrays | None, counts: Counts) -> Statistics:
     graph = Graph(path)
     batch = _batch(graph)
-    given = _matched(graph, real, batch) if real else _blank(graph, shape)
+    given = _matched(graph, real, batch) if real else _zeros(graph, shape)
     first = next(_batches(given, batch))
     inputs = {name: array.shape for name, array in first.items()}
     shapes = Shapes(graph, inputs)
@@ -37,8 +38,9 @@ def measure(path: Path, shape: Shape | None, real: Arrays | None, counts: Counts
         with contextlib.nullcontext() if real else contextlib.suppress(InputError):
             seen = _run(graph, made, _batches(given, batch), shapes)
     outputs = {name: _values(shapes.element(name), shapes.of(name)) for name in made}
-    for name, values in seen.items() if real else ():
-        outputs[name].merge(values.seen, values.mean, values.squares)
+    if real:
+        for name, values in seen.items():
+            outputs[name].merge(values.seen, values.mean, values.squares)
     if batch and batch > 1:
         say(f"{path} takes batches of {batch} only. Shapes show that; counts are for one input")
     layers = list(_layers(graph, shapes, inputs, outputs, counts))
@@ -47,9 +49,7 @@ def measure(path: Path, shape: Shape | None, real: Arrays | None, counts: Counts
 
 def _batch(graph: Graph) -> int | None:
     """The size that every input and output starts with, or 1 if it is open."""
-    inputs, outputs = (
-        [dims_of(x) for x in ends] for ends in (graph.inputs, graph.model.graph.output)
-    )
+    inputs, outputs = list(map(dims_of, graph.inputs)), list(map(dims_of, graph.model.graph.output))
     leading = {dims[0] if isinstance(dims[0], int) else 1 for dims in inputs if dims} or {1}
     if leading != {1}:  # It may be the length of a sequence.
         leading |= {dims[0] for dims in outputs if dims and isinstance(dims[0], int)}
@@ -75,7 +75,7 @@ def _written(dims: list[Any] | None) -> str:
     return "unknown" if dims is None else f"[{', '.join(str(dim or '?') for dim in dims)}]"
 
 
-def _blank(graph: Graph, shape: Shape | None) -> Arrays:
+def _zeros(graph: Graph, shape: Shape | None) -> Arrays:
     """Zeros. `shape` is that of the first input, and of any other that is open and like it."""
     given = {}
     symbols: dict[Any, int] = {}
@@ -87,9 +87,7 @@ def _blank(graph: Graph, shape: Shape | None) -> Arrays:
         is_open = dims is None or any(isinstance(size, str) for size in sizes)
         if shape is not None and (is_open or not place):
             sizes = [sizes[0] if sizes else 1, *shape]
-        elif (
-            is_open and sum(isinstance(size, str) for size in sizes) == 1 and "batch" in str(sizes)
-        ):
+        elif sum(isinstance(size, str) for size in sizes) == 1 and "batch" in str(sizes):
             sizes = [1 if isinstance(size, str) else size for size in sizes]
         elif is_open:
             raise InputError(
@@ -113,9 +111,8 @@ def _blank(graph: Graph, shape: Shape | None) -> Arrays:
 def _matched(graph: Graph, real: Arrays, batch: int | None) -> Arrays:
     """The arrays under the names of the file's inputs, and in their types."""
     names = [value.name for value in graph.inputs]
-    in_order = len(real) == len(names) and (
-        len(real) == 1 or all(x.startswith("arr_") for x in real)
-    )
+    is_unnamed = len(real) == 1 or all(name.startswith("arr_") for name in real)
+    in_order = is_unnamed and len(real) == len(names)
     if set(real) != set(names) and not in_order:
         raise InputError(f"{graph.path} takes {listing(names)}, but the input has {listing(real)}")
     named, given = dict(zip(names, real.values(), strict=True)) if in_order else real, {}
@@ -142,10 +139,10 @@ def _run(
     try:
         session = graph.session(names)
         for batch in batches:
-            feed = {name: np.array(array, order="C") for name, array in batch.items()}
-            for name, array in zip(names, session.run(names, feed), strict=True):
+            inputs = {name: np.array(array, order="C") for name, array in batch.items()}
+            for name, array in zip(names, session.run(names, inputs), strict=True):
                 if isinstance(array, np.ndarray):
-                    seen[name].see(array)
+                    seen[name].observe(array)
                     if shapes.of(name) is None:
                         shapes.note(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
     except Exception as error:  # Its errors share no other class.
@@ -164,7 +161,7 @@ def _parameters(graph: Graph) -> dict[str, Values]:
     for name, tensor in graph.parameters.items():
         parameters[name] = values = _values(tensor.data_type, tuple(tensor.dims))
         if not graph.missing_file(tensor):
-            values.see(graph.array(name))
+            values.observe(graph.array(name))
     for file in sorted(filter(None, set(map(graph.missing_file, graph.parameters.values())))):
         say(f"{file} is missing, so its weights have no mean or deviation")
     return parameters
@@ -180,9 +177,9 @@ def _layers(
     """As for a module, there is no row for work on weights or shapes alone, nor for a view."""
     sources = {name: [name] for name in inputs}
     image = next((name for name, shape in inputs.items() if len(shape) > 2), None)
-    reaches: dict[str, fields.Field | None] = (
-        {image: fields.of_input(inputs[image])} if image else {}
-    )
+    reaches: dict[str, fields.Field | None] = {}
+    if image:
+        reaches[image] = fields.of_input(inputs[image])
     taken = Counter(list(inputs))
     for node in graph.nodes:
         reaches |= dict(zip(node.output, onnx_fields.follow(node, shapes, reaches), strict=True))
@@ -194,14 +191,13 @@ def _layers(
             continue
         name = unique(node.name.strip("/") or made[0], taken)
         sources |= {key: [name] for key in made}
-        yield Layer(
-            name,
-            operator(node),
-            [shapes.of(x) for x in read],
-            [outputs[x] for x in made if x in outputs],
-            *((0, [macs]) if isinstance(macs, str) else (macs, [])),
-            reads=reads,
-        ).sees(reaches[made[0]])
+        given, results = list(map(shapes.of, read)), [outputs[x] for x in made if x in outputs]
+        layer = Layer(name, operator(node), given, results, reads=reads)
+        if isinstance(macs, str):
+            layer.uncounted = [macs]
+        else:
+            layer.macs = macs
+        yield layer.with_field(reaches[made[0]])
 
 
 def _count(node: NodeProto, shapes: Shapes, counts: Counts) -> int | str:

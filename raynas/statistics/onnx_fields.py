@@ -29,7 +29,7 @@ def follow(
         return [LOST] * count
 
     def setting(key: str, place: int, default: Any) -> Any:
-        """Later versions of ONNX made many an attribute an input."""
+        """Later versions of ONNX turned many attributes into inputs."""
         name = node.input[place] if place < len(node.input) else ""
         return shapes.constants[name].tolist() if name else attributes(node).get(key, default)
 
@@ -72,12 +72,12 @@ def _moved(
                 return [x.min(1, keepdims=True).repeat(size, 2).repeat(size, 3)]
         return [x.reshape(outputs[0])]
 
-    operands = list(zip(given, inputs, strict=True))
     if kind != "Concat" and given[0] is None:
         return [LOST] * len(outputs)
-    found: list[Field | None] = [
-        *fields.moved(operands if kind == "Concat" else operands[:1], move)
-    ]
+    operands = (
+        list(zip(given, inputs, strict=True)) if kind == "Concat" else [(given[0], inputs[0])]
+    )
+    found: Sequence[Field | None] = fields.moved(operands, move)
     for dim, part in enumerate(slices):
         if part.step:
             found = [fields.strided(found[0], given[0], dim, part.step)]

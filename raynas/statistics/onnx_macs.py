@@ -73,7 +73,7 @@ _FORMULAS: dict[str, Formula] = {
 
 
 def is_familiar(node: NodeProto) -> bool:
-    """In anyone else's domain, a name says nothing."""
+    """Whether it is in a domain whose operators are known by name."""
     return node.domain in ("", "ai.onnx", "com.microsoft")
 
 
@@ -82,7 +82,7 @@ def _is_free(node: NodeProto) -> bool:
 
 
 def macs_of(node: NodeProto, shape_of: Callable[[str], Any]) -> int | str:
-    """The count, or what stands in its way."""
+    """The count or, if there is none, a name for what could not be counted."""
     name = operator(node)
     if name not in _FORMULAS:
         costly = sorted({operator(inner) for inner in every([node]) if not _is_free(inner)})

@@ -1,7 +1,7 @@
 """The shape of every tensor in an ONNX graph, without running it.
 
 ONNX's own pass stops where a shape is computed, as by Shape, Gather and Concat before a Reshape.
-Here it goes a node at a time, and such small tensors are worked out on the way.
+Here it goes a node at a time, and such small tensors are evaluated on the way.
 """
 
 import contextlib
@@ -15,13 +15,14 @@ from onnx.reference import ReferenceEvaluator
 
 from raynas.errors import InputError
 from raynas.networks.onnx_graph import Graph, attributes, dims_of, every, operator, size_of
+from raynas.statistics.fields import Shape
 
-Shape = tuple[int, ...]
-
-SMALL = 64  # The most elements of a tensor that is worked out.
+SMALL = 64  # The most elements of a tensor that is evaluated.
 
 
 class Shapes:
+    """The type and shape of each tensor for those input shapes, and the values of small ones."""
+
     def __init__(self, graph: Graph, inputs: Mapping[str, Shape]) -> None:
         self._graph = graph
         self._opsets = graph.opsets
@@ -42,7 +43,7 @@ class Shapes:
         self._symbols.pop("", None)
         for node in graph.nodes:
             self._infer(node)
-            self._work_out(node)
+            self._fold_constants(node)
 
     def of(self, name: str) -> Shape | None:
         return self._shapes.get(name)
@@ -64,15 +65,13 @@ class Shapes:
         version = self._opsets.get(domain, 1)
         if onnx.defs.has(node.op_type, version, domain) and all(x in self._types for x in read):
             seen = {x for inner in every([node]) for x in inner.input if x in self._types}
+            known = seen & self.constants.keys()
             try:
                 inferred = onnx.shape_inference.infer_node_outputs(
                     onnx.defs.get_schema(node.op_type, version, domain),
                     node,
                     {x: self._types[x] for x in seen},
-                    {
-                        x: numpy_helper.from_array(self.constants[x])
-                        for x in seen & set(self.constants)
-                    },
+                    {x: numpy_helper.from_array(self.constants[x]) for x in known},
                     opset_imports=list(self._graph.model.opset_import),
                 )
             except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:
@@ -101,7 +100,7 @@ class Shapes:
             f"take inputs of shape {shapes}: {cause}"
         )
 
-    def _work_out(self, node: NodeProto) -> None:
+    def _fold_constants(self, node: NodeProto) -> None:
         read, made = list(filter(None, node.input)), list(filter(None, node.output))
         if operator(node) in ("Shape", "Size") and (shape := self.of(read[0])) is not None:
             part = shape[attributes(node).get("start") : attributes(node).get("end")]
@@ -111,12 +110,10 @@ class Shapes:
         is_small = all(x in self._shapes and math.prod(self._shapes[x]) <= SMALL for x in made)
         is_plain = len(every([node])) == 1 and not node.op_type.startswith("Random")
         if is_small and is_plain and all(x in self.constants for x in read):
-            inputs, outputs = (
-                [onnx.ValueInfoProto(name=x) for x in dict.fromkeys(xs)] for xs in (read, made)
-            )
+            inputs = [onnx.ValueInfoProto(name=x) for x in dict.fromkeys(read)]
+            outputs = [onnx.ValueInfoProto(name=x) for x in dict.fromkeys(made)]
             with contextlib.suppress(Exception):  # Then what depends on it is listed as unknown.
-                alone = ReferenceEvaluator(
-                    helper.make_graph([node], "", inputs, outputs), self._opsets
-                )
-                values = alone.run(None, {x: self.constants[x] for x in read})
+                alone = helper.make_graph([node], "", inputs, outputs)
+                given = {x: self.constants[x] for x in read}
+                values = ReferenceEvaluator(alone, self._opsets).run(None, given)
                 self.constants |= dict(zip(made, map(np.asarray, values), strict=True))

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 
 from raynas.statistics import fields, tables
+from raynas.statistics.fields import Shape
 
-Shape = tuple[int, ...]
 Row = dict[str, Any]
 
 
 @dataclass
 class Values:
-    """One tensor. Its mean and deviation are over all the arrays that it has been shown."""
+    """One tensor. Its mean and deviation are over all the arrays that it has observed."""
 
     dtype: str
     shape: Shape | None
@@ -27,7 +27,7 @@ class Values:
     mean: float = 0.0
     squares: float = 0.0  # The sum of squared distances from the mean.
 
-    def see(self, array: np.ndarray) -> None:
+    def observe(self, array: np.ndarray) -> None:
         if array.size and array.dtype.kind not in "OSUc":
             with np.errstate(all="ignore"):
                 wide = array.astype(np.float64 if array.size < 2**24 else np.float32)
@@ -62,11 +62,11 @@ class Layer:
     outputs: list[Values]
     macs: int = 0
     uncounted: list[str] = field(default_factory=list)
-    reads: list[str] = field(default_factory=list)  # The layers and inputs that feed it.
+    reads: list[str] = field(default_factory=list)  # The layers and inputs that it reads.
     receptive_field: list[int | str] | None = None
     stride: list[float] | None = None
 
-    def sees(self, reach: fields.Field | None) -> Layer:
+    def with_field(self, reach: fields.Field | None) -> Layer:
         self.receptive_field, self.stride = fields.summary(reach)
         return self
 
@@ -82,9 +82,7 @@ class Statistics:
         batch: int = 1,
     ) -> None:
         self.inputs = {name: list(shape) for name, shape in inputs.items()}
-        self.parameters: list[Row] = [
-            {"name": name} | values.row() for name, values in parameters.items()
-        ]
+        self.parameters: list[Row] = [{"name": name} | x.row() for name, x in parameters.items()]
         self.operations: list[Row] = [
             {
                 "name": layer.name,
@@ -120,13 +118,7 @@ class Statistics:
         """As `raynas stats --json` prints it. JSON has no NaN, so such a mean is None."""
 
         def finite(rows: list[Row]) -> list[Row]:
-            return [
-                {
-                    k: None if isinstance(x, float) and not math.isfinite(x) else x
-                    for k, x in r.items()
-                }
-                for r in rows
-            ]
+            return [row | {key: _finite(row[key]) for key in ("mean", "std")} for row in rows]
 
         return {
             "params": self.params,
@@ -146,6 +138,10 @@ class Statistics:
         from raynas.statistics import board
 
         board.write(self, Path(folder).expanduser())
+
+
+def _finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
 
 
 def unique(name: str, taken: Counter[str]) -> str:

@@ -1,4 +1,4 @@
-"""`raynas.stats`. It lives here because it finds networks by name, in `searchspaces`."""
+"""`raynas.stats`: finds the network that a user names, and measures it."""
 
 from __future__ import annotations
 
@@ -125,5 +125,7 @@ def _network(
 
 def _with_batch(real: arrays.Arrays, usual: Any) -> arrays.Arrays:
     """One example may come without a batch."""
-    rank = None if usual is None else usual.ndim - 1 if hasattr(usual, "ndim") else len(usual)
-    return {name: x[None] if len(real) == 1 and x.ndim == rank else x for name, x in real.items()}
+    if usual is None or len(real) > 1:
+        return real
+    rank = usual.ndim - 1 if hasattr(usual, "ndim") else len(usual)
+    return {name: x[None] if x.ndim == rank else x for name, x in real.items()}

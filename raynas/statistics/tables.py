@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Any
 
+from raynas.errors import counted
 from raynas.system.columns import aligned, printable
 
 if TYPE_CHECKING:
@@ -61,8 +62,9 @@ def _column(rows: list[Row], key: str) -> dict[str, list[str]]:
 
 def _tensors(rows: list[Row], *, bits: bool) -> dict[str, list[str]]:
     columns = _column(rows, "dtype") | {"shape": [*(_dims(row["shape"]) for row in rows), ""]}
-    for key in ("mean", "std") if any(row["mean"] is not None for row in rows) else ():
-        columns[key] = [*("" if row[key] is None else f"{row[key]:.3g}" for row in rows), ""]
+    if any(row["mean"] is not None for row in rows):
+        for key in ("mean", "std"):
+            columns[key] = [*("" if row[key] is None else f"{row[key]:.3g}" for row in rows), ""]
     counts = [*(row["count"] for row in rows), total(rows, "count")]
     columns["count"] = ["?" if count is None else f"{count:,}" for count in counts]
     if bits:
@@ -71,7 +73,9 @@ def _tensors(rows: list[Row], *, bits: bool) -> dict[str, list[str]]:
 
 
 def _macs(macs: int, is_partial: object) -> str:
-    return f"{macs:,}" if not is_partial else f"{macs:,} + ?" if macs else "?"
+    if not is_partial:
+        return f"{macs:,}"
+    return f"{macs:,} + ?" if macs else "?"
 
 
 def _operations(found: Statistics) -> dict[str, list[str]]:
@@ -108,8 +112,6 @@ def _summary(found: Statistics) -> str:
         "activations": f"{total(activations, 'count'):,} ({size(total(activations, 'bytes'))})",
     }
     if found.uncounted:
-        lines["not counted"] = ", ".join(
-            f"{printable(name)} ({calls} call{'s' * (calls > 1)})"
-            for name, calls in found.uncounted.items()
-        )
+        calls = (f"{printable(k)} ({counted(n, 'call')})" for k, n in found.uncounted.items())
+        lines["not counted"] = ", ".join(calls)
     return "\n".join(["Summary", *(f"{name:<13}{value}" for name, value in lines.items())])

@@ -52,7 +52,10 @@ def candidates(table: Table, space: Space) -> list[tuple[int, Genes, str]]:
             found.append((row, *identify(given)))
         except InputError as error:
             # A space may cover part of a table, but an architecture must be one of its family's.
-            if reason := _invalid_reason(space, table.columns["arch"][row]) if by_arch else None:
+            try:
+                if by_arch:
+                    Space(space.network.widest).parse(table.columns["arch"][row])
+            except InputError as reason:
                 raise InputError(f"{table.name}, {place}: {reason}") from None
             outside = outside or f"on {place}, {error}"
     if not found:
@@ -64,28 +67,31 @@ def candidates(table: Table, space: Space) -> list[tuple[int, Genes, str]]:
 
 
 def _identifier(space: Space) -> Callable[[dict[str, Any]], tuple[Genes, str]]:
-    """Where all candidates read the same lists of options, a row needs no walk of the space."""
+    """A function from a row's values to its candidate's genes and key.
 
-    def walked(given: dict[str, Any]) -> tuple[Genes, str]:
+    If the space has only unconditional lists of options, each value's gene is cached.
+    """
+
+    def parsed(given: dict[str, Any]) -> tuple[Genes, str]:
         candidate = space.candidate(given)
         return candidate.genes, candidate.key
 
     choices = {c.name: c for c in space.choices if type(c) is Options}
     if space.conditional or space.walk(lambda c: c.gene(0.5)).values.keys() != choices.keys():
-        return walked
+        return parsed
     known: dict[tuple[str, type, Any], int] = {}
 
-    def recalled(given: dict[str, Any]) -> tuple[Genes, str]:
+    def cached(given: dict[str, Any]) -> tuple[Genes, str]:
         try:
             genes = {name: known[name, type(given[name]), given[name]] for name in choices}
         except (KeyError, TypeError):
-            genes, key = walked(given)
+            genes, key = parsed(given)
             with contextlib.suppress(KeyError, TypeError):
                 known.update(((k, type(given[k]), given[k]), gene) for k, gene in genes.items())
             return genes, key
         return genes, key_of({name: choices[name].labels[gene] for name, gene in genes.items()})
 
-    return recalled
+    return cached
 
 
 def _values(table: Table, key: str, space: Space) -> list[Any]:
@@ -99,11 +105,3 @@ def _values(table: Table, key: str, space: Space) -> list[Any]:
         return cells
     numbers = table.numbers(key)
     return [cell if cell in names else x for cell, x in zip(cells, numbers, strict=True)]
-
-
-def _invalid_reason(space: Space, arch: str) -> InputError | None:
-    try:
-        Space(space.network.widest).parse(arch)
-    except InputError as error:
-        return error
-    return None

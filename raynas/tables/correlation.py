@@ -12,7 +12,7 @@ from raynas.tables.table import Table
 def arch_key(text: str) -> str:
     """The same for a text form in any spacing and case, and without its leading zeros."""
     key = "".join(text.lower().split())
-    return key.lstrip("0") or "0" if key.isdigit() else key
+    return (key.lstrip("0") or "0") if key.isdigit() else key
 
 
 def by_arch(table: Table) -> dict[str, int]:

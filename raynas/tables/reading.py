@@ -80,7 +80,7 @@ def _from_csv(name: str, text: str, keys: Collection[str]) -> Table:
 
 
 def _text(cell: str) -> str:
-    """Without the marks by which spreadsheets keep a cell text: `'=1` and `="007"`."""
+    """Without the quoting by which spreadsheets keep a cell as text: `'=1` and `="007"`."""
     cell = cell.strip()
     if cell.startswith('="') and cell.endswith('"'):
         return cell[2:-1]
@@ -107,10 +107,8 @@ def _from_macro(name: str, text: str) -> Table:
 
 def _from_run(path: Path) -> Table:
     results = Run.open(path)
-    numbered = enumerate(results.rows, 1)
-    rows = {
-        f"row {number}": row for number, row in numbered if row["status"] in ("ok", "infeasible")
-    }
+    numbered, scored = enumerate(results.rows, 1), ("ok", "infeasible")
+    rows = {f"row {number}": row for number, row in numbered if row["status"] in scored}
     names = {name: None for row in rows.values() for name in row if name != "status"}
     columns = {
         name: ["" if row.get(name) is None else to_text(row[name]) for row in rows.values()]

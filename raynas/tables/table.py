@@ -24,12 +24,15 @@ _NOTATIONS = {
 
 @dataclass
 class Table:
-    """Cells stay text until someone asks for numbers, so that `00000000` keeps its zeros."""
+    """The columns of a CSV file, a JSON file or a run, by name.
+
+    Cells stay text until they are asked for as numbers, so that `00000000` keeps its zeros.
+    """
 
     name: str
     columns: dict[str, list[str]]
     places: list[str]  # Where each row is in the file, for messages.
-    decimal: str | None = "."  # None: the cells must tell.
+    decimal: str | None = "."  # The decimal mark. None: it is inferred from the cells.
     choices: Collection[str] = ()  # Of a run: the columns that are no results.
 
     def column(self, name: str) -> str:
@@ -57,12 +60,11 @@ class Table:
         """Those rows, with numbers as numbers."""
         cells = {name: [column[row] for row in wanted] for name, column in self.columns.items()}
         part = Table(self.name, cells, [self.places[row] for row in wanted], self._mark(()))
-        values = {
-            "arch" if loose(name) == "arch" else name: (
-                cells[name] if loose(name) in ("arch", "tuple") else part.numbers(name)
-            )
-            for name in cells
-        }
+        values = {}
+        for name in cells:
+            is_text = loose(name) in ("arch", "tuple")
+            key = "arch" if loose(name) == "arch" else name
+            values[key] = cells[name] if is_text else part.numbers(name)
         return [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
 
     def _mark(self, cells: Iterable[str]) -> str | None:
@@ -77,12 +79,14 @@ class Table:
         cells = self.columns[column]
         if (mark := self._mark(cells)) == "." and (simple := _plain_numbers(cells)):
             return simple
-        for cell, place in zip(cells, self.places, strict=True) if mark is None else ():
-            if "," in cell and _number(cell, ".") is not None:
-                raise InputError(
-                    f"{self.name}, {place}: the comma of {cell} in {column} may mark decimals or "
-                    "thousands. Save the table with decimal points and no thousands separator"
-                )
+        if mark is None:
+            for cell, place in zip(cells, self.places, strict=True):
+                if "," in cell and _number(cell, ".") is not None:
+                    raise InputError(
+                        f"{self.name}, {place}: the comma of {cell} in {column} may mark decimals "
+                        "or thousands. Save the table with decimal points and no thousands "
+                        "separator"
+                    )
         values = {cell: _number(cell, mark or ".") for cell in set(cells)}
         return [
             (None if cell.lower() in MISSING else cell) if values[cell] is None else values[cell]

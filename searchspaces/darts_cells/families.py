@@ -15,7 +15,7 @@ from searchspaces.tokens import Fields, format_tokens, parse_tokens
 NODES = (2, 3, 4, 5)
 # Published pairs are in no order, and a text form keeps the one it has.
 INPUTS = {node: [f"{a}+{b}" for a, b in itertools.permutations(range(node), 2)] for node in NODES}
-MIRRORED = -1000  # The log chance of a pair in falling order: the same network again.
+MIRRORED = -1000  # The log probability of a descending pair, which repeats a network.
 
 FIXED = Genotype(
     cell("d3:0 s3:1  s3:0 s3:1  s3:0 s3:1  id:0 s3:1"),
@@ -125,7 +125,7 @@ def _node_factors(logs: LogChances) -> list[Factor]:
             for (first, one), (second, other) in itertools.product(*edges):
                 if "none" not in (first, second):
                     ops = {f"{name}_first": first, f"{name}_second": second}
-                    mirrored = MIRRORED * (a > b)
+                    mirrored = MIRRORED if a > b else 0
                     yield one + other + mirrored, {f"{name}_inputs": f"{a}+{b}", **ops}
 
     return [list(ways(kind, node)) for kind in Genotype._fields for node in NODES]

@@ -47,11 +47,11 @@ class Genotype(NamedTuple):
 def read(text: str) -> Genotype:
     """From flat or nested pairs, with `range(2, 6)` or a list for each concat."""
     bare = re.sub(rf"[\s\\{QUOTES}]", "", text.lower())
-    _, *pieces = _KEY.split(bare)
-    keys = [key.replace("_", "") for key in pieces[::2]]
+    _, *split = _KEY.split(bare)
+    keys = [key.replace("_", "") for key in split[::2]]
     if len(set(keys)) < len(keys):
         raise InputError("the text holds more than one genotype")
-    parts = dict(zip(keys, pieces[1::2], strict=True))
+    parts = dict(zip(keys, split[1::2], strict=True))
     return Genotype(*(_cell(kind, parts) for kind in Genotype._fields))
 
 

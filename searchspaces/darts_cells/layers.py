@@ -1,7 +1,7 @@
 """The network of a genotype.
 
-Each edge is a stage, so that it is counted and shared on its own. Between cells pass the outputs of
-the last two. Within one pass the last cell's output, then the nodes so far.
+Each edge is a stage, so that it is counted and shared on its own. Stages pass tuples: between
+cells, the outputs of the last two; inside a cell, the last cell's output, then the nodes so far.
 """
 
 from collections.abc import Iterator, Sequence

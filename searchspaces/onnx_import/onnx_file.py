@@ -48,15 +48,15 @@ def _examples(graph: Graph) -> list[tuple[list[np.ndarray], list[Any]]]:
     rng = np.random.default_rng(0)
 
     def example(session: Any, batch: int, size: int) -> tuple[list[np.ndarray], list[Any]]:
-        feed = {}
+        inputs = {}
         for value in graph.inputs:
             dims, dtype = dims_of(value), dtype_of(value)
             if dims is None:
                 raise InputError(f"its input {value.name} has no shape")
             shape = [d if isinstance(d, int) else size if i else batch for i, d in enumerate(dims)]
             drawn = rng.standard_normal(shape) if dtype.kind == "f" else rng.integers(2, size=shape)
-            feed[value.name] = np.asarray(drawn, dtype)
-        return list(feed.values()), session.run(None, feed)
+            inputs[value.name] = np.asarray(drawn, dtype)
+        return list(inputs.values()), session.run(None, inputs)
 
     # Some files name an open batch, yet take only the one that they were exported with.
     for batch, size in [(batch, size) for batch in (3, 1) for size in OPEN_SIZES]:
@@ -82,9 +82,8 @@ def _invalid_reason(
         given = network(*map(torch.from_numpy, inputs))
     except Exception as error:
         return " ".join(["it fails", *getattr(error, "__notes__", ()), f"with {error!r}"])
-    for tensor, wanted in zip(
-        given if isinstance(given, tuple) else [given], expected, strict=True
-    ):
+    outputs = given if isinstance(given, tuple) else [given]
+    for tensor, wanted in zip(outputs, expected, strict=True):
         if not isinstance(wanted, np.ndarray):
             return "it would have an output that is no tensor"
         if tensor.shape != wanted.shape:

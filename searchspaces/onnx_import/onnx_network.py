@@ -38,13 +38,15 @@ class _BatchNorm(nn.modules.batchnorm._BatchNorm):
 
 
 class OnnxNetwork(nn.Module):
+    """Runs an ONNX graph node by node in torch, with its weights as trainable parameters."""
+
     def __init__(self, graph: Graph, batch: int | None) -> None:
         super().__init__()
         self.layers, self.weights, self.constants = nn.ModuleDict(), nn.ParameterDict(), nn.Module()
         self.only_batch: int | None = None  # Set if the graph must be run on that many at a time.
         self._inputs = [value.name for value in graph.inputs]
-        self._small: dict[str, np.ndarray] = {}
-        self._batch, builder = batch, _Builder(graph, self)
+        builder = _Builder(graph, self)
+        self._small, self._batch = builder.small, batch
         unknown = sorted({operator(x) for x in every(graph.nodes) if "." in operator(x)})
         if unknown:
             raise InputError(f"{graph.path} has operators that torch lacks: {listing(unknown)}")
@@ -94,11 +96,14 @@ class OnnxNetwork(nn.Module):
 
 
 class _Builder:
+    """Turns nodes into steps, and adds the layers and weights that they need to the network."""
+
     def __init__(self, graph: Graph, network: OnnxNetwork) -> None:
         self._graph, self._network = graph, network
         self._taken: Counter[str] = Counter()
         self._parameters: dict[tuple[str, str], nn.Parameter] = {}
         self._keys: dict[Any, str] = {}
+        self.small: dict[str, np.ndarray] = {}  # The constants that stay on the host.
 
     def _name(self, text: str) -> str:
         """A new name that torch takes for an attribute."""
@@ -138,7 +143,7 @@ class _Builder:
         if name in self._graph.stored and name not in self._keys:
             array = self._graph.array(name)
             if array.size <= SMALL:
-                self._network._small[name], self._keys[name] = on_host(array), name
+                self.small[name], self._keys[name] = on_host(array), name
             else:
                 key = self._name(name)
                 self._network.constants.register_buffer(key, torch.tensor(array))

@@ -41,7 +41,7 @@ def _list(value: Any) -> Any:
 
 
 def _setting(given: Sequence[Any], place: int, settings: Settings, key: str) -> Any:
-    """Later versions of ONNX made many an attribute an input."""
+    """Later versions of ONNX turned many attributes into inputs."""
     return _list(given[place]) if place < len(given) else settings.get(key)
 
 
@@ -146,9 +146,8 @@ def _pad(s: Settings, x: Tensor, pads: Any = None, value: Any = None, axes: Any 
     pads, ends = pads or s["pads"], [(0, 0)] * x.ndim
     for place, axis in enumerate(axes or range(x.ndim)):
         ends[axis] = pads[place], pads[place + len(pads) // 2]
-    mode = {"edge": "replicate", "wrap": "circular"}.get(
-        s.get("mode", ""), s.get("mode", "constant")
-    )
+    mode = s.get("mode", "constant")
+    mode = {"edge": "replicate", "wrap": "circular"}.get(mode, mode)
     flat = [size for pair in reversed(ends) for size in pair]
     if mode == "constant":
         return F.pad(x, flat, value=float(np.ravel(value or s.get("value", 0))[0]))
@@ -156,12 +155,13 @@ def _pad(s: Settings, x: Tensor, pads: Any = None, value: Any = None, axes: Any 
 
 
 def _resize(s: Settings, x: Tensor, _: Any = None, scales: Any = None, sizes: Any = None) -> Tensor:
-    mode, scale = s.get("mode", "nearest"), None if sizes else scales[2:]
+    mode = s.get("mode", "nearest")
+    size, scale = (sizes[2:], None) if sizes else (None, scales[2:])
     if mode == "nearest":
-        return F.interpolate(x, sizes and sizes[2:], scale)
+        return F.interpolate(x, size, scale)
     mode = {3: "", 4: "bi", 5: "tri"}[x.ndim] + mode
     corners = s.get("coordinate_transformation_mode") == "align_corners"
-    return F.interpolate(x, sizes and sizes[2:], scale, mode, corners)
+    return F.interpolate(x, size, scale, mode, corners)
 
 
 def _pool(s: Settings, x: Tensor, kind: str) -> Tensor:
@@ -177,10 +177,8 @@ def _pool(s: Settings, x: Tensor, kind: str) -> Tensor:
 
 def _conv(s: Settings, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     settings = window(s, weight.ndim - 2) or ()
-    made: Tensor = getattr(F, f"conv{weight.ndim - 2}d")(
-        x, weight, bias, *settings, s.get("group", 1)
-    )
-    return made
+    convolve: Callable[..., Tensor] = getattr(F, f"conv{weight.ndim - 2}d")
+    return convolve(x, weight, bias, *settings, s.get("group", 1))
 
 
 def _gemm(s: Settings, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -288,7 +286,7 @@ def apply(kind: str, given: list[Any], settings: Settings) -> Any:
     if kind in _ANYWHERE:
         return _ANYWHERE[kind](settings, *given)
     if kind in _ON_HOST and all(isinstance(x, np.ndarray) for x in given):
-        # With a leading axis for the while, as numpy would unwrap a result of no dimensions.
+        # With a temporary leading axis, as numpy would unwrap a result of no dimensions.
         if all(x.ndim == 0 for x in given):
             return _ON_HOST[kind](settings, *(x[None] for x in given)).reshape(())
         return _ON_HOST[kind](settings, *given)

@@ -1,4 +1,4 @@
-"""A piece of a traced model, which can be built again at other widths."""
+"""One block of a traced model, which can be built again at other widths."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,6 +27,11 @@ Call = tuple[str, Any, Any, Any]
 
 @dataclass(eq=False, repr=False)
 class Block:
+    """A part of a traced model, from one tensor to the next: its fx calls and their layers.
+
+    `resized` builds it at other widths. It is the function of the block's `Stage`.
+    """
+
     name: str
     calls: Sequence[Call]
     parts: dict[str, nn.Module | Tensor]  # What the calls name.
@@ -80,7 +85,7 @@ class Block:
         return parts
 
     def resized(self, **widths: int) -> nn.Module:
-        """A copy with the leading channels of each tensor. Other classes get a new head."""
+        """A copy with the leading channels of each tensor. A new class count resets the head."""
         copies: dict[int, Any] = {}
         renewed = set()
         for path, tensor in self._all_tensors():
@@ -88,7 +93,7 @@ class Block:
             for axis, (name, whole) in self.axes.get(path, {}).items():
                 shape[axis] = shape[axis] * widths.get(name, whole) // whole
                 is_new = is_new or (name == CLASSES and shape[axis] != tensor.shape[axis])
-            kept = torch.zeros(shape, dtype=tensor.dtype)  # On the meta device, when outlined.
+            kept = torch.zeros(shape, dtype=tensor.dtype)  # On the meta device when only counting.
             if is_new:
                 renewed.add(path.rpartition(".")[0])
             elif not kept.is_meta:
@@ -98,14 +103,13 @@ class Block:
             copy_ = nn.Parameter(kept, tensor.requires_grad or is_new) if is_parameter else kept
             copies.setdefault(id(tensor), copy_)
         parts = self.copied_parts(copies)
-        for name, part in parts.items():
-            for path, layer in (
-                part.named_modules(prefix=name) if isinstance(part, nn.Module) else ()
-            ):
+        layers = {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
+        for name, part in layers.items():
+            for path, layer in part.named_modules(prefix=name):
                 recompute_weights(layer)
-                _tell_sizes(layer)
+                _update_sizes(layer)
                 if path in renewed and hasattr(layer, "reset_parameters"):
-                    _renew(layer)
+                    _reinitialise(layer)
         return self.module(parts).train()
 
     def _all_tensors(self) -> list[tuple[str, Tensor]]:
@@ -118,7 +122,7 @@ class Block:
         return found
 
 
-def _renew(layer: Any) -> None:
+def _reinitialise(layer: Any) -> None:
     layer.reset_parameters()
     for name in ("weight", "bias"):
         if f"{name}_mask" in layer._buffers:  # The old head's mask says nothing of the new one.
@@ -126,7 +130,7 @@ def _renew(layer: Any) -> None:
             getattr(layer, f"{name}_mask").fill_(1)
 
 
-def _tell_sizes(layer: Any) -> None:
+def _update_sizes(layer: Any) -> None:
     """Bring a layer's settings in line with its tensors."""
     if isinstance(layer, nn.modules.batchnorm._NormBase) and layer.running_mean is not None:
         layer.num_features = len(layer.running_mean)

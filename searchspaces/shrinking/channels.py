@@ -17,7 +17,7 @@ from raynas.networks.macs import tensors_in
 _VIEWS = ("view", "_unsafe_view", "_reshape_alias", "squeeze", "unsqueeze", "as_strided")
 _ELEMENTWISE = (
     *("detach", "alias", "_to_copy", "copy", "expand", "_prelu_kernel", "hardswish"),
-    *("_softmax", "_log_softmax", "log_sigmoid_forward"),  # They do not mind the order.
+    *("_softmax", "_log_softmax", "log_sigmoid_forward"),  # Channel order does not matter to them.
 )
 _REDUCTIONS = ("mean", "sum", "amax", "amin", "var", "std", "var_mean", "linalg_vector_norm")
 _ALONG_AXES = ("cat", "slice", "roll", "flip", "split", "split_with_sizes")
@@ -26,7 +26,10 @@ _WORDS |= dict.fromkeys(("split", "unbind", "select"), "split")
 
 
 class Width:
-    """Axes that are each cut into `units` equal runs, which are kept or dropped together."""
+    """A set of tensor axes that must change size together, as a node of a union-find.
+
+    Each axis is cut into `units` equal runs of channels. A run is kept or dropped as a whole.
+    """
 
     def __init__(self, units: int, fixed: str | None = None) -> None:
         self.units, self.fixed = units, fixed  # `fixed` is why it cannot change.
@@ -51,7 +54,7 @@ class Width:
 
 
 class Flow(TorchDispatchMode):
-    """Follows the widths through all that runs under it. `place` names where that is."""
+    """Gives each axis of each tensor a `Width` as the model runs. `place` is for messages."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -102,7 +105,10 @@ class Flow(TorchDispatchMode):
         def along(touched: Callable[[int], bool], tensors: Sequence[Tensor] = inputs[:1]) -> Any:
             for tensor in tensors:
                 for axis, width in enumerate(self.axes(tensor)):
-                    width.fix(reason) if touched(axis) else axes[axis].join(width)
+                    if touched(axis):
+                        width.fix(reason)
+                    else:
+                        axes[axis].join(width)
             sizes = enumerate(output.shape)
             return [Width(size, reason) if touched(i) else axes[i] for i, size in sizes]
 
@@ -178,7 +184,7 @@ class Flow(TorchDispatchMode):
         return axes
 
     def _reshaped(self, axes: list[Width], old: Sequence[int], new: Sequence[int]) -> list[Width]:
-        """An axis goes on as the one that has as many elements in front of it, if there is one."""
+        """A new axis takes the width of the old one whose leading axes have the same product."""
         reason = f"they are reshaped in {self.place}"
         before = {math.prod(old[:i]): axes[i] for i, size in enumerate(old) if size > 1}
         after = []

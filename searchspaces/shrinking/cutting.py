@@ -16,7 +16,9 @@ from searchspaces.shrinking.tracing import owners, path_of, trace
 
 
 @dataclass
-class _Piece:
+class _Segment:
+    """Consecutive nodes of the graph with one tensor as their input."""
+
     start: fx.Node  # Its input.
     nodes: list[fx.Node]
     is_residual: bool = False
@@ -29,18 +31,17 @@ class _Piece:
 
 def blocks_of(model: nn.Module, example: Tensor) -> list[Block]:
     cutter = _Cutter(model, *trace(model, example))
-    joined: list[_Piece] = []
-    for piece in cutter.pieces():
-        if joined and cutter.belong_together(joined[-1], piece):
+    joined: list[_Segment] = []
+    for segment in cutter.segments():
+        if joined and cutter.belong_together(joined[-1], segment):
             # A view of the input may be overwritten later in the block.
             last = joined[-1]
-            last.overwrites |= piece.overwrites and _share(
-                cutter.values[last.start], cutter.values[piece.start]
-            )
-            last.nodes += piece.nodes
+            if segment.overwrites:
+                last.overwrites |= _share(cutter.values[last.start], cutter.values[segment.start])
+            last.nodes += segment.nodes
         else:
-            joined.append(piece)
-    blocks = [cutter.block(piece) for piece in joined]
+            joined.append(segment)
+    blocks = [cutter.block(segment) for segment in joined]
     paths, taken = [block.name.split(".") for block in blocks], set(dir(nn.Sequential))
     for block, path in zip(blocks, paths, strict=True):
         # It is named after the outermost module that it has to itself.
@@ -60,10 +61,12 @@ def unused(path: str, taken: Any) -> str:
 
 
 class _Cutter:
+    """Splits a traced graph into segments, and makes a `Block` of each."""
+
     def __init__(self, model: nn.Module, graph: fx.Graph, values: dict[fx.Node, Any]) -> None:
         self.model, self.graph, self.values = model, graph, values
 
-    def pieces(self) -> Iterator[_Piece]:
+    def segments(self) -> Iterator[_Segment]:
         """The shortest runs of nodes from one tensor to the next."""
         start, *nodes, output = (node for node in self.graph.nodes if node.op != "get_attr")
         places = {node: place for place, node in enumerate([*nodes, output])}
@@ -76,24 +79,25 @@ class _Cutter:
             run.append(node)
             is_cut = reach <= place and isinstance(self.values[node], Tensor)
             if is_cut or node is nodes[-1]:
-                yield self._examined(_Piece(start, run))
+                yield self._classified(_Segment(start, run))
                 start, run = node, []
             reach = max(reach, last_use(node))
 
-    def _examined(self, piece: _Piece) -> _Piece:
-        given, module = self.values[piece.start].clone(), self.block(piece).module()
-        with torch.enable_grad(), _Shortcuts(given) as shortcuts:  # Else torch fuses whole blocks.
+    def _classified(self, segment: _Segment) -> _Segment:
+        given, module = self.values[segment.start].clone(), self.block(segment).module()
+        # Without gradients, torch fuses whole blocks.
+        with torch.enable_grad(), _ShortcutFinder(given) as shortcuts:
             output = module(given)
         keeps_shape = getattr(output, "shape", None) == given.shape
-        piece.is_residual = shortcuts.found and keeps_shape and self._has_layers(piece)
-        piece.overwrites = given._version > 0
-        return piece
+        segment.is_residual = shortcuts.found and keeps_shape and self._has_layers(segment)
+        segment.overwrites = given._version > 0
+        return segment
 
-    def belong_together(self, first: _Piece, second: _Piece) -> bool:
+    def belong_together(self, first: _Segment, second: _Segment) -> bool:
         owner = first.owners[-1]
         if first.is_residual and second.is_residual:  # The halves of a transformer's block.
             return owner == second.owners[-1] == self._small_owner(first)
-        if first.is_residual:  # It takes along no more than may be skipped with it.
+        if first.is_residual:  # Only what can be skipped with it may join it.
             shapes = (getattr(self.values[n], "shape", 0) for n in (second.start, second.nodes[-1]))
             is_inside = owner in second.owners if owner else not self._parameters(second)
             return is_inside and len(set(shapes)) == 1 and not self._has_layers(second)
@@ -104,34 +108,34 @@ class _Cutter:
         block = self._small_owner(second)
         return block is not None and any(block in owners(node) for node in first.nodes)
 
-    def _small_owner(self, piece: _Piece) -> str | None:
-        """The outermost module around it that is like one block."""
-        for path in piece.owners[1:]:
+    def _small_owner(self, segment: _Segment) -> str | None:
+        """The outermost enclosing module that is small enough to be one block."""
+        for path in segment.owners[1:]:
             module = self.model.get_submodule(path)
             layers = sum(parameter.ndim > 1 for parameter in module.parameters())
             if layers <= MOST_LAYERS and not isinstance(module, nn.Sequential):
                 return path
         return None
 
-    def _named(self, piece: _Piece) -> dict[fx.Node, Any]:
+    def _named(self, segment: _Segment) -> dict[fx.Node, Any]:
         """The modules and tensors that it uses."""
         found: dict[fx.Node, Any] = {}
-        for node in piece.nodes:
+        for node in segment.nodes:
             found |= {n: self.values[n] for n in node.all_input_nodes if n.op == "get_attr"}
             if node.op == "call_module":
                 found[node] = self.model.get_submodule(path_of(node.target))
         return found
 
-    def _parameters(self, piece: _Piece) -> list[nn.Parameter]:
-        parts = self._named(piece).values()
+    def _parameters(self, segment: _Segment) -> list[nn.Parameter]:
+        parts = self._named(segment).values()
         held = [p for part in parts if isinstance(part, nn.Module) for p in part.parameters()]
         return held + [part for part in parts if isinstance(part, nn.Parameter)]
 
-    def _has_layers(self, piece: _Piece) -> bool:
-        return any(parameter.ndim > 1 for parameter in self._parameters(piece))
+    def _has_layers(self, segment: _Segment) -> bool:
+        return any(parameter.ndim > 1 for parameter in self._parameters(segment))
 
-    def block(self, piece: _Piece) -> Block:
-        named = self._named(piece)
+    def block(self, segment: _Segment) -> Block:
+        named = self._named(segment)
         paths = {node: path_of(node.target) for node in named}
         layers = [
             paths[node]
@@ -144,26 +148,26 @@ class _Cutter:
             if path.split(".")[0] in ("meta", *dir(fx.GraphModule)):
                 inner[node] = f"own_{path}"
         calls: list[Call] = [("placeholder", "x", (), {})]
-        if piece.overwrites:  # The input may be a cached activation.
+        if segment.overwrites:  # The input may be a cached activation.
             calls.append(("call_method", "clone", (Result(0),), {}))
-        results = {piece.start: Result(len(calls) - 1)}
-        for node in (*(node for node in named if node.op == "get_attr"), *piece.nodes):
+        results = {segment.start: Result(len(calls) - 1)}
+        for node in (*(node for node in named if node.op == "get_attr"), *segment.nodes):
             args, kwargs = fx.map_arg((node.args, node.kwargs), results.__getitem__)  # type: ignore[arg-type]
             results[node] = Result(len(calls))
             calls.append((node.op, inner.get(node, node.target), args, kwargs))
         result = self.graph.output_node().all_input_nodes[0]
-        calls.append(("output", "output", (results.get(result, results[piece.nodes[-1]]),), {}))
+        calls.append(("output", "output", (results.get(result, results[segment.nodes[-1]]),), {}))
         common = ".".join(_common(path.split(".") for path in layers))
         return Block(
-            common or next(iter([*layers, *paths.values()]), piece.nodes[0].name),
+            common or next(iter([*layers, *paths.values()]), segment.nodes[0].name),
             calls,
             {inner[node]: part for node, part in named.items()},
             {inner[node]: path for node, path in paths.items()},
-            piece.is_residual,
+            segment.is_residual,
         )
 
 
-class _Shortcuts(TorchDispatchMode):
+class _ShortcutFinder(TorchDispatchMode):
     """Notices whether a tensor, or a view of all of it, is added to something."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -178,7 +182,7 @@ class _Shortcuts(TorchDispatchMode):
 
 
 def _common(paths: Iterable[list[str]]) -> list[str]:
-    """The names that all begin with."""
+    """The longest common prefix of the paths."""
     places = zip(*paths, strict=False)
     return [names[0] for names in takewhile(lambda names: len(set(names)) == 1, places)]
 

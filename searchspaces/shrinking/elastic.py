@@ -1,4 +1,4 @@
-"""A model as blocks of changeable width, each change tried out before it is offered."""
+"""A model as blocks of changeable width, with each change tested before it is offered."""
 
 import random
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -19,7 +19,12 @@ SKIP = 0  # The option that leaves a block out.
 
 
 class Elastic:
-    """It is the `Pretrained` of a shrunk model's family."""
+    """A user's trained model as a chain of blocks, with choices of their widths and of skipping.
+
+    It traces the model, finds the groups of channels that must change together, tests that each
+    can shrink, and sorts their channels by importance, so that a narrower block is a leading
+    slice. It is the `Pretrained` of the family that `shrink` makes.
+    """
 
     def __init__(
         self,
@@ -36,8 +41,8 @@ class Elastic:
         # Traced on another size of batch than it is checked on.
         self._blocks = blocks_of(model, example[1:])
         self._orders: dict[str, Tensor] = {}
-        if fault := self._fault(self._keeps_outputs):
-            raise untraceable("", model, f"its trace does not act like it: {fault}")
+        if error := self._error_of(self._check_outputs):
+            raise untraceable("", model, f"its trace does not act like it: {error}")
         groups = groups_of(self._blocks, example[1:])
         self._sizes = {g.name: {s: g.sized(s, multiple) for s in shares} for g in groups}
 
@@ -51,7 +56,7 @@ class Elastic:
                 group.fixed = "`keep` names them"
             elif not group.fixed and len(set(self._sizes[group.name].values())) == 1:
                 group.fixed = f"`widths` and multiple={multiple} leave no smaller size"
-        free = self._sound([], [group for group in groups if not group.fixed])
+        free = self._resizable([], [group for group in groups if not group.fixed])
         self._fit_head(head, free)
         self._sort(free)
         skippable = [
@@ -63,7 +68,7 @@ class Elastic:
         fixed: dict[str, list[str]] = {}
         for group in groups:
             if group.fixed:
-                # Alike for each block, so said once.
+                # Without the block's name, equal reasons make one line.
                 reason = group.fixed.removesuffix(f" in {group.writer.block.name}")
                 fixed.setdefault(reason, []).append(group.writer.layer)
         stay = [f"the channels of {listing(layers, 6)}: {why}" for why, layers in fixed.items()]
@@ -120,54 +125,55 @@ class Elastic:
     def stages(self, choose: Callable[[str, Any], Any], classes: int | None) -> Iterator[Stage]:
         if self._expected.ndim != 2 or classes is None:
             classes = self._expected.shape[-1]
-        elif classes != self._expected.shape[1] and self._head_fault:
+        elif classes != self._expected.shape[1] and self._why_head_is_fixed:
             raise InputError(
                 f"{self._name} has {self._expected.shape[1]:,} outputs and the data needs "
-                f"{classes:,}, but they cannot change: {self._head_fault}. Give the model a new "
-                "head before shrink",
+                f"{classes:,}, but they cannot change: {self._why_head_is_fixed}. Give the model "
+                "a new head before shrink",
                 argument="space",
             )
         chosen = {name: choose(name, options) for name, options in self._options.items()}
+
+        def size(name: str) -> int:
+            return classes if name == CLASSES else self._sizes[name][chosen[self._choices[name]]]
+
         for block in self._blocks:
             if chosen.get(block.name) != SKIP:
-                widths = {
-                    name: classes
-                    if name == CLASSES
-                    else self._sizes[name][chosen[self._choices[name]]]
-                    for name in block.widths
-                }
+                widths = {name: size(name) for name in block.widths}
                 yield Stage(block.name, block.resized, **widths)
 
-    def _sound(self, accepted: list[Group], groups: list[Group]) -> list[Group]:
-        """The accepted groups, and those of the others that can change beside them."""
-        fault = self._fault(lambda: self._try([*accepted, *groups])) if groups else None
-        if fault is None:
+    def _resizable(self, accepted: list[Group], groups: list[Group]) -> list[Group]:
+        """The accepted groups, plus those of `groups` that pass `_test_groups`, by bisection."""
+        error = self._error_of(lambda: self._test_groups([*accepted, *groups])) if groups else None
+        if error is None:
             return [*accepted, *groups]
         if len(groups) == 1:
-            groups[0].fixed = f"the model's code depends on their number or order ({fault})"
+            groups[0].fixed = f"the model's code depends on their number or order ({error})"
             return accepted
         half = len(groups) // 2
-        return self._sound(self._sound(accepted, groups[:half]), groups[half:])
+        return self._resizable(self._resizable(accepted, groups[:half]), groups[half:])
 
-    def _try(self, groups: Sequence[Group]) -> None:
-        """Their order must not matter, and each must be able to shrink without the others."""
-        self._mark(groups)
+    def _test_groups(self, groups: Sequence[Group]) -> None:
+        """Raise unless their channels can be permuted, and each can shrink without the others."""
+        self._set_axes(groups)
         rng = random.Random(0)
         orders = {g.name: torch.tensor(rng.sample(range(g.units), g.units)) for g in groups}
-        self._keeps_outputs(orders)
+        self._check_outputs(orders)
         least = {group.name: min(self._sizes[group.name].values()) for group in groups}
         names = list(least)
         for part in (names, names[::2], rng.sample(names, len(names) // 2)):
-            self._runs({name: least[name] for name in part})
+            self._check_runs({name: least[name] for name in part})
 
     def _fit_head(self, head: Group | None, free: list[Group]) -> None:
-        self._head_fault = head.fixed if head else "no layer's weights give them"
-        if head and not self._head_fault:
-            self._mark([*free, head])
-            self._head_fault = self._fault(lambda: self._runs({CLASSES: head.size + 1}))
-        self._mark([*free, head] if head and not self._head_fault else free)
+        self._why_head_is_fixed = head.fixed if head else "no layer's weights give them"
+        if head and not self._why_head_is_fixed:
+            self._set_axes([*free, head])
+            self._why_head_is_fixed = self._error_of(
+                lambda: self._check_runs({CLASSES: head.size + 1})
+            )
+        self._set_axes([*free, head] if head and not self._why_head_is_fixed else free)
 
-    def _mark(self, groups: Sequence[Group]) -> None:
+    def _set_axes(self, groups: Sequence[Group]) -> None:
         for block in self._blocks:
             block.axes = {}
         for group in groups:
@@ -196,9 +202,11 @@ class Elastic:
             for name, members in sets.items():
                 self._choices |= {group.name: name for group in members}
                 by_sizes = {tuple(self._sizes[g.name][s] for g in members): s for s in shares}
-                can_go = name == block.name and block in skippable
-                if members or can_go:
-                    self._options[name] = [SKIP] * can_go + list(by_sizes.values())
+                can_skip = name == block.name and block in skippable
+                if can_skip:
+                    self._options[name] = [SKIP, *by_sizes.values()]
+                elif members:
+                    self._options[name] = list(by_sizes.values())
 
     def _describe(self, groups: Sequence[Group], stay: list[str], depth: bool) -> list[str]:
         lines = ["Will shrink, to these shares of the channels (0 skips the block):"]
@@ -208,7 +216,8 @@ class Elastic:
                 f"{g.writer.layer} {self._sizes[g.name][min(filter(None, options))]} to {g.size}"
                 for g in own
             ]
-            parts += ["can be skipped"] * (SKIP in options)
+            if SKIP in options:
+                parts.append("can be skipped")
             lines.append(f"  {name}: {listing(options)} ({', '.join(parts)})")
         needed = [b for b in self._blocks if SKIP not in self._options.get(b.name, ())]
         unasked = "`keep` names them" if depth else "depth=False"
@@ -220,7 +229,7 @@ class Elastic:
     # The checks call `forward`, as a GraphModule that is called prints its errors.
 
     @staticmethod
-    def _fault(check: Callable[[], Any]) -> str | None:
+    def _error_of(check: Callable[[], Any]) -> str | None:
         try:
             with torch.no_grad():
                 check()
@@ -228,7 +237,7 @@ class Elastic:
             return gist(error)
         return None
 
-    def _keeps_outputs(self, orders: Mapping[str, Tensor] | None = None) -> None:
+    def _check_outputs(self, orders: Mapping[str, Tensor] | None = None) -> None:
         x = self._example.clone()
         for block in self._blocks:
             x = _reorder(block, block.resized().eval(), orders or {}).forward(x)
@@ -236,7 +245,7 @@ class Elastic:
         if not gap <= TOLERANCE * float(self._expected.abs().max()):
             raise ValueError(f"its outputs move by {gap:.2g}")
 
-    def _runs(self, widths: Mapping[str, int]) -> None:
+    def _check_runs(self, widths: Mapping[str, int]) -> None:
         x, wanted = self._example.clone(), list(self._expected.shape)
         for block in self._blocks:
             x = block.resized(**widths).eval().forward(x)

@@ -1,4 +1,4 @@
-"""The groups of channels of a chain of blocks: their possible sizes, and their order of merit."""
+"""The groups of channels of a chain of blocks: their possible sizes and their importance."""
 
 import math
 from collections.abc import Sequence
@@ -14,6 +14,8 @@ from searchspaces.shrinking.cutting import unused
 
 
 class Member(NamedTuple):
+    """One axis of one parameter or buffer, which belongs to a `Group`."""
+
     block: Block
     path: str
     axis: int
@@ -58,7 +60,7 @@ class Group:
         return units * self.size // self.units
 
     def order(self) -> Tensor:
-        """Its units, by the magnitude of all weights that write, scale or read them."""
+        """Its units, sorted by the magnitude of all weights that write, scale or read them."""
         total = torch.zeros(self.units, dtype=torch.double)
         tensors = {(member.block, member.path): member.tensor for member in self.members}
         for member in self.members:
@@ -67,7 +69,7 @@ class Group:
                 weight = member.tensor if mask is None else member.tensor * mask
                 runs = weight.detach().movedim(member.axis, 0).reshape(self.units, -1)
                 energy = torch.linalg.vector_norm(runs, dim=1, dtype=torch.double).square()
-                total += energy / energy.mean().clamp(min=1e-30)  # Each layer has one vote.
+                total += energy / energy.mean().clamp(min=1e-30)  # All layers weigh the same.
         return total.argsort(descending=True, stable=True)
 
 

@@ -1,4 +1,4 @@
-"""Sizes that a model notes early and uses late, which would tie all between into one block."""
+"""Removing long-lived sizes from a graph. They would join all layers between into one block."""
 
 import operator
 from typing import Any
@@ -14,7 +14,7 @@ MOST_LAYERS = 5  # A module with more is not one block. An MBConv with squeeze-e
 def localise_sizes(root: nn.Module, graph: fx.Graph, values: dict[fx.Node, Any]) -> None:
     """Read the batch size from the nearest tensor, and make other far sizes constants.
 
-    Should such a constant be a number of channels, the trial of that width finds it out.
+    If such a constant is a number of channels, the later test of that width fails and fixes it.
     """
     nodes = list(graph.nodes)
     batch, latest = len(values[nodes[0]]), nodes[0]
@@ -38,7 +38,9 @@ def localise_sizes(root: nn.Module, graph: fx.Graph, values: dict[fx.Node, Any])
 
     def local(given: fx.Node) -> Any:
         value, other = values[given], doubled.env[given]
-        if not _is_size(value) or layers - born[given] <= MOST_LAYERS * (value == other):
+        if not _is_size(value):
+            return given
+        if layers - born[given] <= (MOST_LAYERS if value == other else 0):
             return given
         if isinstance(value, int):
             return size(value, other) if other in (value, 2 * value) else given

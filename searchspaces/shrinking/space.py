@@ -62,9 +62,9 @@ def shrink(
         torch.default_generator.manual_seed(0)
         example = torch.randn(3, *shape)
         own = _copied(model)
-        frozen = _thaw(own)
+        frozen = _unfreeze(own)
         example = _as_tokens(own, example)
-        _rehearse(own, example)
+        _dry_run(own, example)
         try:
             elastic = Elastic(own, example, shares, int(multiple), depth, _kept(keep, own))
         except InputError:
@@ -114,11 +114,11 @@ def _copied(model: Any) -> nn.Module:
     return own
 
 
-def _thaw(model: nn.Module) -> set[str]:
+def _unfreeze(model: nn.Module) -> set[str]:
     """Make the model ready to trace, and return the paths of the parameters that were frozen.
 
     Without gradients torch takes fused operators, through which channels cannot be followed. The
-    trace drops the model's own `train`, so the layers that it holds in `eval` mode hold themselves.
+    trace drops the model's own `train`, so layers that it keeps in `eval` mode are pinned there.
     """
     held = held_in_eval(model)
     model.train()  # It may freeze parameters too.
@@ -161,15 +161,19 @@ def _as_tokens(model: nn.Module, noise: Tensor) -> Tensor:
     return noise
 
 
-def _rehearse(model: nn.Module, example: Tensor) -> None:
+def _dry_run(model: nn.Module, example: Tensor) -> None:
     """Run the model once, to name the layer at which it cannot be used."""
     running: list[tuple[str, nn.Module]] = []
     hooks = []
+
+    def leave(*_: Any) -> None:
+        running.pop()
+
     for entry in model.named_modules():
         hooks.append(entry[1].register_forward_pre_hook(lambda *_, e=entry: running.append(e)))
-        hooks.append(entry[1].register_forward_hook(lambda *_: running.pop() and None))
+        hooks.append(entry[1].register_forward_hook(leave))
     try:
-        with torch.no_grad(), _Peeks(given := example.clone(), running) as peeks:
+        with torch.no_grad(), _ValueReads(given := example.clone(), running) as reads:
             output = model(given)
     except Exception as error:
         path, layer = running[-1] if running else ("", model)
@@ -181,9 +185,9 @@ def _rehearse(model: nn.Module, example: Tensor) -> None:
         ) from error
     for hook in hooks:
         hook.remove()
-    if peeks.first and not _exports(model, example):
+    if reads.first and not _exports(model, example):
         reason = "what it does depends on the values of its input, which an export cannot follow"
-        raise untraceable(peeks.first[0], peeks.first[1], reason)
+        raise untraceable(reads.first[0], reads.first[1], reason)
     if not isinstance(output, Tensor):
         raise InputError(
             f"{type(model).__name__} returns a {type(output).__name__}, and shrink needs one "
@@ -195,7 +199,7 @@ def _rehearse(model: nn.Module, example: Tensor) -> None:
 
 
 def _exports(model: nn.Module, example: Tensor) -> bool:
-    """Some code, as for attention masks, reads values only to save work, and not in an export."""
+    """Whether torch can export it. Some code, as for masks, reads values only in eager mode."""
     try:
         with quietly(), contextlib.redirect_stderr(io.StringIO()):  # torch prints the graph.
             torch.export.export(copy_module(model), (example.clone(),))
@@ -204,7 +208,7 @@ def _exports(model: nn.Module, example: Tensor) -> bool:
     return True
 
 
-class _Peeks(TorchDispatchMode):
+class _ValueReads(TorchDispatchMode):
     """Finds the first layer that turns anything computed from the input into a Python number."""
 
     def __init__(self, given: Tensor, running: list[tuple[str, nn.Module]]) -> None:

@@ -12,31 +12,31 @@ from raynas.errors import InputError, gist
 from raynas.networks.macs import tensors_in
 from searchspaces.shrinking.sizes import localise_sizes
 
-# Their subclasses are not looked into either, or a trace would fix them in `eval` mode.
+# Their subclasses are leaves too, or a trace would fix them in `eval` mode.
 LAYERS = (nn.modules.conv._ConvNd, nn.Linear, nn.modules.batchnorm._NormBase, nn.LayerNorm)
 
 
 def trace(model: nn.Module, example: Tensor) -> tuple[fx.Graph, dict[fx.Node, Any]]:
-    """A kind of module that cannot be looked into becomes one node."""
-    closed: set[type] = set()
+    """A class of module that cannot be traced into becomes a leaf, and tracing starts again."""
+    leaves: set[type] = set()
     while True:
-        tracer = _Tracer(example, closed)
+        tracer = _Tracer(example, leaves)
         try:
             with torch.no_grad(), tracer.following_len(model):
                 graph = tracer.trace(_Root(model, takes_tokens=not example.is_floating_point()))
             break
         except Exception as error:
             culprit = tracer.culprit
-            if culprit is None or culprit is model or type(culprit) in closed:
+            if culprit is None or culprit is model or type(culprit) in leaves:
                 raise untraceable("", model, gist(error)) from error
-            closed.add(type(culprit))
+            leaves.add(type(culprit))
     localise_sizes(tracer.root, graph, tracer.values)
     for node in reversed(graph.nodes):
         if node.target == "view" and node.op == "call_method" and not _casts(node):
             node.target = "reshape"  # It does the same, and also in the channels-last layout.
         if _flattens(node, tracer.values):
             node.target, node.args = "flatten", (node.args[0], 1)
-        # Assertions about sizes would hold the sizes fast.
+        # Assertions about sizes would fix those sizes.
         is_plain = not tensors_in(tracer.values.get(node))
         is_pure = node.op == "call_function" and node.target is not operator.setitem
         if is_plain and not node.users and (is_pure or node.op == "call_method"):
@@ -49,7 +49,7 @@ def _casts(node: fx.Node) -> bool:
 
 
 def _flattens(node: fx.Node, values: dict[Any, Any]) -> bool:
-    """As `x.view(-1, 1024)` does, whose number would hold the last convolution's width fast."""
+    """As `x.view(-1, 1024)` does, whose constant would fix the last convolution's width."""
     if node.target != "reshape" or node.op != "call_method" or node.args[1:-1] != (-1,):
         return False
     given = values[node.args[0]]
@@ -87,16 +87,16 @@ class _Tracer(fx.Tracer):
 
     proxy_buffer_attributes = True
 
-    def __init__(self, example: Tensor, closed: set[type]) -> None:
+    def __init__(self, example: Tensor, leaves: set[type]) -> None:
         super().__init__()
-        self.example, self.closed = example, closed
+        self.example, self.leaves = example, leaves
         self.values: dict[fx.Node, Any] = {}
         self.culprit: nn.Module | None = None  # The innermost module that an error came from.
         self._computing = False
 
     @contextlib.contextmanager
     def following_len(self, model: nn.Module) -> Iterator[None]:
-        """Python lets `len(x)` give only an int, so the model's files get another for a while."""
+        """`len(x)` cannot return a proxy, so it is shadowed in the model's modules meanwhile."""
 
         def length(x: Any) -> Any:
             if not isinstance(x, fx.Proxy):
@@ -116,7 +116,7 @@ class _Tracer(fx.Tracer):
         if module_qualified_name == "model":
             return False
         has_hooks = m._forward_hooks or m._forward_pre_hooks
-        if isinstance(m, LAYERS) or type(m) in self.closed or has_hooks:
+        if isinstance(m, LAYERS) or type(m) in self.leaves or has_hooks:
             return True
         if isinstance(m, nn.TransformerEncoder):  # So that its layers can be skipped one by one.
             return False
@@ -129,7 +129,7 @@ class _Tracer(fx.Tracer):
         try:
             return super().call_module(m, forward, args, kwargs)
         except Exception:
-            if self.culprit is None and type(m) not in self.closed:
+            if self.culprit is None and type(m) not in self.leaves:
                 self.culprit = m
             raise
 
