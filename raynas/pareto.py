@@ -37,7 +37,7 @@ def nondominated(losses: Any, ties: bool = True) -> np.ndarray:
 
 
 def ranks(losses: np.ndarray, violations: np.ndarray) -> np.ndarray:
-    """From 0, the best: by front within the limits, then by distance from them (Deb, 2002)."""
+    """Each row's rank, where 0 is best: by violation of the limits, then by front (Deb, 2002)."""
     import moocore
     import numpy as np
 
@@ -54,7 +54,7 @@ def ranks(losses: np.ndarray, violations: np.ndarray) -> np.ndarray:
 
 
 def hypervolume(points: np.ndarray) -> float:
-    """Of points that are scaled to 0..1."""
+    """The volume that the points dominate, whose objectives are scaled to 0..1."""
     import moocore
 
     points = points[(points < REFERENCE).all(1)]

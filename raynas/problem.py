@@ -1,4 +1,4 @@
-"""The search as a strategy sees it: a space, what is known in advance, and what is still open."""
+"""`Problem`: the search as a strategy sees it."""
 
 import math
 import random
@@ -21,15 +21,16 @@ from raynas.trial_result import TrialResult
 Cost = Callable[[dict[str, Any]], float]
 
 COUNTS = ("macs", "params")
-DRAWS = 200  # So many fruitless draws in a row mean that chance will not do.
-MOST_LISTED = 100_000  # A space up to this size is then gone through.
-DESCENTS = 4
+DRAWS = 200  # After so many rejected samples in a row, `draw` stops sampling.
+MOST_LISTED = 100_000  # It then enumerates a space of up to this size.
+RESTARTS = 4  # Of the local search that it uses in a larger space.
 
 
 class Problem:
     """What a strategy works on: the space, the goal, and the costs that are known in advance.
 
-    It remembers which candidates are taken, and draws ones that are new and within the limits.
+    A candidate is *admitted* if it has not been proposed before, no known cost breaks a limit, and
+    the tabular benchmark, if there is one, has it. `draw` and `near` return only such candidates.
     """
 
     def __init__(
@@ -51,8 +52,8 @@ class Problem:
         self.known = list(dict.fromkeys([*self._counts, *self._listed, *costs]))
         self._limited = [name for name in goal.limited if name in self.known]
         self._taken: set[str] = set()
-        self._left: list[dict[str, Any]] | None = None  # Genes of what a listing found open.
-        self._spans: dict[str, tuple[float, float]] = {}
+        self._left: list[dict[str, Any]] | None = None  # Genes left to draw, once enumerated.
+        self._spans: dict[str, tuple[float, float]] = {}  # The range seen of each limited cost.
         if benchmark:
             self._left = self.rng.sample(benchmark.genes, len(benchmark.genes))
             self._closed = np.zeros(len(benchmark.genes), dtype=bool)
@@ -114,7 +115,7 @@ class Problem:
         return self.space.point(candidate.genes)
 
     def walk(self, pick: Pick) -> Candidate:
-        """As `Space.walk`. In place of a candidate that a table lacks comes the nearest it has."""
+        """As `Space.walk`, but a candidate that the table lacks is replaced by its nearest row."""
         candidate = self.space.walk(pick)
         if self.benchmark is None or self.can_score(candidate):
             return candidate
@@ -122,7 +123,7 @@ class Problem:
         return self.space.from_genes(self.benchmark.genes[place])
 
     def at(self, point: Sequence[float]) -> Candidate:
-        """The candidate at a point of the unit cube. Chance decides where the point is NaN."""
+        """The candidate at a point of the unit cube. A NaN gives a random setting."""
 
         def pick(choice: Choice) -> Any:
             unit = point[self.space.places[choice.name]]
@@ -139,16 +140,14 @@ class Problem:
             gene = candidate.genes.get(choice.name)
             if gene is None or isinstance(gene, tuple):  # Newly read, or computed from others.
                 return choice.gene(self.rng.random())
-            return (
-                choice.gene(choice.nudge(choice.unit(gene), self.rng))
-                if choice is changed
-                else gene
-            )
+            if choice is changed:
+                return choice.gene(choice.nudge(choice.unit(gene), self.rng))
+            return gene
 
         return self.walk(pick)
 
     def near(self, candidate: Candidate) -> Candidate | None:
-        """It, if it is admitted; else an admitted candidate as few changes away as chance finds."""
+        """The candidate if it is admitted, else an admitted mutation of it, else a random one."""
         for changes in (0, *[1] * 20, *[2] * 10, *[3] * 5, *[5] * 3):
             other = candidate
             for _ in range(changes):
@@ -159,29 +158,33 @@ class Problem:
 
     def draw(self) -> Candidate | None:
         """A random candidate that is admitted, or None if none is left to find."""
-        for _ in range(0 if self._left or self.benchmark else DRAWS):
-            if self.admits(candidate := self.space.sample(self.rng)):
-                return candidate
+        if not (self._left or self.benchmark):
+            for _ in range(DRAWS):
+                if self.admits(candidate := self.space.sample(self.rng)):
+                    return candidate
         if self._left is None and self.space.size <= MOST_LISTED + 2 * len(self._taken):
             self._left = [c.genes for c in self.space.everything() if self.admits(c)]
             self.rng.shuffle(self._left)
         if self._left is None:
-            return self._descend()
+            return self._local_search()
         while self._left:
             if self.admits(candidate := self.space.from_genes(self._left.pop())):
                 return candidate
         return None
 
-    def _descend(self) -> Candidate | None:
-        """Walk downhill towards the limits, in a space too large to go through."""
-        for _ in range(DESCENTS):
+    def _local_search(self) -> Candidate | None:
+        """Find an admitted candidate by hill climbing on the violation of the limits."""
+        for _ in range(RESTARTS):
             here = self.space.sample(self.rng)
             distance, patience = self.violation(here), 200 + 20 * len(self.space.choices)
             for _ in range(20 * patience):
                 step = self.neighbour(here)
                 if self.admits(step):
                     return step
-                if (after := self.violation(step)) >= distance and (patience := patience - 1) < 0:
+                after = self.violation(step)
+                if after >= distance:
+                    patience -= 1
+                if patience < 0:
                     break
                 if after <= distance:
                     here, distance = step, after
@@ -191,9 +194,8 @@ class Problem:
         within = " within the limits" if self._limited else ""
         if self._left is None:
             return f"no further candidate{within} was found"
-        return (
-            f"every candidate{' of the table' if self.benchmark else ''}{within} has been evaluated"
-        )
+        listed = " of the table" if self.benchmark else ""
+        return f"every candidate{listed}{within} has been evaluated"
 
     def example(self) -> Candidate:
         """A random candidate that is admitted. It is an error if there is not even one."""

@@ -11,7 +11,7 @@ from raynas.trial_result import TrialResult
 
 @dataclass
 class Annealing(Strategy):
-    """Changes one choice at a time, for one objective, and accepts ever fewer steps back.
+    """Changes one choice at a time, for one objective, and accepts ever fewer worse results.
 
     A result worse by `delta`, in the objective's units, is accepted with the chance
     `exp(-delta / T)`, where `T = temperature * cooling ** results`. `first` gives the start.
@@ -26,18 +26,17 @@ class Annealing(Strategy):
         require_number("cooling", self.cooling, 0, most=1)
 
     def start(self) -> None:
-        problem = self.problem
-        require_objectives("Annealing", problem, 1)
-        self._here: Candidate | None = None
+        require_objectives("Annealing", self.problem, 1)
+        self._current: Candidate | None = None
         self._violation = self._loss = math.inf
-        self._heat = self.temperature
+        self._temperature = self.temperature
 
     def ask(self) -> Candidate | None:
-        return self.problem.near(self._here) if self._here else self.problem.draw()
+        return self.problem.near(self._current) if self._current else self.problem.draw()
 
     def tell(self, candidate: Candidate, outcome: TrialResult) -> None:
         if outcome.losses is not None:
-            (loss,), slack = outcome.losses, self._heat * self.problem.rng.expovariate(1)
+            (loss,), slack = outcome.losses, self._temperature * self.problem.rng.expovariate(1)
             if (outcome.violation, loss) <= (self._violation, self._loss + slack):
-                self._here, self._violation, self._loss = candidate, outcome.violation, loss
-        self._heat *= self.cooling
+                self._current, self._violation, self._loss = candidate, outcome.violation, loss
+        self._temperature *= self.cooling

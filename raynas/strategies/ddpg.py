@@ -13,7 +13,7 @@ from raynas.strategies.rl_controller import RLController
 HIDDEN = 64
 BATCH = 64
 UPDATES = 8  # For each result.
-WARM_UP = 16  # Results before the actor takes over from chance.
+WARM_UP = 16  # Actions are random until there are so many results.
 MEMORY = 2000
 
 
@@ -64,18 +64,20 @@ class DDPG(RLController):
         after = torch.cat([torch.tensor([self._steps / (self._steps + 100)]), action])
         self._memory.append((self._observation, action, torch.tensor([reward - 0.5]), after))
         self._observation = after
-        for _ in range(UPDATES if self._steps >= WARM_UP else 0):
+        if self._steps < WARM_UP:
+            return
+        for _ in range(UPDATES):
             drawn = self.problem.rng.choices(self._memory, k=BATCH)
             self._update(*(torch.stack(part) for part in zip(*drawn, strict=True)))
 
     def _update(self, before: Tensor, action: Tensor, reward: Tensor, after: Tensor) -> None:
         later = self._targets[1](torch.cat([after, self._targets[0](after)], 1))
         value = self._critic(torch.cat([before, action], 1))
-        _descend(self._optimizers[1], nn.functional.mse_loss(value, reward + self.gamma * later))
+        _step(self._optimizers[1], nn.functional.mse_loss(value, reward + self.gamma * later))
         chosen = self._actor(before)
         # Without the penalty the tanh saturates, and the actor can never turn back.
         penalty = 0.02 * chosen.square().sum(1).mean()
-        _descend(self._optimizers[0], penalty - self._critic(torch.cat([before, chosen], 1)).mean())
+        _step(self._optimizers[0], penalty - self._critic(torch.cat([before, chosen], 1)).mean())
         for slow, fast in zip(self._targets.parameters(), self._networks.parameters(), strict=True):
             slow.lerp_(fast.detach(), self.tau)
 
@@ -85,7 +87,7 @@ def _perceptron(w_in: int, w_out: int) -> nn.Module:
     return nn.Sequential(*layers, nn.Linear(HIDDEN, w_out))
 
 
-def _descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
+def _step(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
     optimizer.zero_grad()
     loss.backward()
     optimizer.step()

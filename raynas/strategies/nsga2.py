@@ -13,12 +13,12 @@ from pymoo.operators.survival.rank_and_crowding import RankAndCrowding
 
 from raynas.errors import one_of, require_number
 from raynas.spaces.candidate import Candidate
-from raynas.strategies.genetic import Nudge, shape_of
+from raynas.strategies.genetic import Nudge, pymoo_problem
 from raynas.strategies.strategy import Strategy
 from raynas.trial_result import TrialResult
 
 CROSSOVERS = {"uniform": UniformCrossover, "single_point": SinglePointCrossover}
-BROODS = 10  # After so many without a new child, a random candidate brings fresh genes.
+MATINGS = 10  # After so many rounds of breeding without a new child, a random candidate is used.
 
 
 @dataclass
@@ -46,17 +46,17 @@ class NSGA2(Strategy):
         self.crossover = one_of("crossover", self.crossover, CROSSOVERS)
 
     def start(self) -> None:
-        problem = self.problem
-        self._shape = shape_of(problem)
-        self._random = np.random.default_rng(problem.rng.getrandbits(64))
+        self._shape = pymoo_problem(self.problem)
+        self._random = np.random.default_rng(self.problem.rng.getrandbits(64))
         self._parents = Population.empty()
         self._generation: list[Individual] = []
         self._told = 0
         self._children: list[np.ndarray] = []
 
     def ask(self) -> Candidate | None:
-        can_breed = len(self._parents) and self._shape.n_var
-        for _ in range(BROODS if can_breed else 0):
+        if len(self._parents) == 0 or self._shape.n_var == 0:
+            return self.problem.draw()
+        for _ in range(MATINGS):
             self._children = self._children or self._breed()
             while self._children:
                 if self.problem.admits(child := self.problem.at(self._children.pop().tolist())):
@@ -90,6 +90,6 @@ class NSGA2(Strategy):
 
 
 def _winners(parents: Population, rounds: np.ndarray, **_: Any) -> np.ndarray:
-    """By limits, then front, then crowding. pymoo's own takes two entrants only."""
+    """Tournaments by violation, then rank, then crowding. pymoo's own take two entrants only."""
     order = [(p.CV[0], p.get("rank") or 0, -(p.get("crowding") or 0)) for p in parents]
     return np.array([min(entrants, key=order.__getitem__) for entrants in rounds])

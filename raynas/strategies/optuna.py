@@ -39,9 +39,8 @@ class Optuna(Strategy):
     def __getstate__(self) -> dict[str, Any]:
         """Some samplers hold a lock, which can be neither copied nor saved."""
         sampler = copy.copy(self.sampler)
-        locks = [
-            name for name, item in getattr(sampler, "__dict__", {}).items() if type(item) is _LOCK
-        ]
+        attributes = getattr(sampler, "__dict__", {})
+        locks = [name for name, item in attributes.items() if type(item) is _LOCK]
         for name in locks:
             delattr(sampler, name)
         return {"sampler": sampler, "locks": locks}
@@ -67,11 +66,11 @@ class Optuna(Strategy):
         self._worst = [0.0] * len(problem.goal.objectives)
         sampler = self.sampler or optuna.samplers.TPESampler(seed=problem.rng.getrandbits(32))
         directions = [optuna.study.StudyDirection.MINIMIZE] * len(problem.goal.objectives)
-        rehearsal = copy.deepcopy(self).sampler
+        spare = copy.deepcopy(self).sampler  # For a dry run, which must not use up random numbers.
         with _quietly():
             self._study = optuna.create_study(sampler=sampler, directions=directions)
             try:
-                self._suggest(optuna.create_study(sampler=rehearsal, directions=directions))
+                self._suggest(optuna.create_study(sampler=spare, directions=directions))
             except (ValueError, ImportError) as error:
                 raise InputError(
                     f"{type(sampler).__name__} cannot run this search: {error} Use Bayes()",
@@ -103,7 +102,7 @@ class Optuna(Strategy):
                 if problem.admits(candidate):
                     self._trials[candidate.key] = trial
                     return candidate
-                # A repeat is answered from memory, and a known cost at once.
+                # Optuna is told a repeat's earlier result, or that a known cost breaks a limit.
                 outcome = self._outcomes.get(candidate.key)
                 if outcome is None and (violation := problem.violation(candidate)):
                     outcome = TrialResult({}, losses=tuple(self._worst), violation=violation)
@@ -112,9 +111,8 @@ class Optuna(Strategy):
 
     def tell(self, candidate: Candidate, outcome: TrialResult) -> None:
         if outcome.losses is not None:
-            self._worst = list(
-                map(max, self._worst, outcome.losses) if self._outcomes else outcome.losses
-            )
+            earlier = self._worst if self._outcomes else outcome.losses
+            self._worst = list(map(max, earlier, outcome.losses))
             self._outcomes[candidate.key] = outcome
         with _quietly():
             if trial := self._trials.pop(candidate.key, None):
@@ -160,7 +158,7 @@ def _is_plain_range(choice: Choice) -> bool:
 
 
 def _distribution(choice: Choice) -> Any:
-    """Optuna has no ordered list, so such a choice is a rank, and other odd ones a unit."""
+    """Optuna has no ordered list, so it sees a rank. For other ranges that it lacks, a unit."""
     if isinstance(choice, Options) and not choice.ordered:
         names = list(map(to_text, choice.labels))
         distinct = len(set(names)) == len(names)

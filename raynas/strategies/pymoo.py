@@ -15,19 +15,17 @@ from pymoo.core.termination import NoTermination
 from pymoo.operators.crossover.sbx import SBX
 from pymoo.operators.crossover.ux import UniformCrossover
 from pymoo.operators.mutation.pm import PM
-from pymoo.util.nds.non_dominated_sorting import NonDominatedSorting
 
+from raynas import pareto
 from raynas.errors import InputError
 from raynas.plain import plain
 from raynas.spaces.candidate import Candidate
-from raynas.strategies.genetic import Nudge, shape_of
+from raynas.strategies.genetic import Nudge, pymoo_problem
 from raynas.strategies.strategy import Strategy, require_objectives
 from raynas.trial_result import TrialResult
 
-MOST_REPEATS = 200  # After so many in a row, a neighbour brings something new.
+MOST_REPEATS = 200  # After so many in a row, a neighbour of a good result is proposed.
 FAILED = 1e9  # The violation of a failed trial.
-
-_Result = tuple[Candidate, TrialResult]
 
 
 @dataclass
@@ -52,7 +50,7 @@ class Pymoo(Strategy):
         name, choices = type(algorithm).__name__, problem.space.choices
         if ".soo." in type(algorithm).__module__:
             require_objectives(name, problem, 1)
-        self._shape = shape_of(problem, constrained=bool(problem.goal.limited))
+        self._shape = pymoo_problem(problem, constrained=bool(problem.goal.limited))
         seed = problem.rng.getrandbits(31)
         try:
             _dry_run(copy.deepcopy(self.algorithm), self._shape)
@@ -66,25 +64,27 @@ class Pymoo(Strategy):
             if isinstance(getattr(algorithm.mating, "mutation", None), PM):
                 algorithm.mating.mutation = Nudge(problem, min(0.5, 1 / len(choices)))
         algorithm.setup(self._shape, termination=NoTermination(), seed=seed)
-        self._results: dict[str, _Result] = {}
+        self._results: dict[str, TrialResult] = {}
         self._asked: Any = None
         self._members: list[tuple[Individual, Candidate]] = []  # Of the generation under way.
         self._unsent: deque[Candidate] = deque()
         self._awaited: set[str] = set()
-        self._strangers: list[_Result] = []  # Results that the algorithm did not ask for.
+        self._unasked: list[tuple[Candidate, TrialResult]] = []  # As from the journal.
 
     def tell(self, candidate: Candidate, outcome: TrialResult) -> None:
-        self._results[candidate.key] = candidate, outcome
+        self._results[candidate.key] = outcome
         if candidate.key in self._awaited:
             self._awaited.remove(candidate.key)
         elif outcome.losses is not None:
-            self._strangers.append((candidate, outcome))
+            self._unasked.append((candidate, outcome))
 
     def can_run_ahead(self, pending: int) -> bool:
         return any(map(self.problem.admits, self._unsent))
 
     def ask(self) -> Candidate | None:
-        for _ in range(MOST_REPEATS if self._shape.n_var else 0):
+        if self._shape.n_var == 0:
+            return self.problem.draw()
+        for _ in range(MOST_REPEATS):
             if self._unsent:
                 candidate = self._unsent.popleft()
                 if self.problem.admits(candidate):
@@ -104,8 +104,8 @@ class Pymoo(Strategy):
         algorithm: Any = self.algorithm
         if self._members:
             self._close_generation()
-        elif self._strangers and hasattr(algorithm, "initialization"):
-            self._start_from_strangers()
+        elif self._unasked and hasattr(algorithm, "initialization"):
+            self._warm_start()
         self._asked = algorithm.ask() if algorithm.has_next() else None
         asked = [self._asked] if isinstance(self._asked, Individual) else self._asked
         if asked is not None:
@@ -117,11 +117,11 @@ class Pymoo(Strategy):
         told = self._asked
         # Only algorithms that pool parents and children can take children they did not breed.
         pools = type(self.algorithm)._advance in (GeneticAlgorithm._advance, SMSEMOA._advance)
-        if pools and self._strangers and self.algorithm.is_initialized:
-            extra = [(Individual(X=self._filled(c)), c) for c, _ in self._strangers]
+        if pools and self._unasked and self.algorithm.is_initialized:
+            extra = [(Individual(X=self._filled(c)), c) for c, _ in self._unasked]
             self._members += extra
             told = Population.merge(told, Population.create(*(member for member, _ in extra)))
-        outcomes = [self._results.get(c.key, (c, None))[1] for _, c in self._members]
+        outcomes = [self._results.get(candidate.key) for _, candidate in self._members]
         losses = [outcome.losses for outcome in outcomes if outcome and outcome.losses]
         worst = np.max(losses, axis=0) if losses else np.zeros(self._shape.n_obj)
         for (member, candidate), outcome in zip(self._members, outcomes, strict=True):
@@ -132,20 +132,20 @@ class Pymoo(Strategy):
                 _score(member, worst + abs(worst) + 1, violation, self._shape)
         self.algorithm.evaluator.n_eval += len(self._members)
         self.algorithm.tell(infills=told)
-        self._members, self._strangers = [], []
+        self._members, self._unasked = [], []
 
-    def _start_from_strangers(self) -> None:
-        """The best of the journal and of `first` open the first generation."""
+    def _warm_start(self) -> None:
+        """Put the best results of the journal and of `first` into the first generation."""
         algorithm: Any = self.algorithm
-        losses = np.array([outcome.losses for _, outcome in self._strangers], float)
-        ranks = NonDominatedSorting().do(losses, return_rank=True)[1]
-        order = np.lexsort((ranks, [outcome.violation for _, outcome in self._strangers]))
-        points = algorithm.random_state.random(
-            (getattr(algorithm, "pop_size", 1), self._shape.n_var)
-        )
-        for row, place in enumerate(order[: len(points)]):
-            points[row] = self._filled(self._strangers[place][0])
-        algorithm.initialization.sampling, self._strangers = points, []
+        losses = np.array([outcome.losses for _, outcome in self._unasked], float)
+        ranks = pareto.ranks(losses, np.zeros(len(losses)))  # Also of those outside the limits.
+        violations = np.array([outcome.violation for _, outcome in self._unasked])
+        order = np.lexsort((ranks, violations))
+        size = getattr(algorithm, "pop_size", 1)
+        points = algorithm.random_state.random((size, self._shape.n_var))
+        for row, place in enumerate(order[:size]):
+            points[row] = self._filled(self._unasked[place][0])
+        algorithm.initialization.sampling, self._unasked = points, []
 
     def _filled(self, candidate: Candidate) -> np.ndarray:
         return np.nan_to_num(self.problem.point(candidate), nan=0.5)
@@ -154,7 +154,9 @@ class Pymoo(Strategy):
 def _dry_run(algorithm: Any, shape: Any) -> None:
     """A few generations on made-up scores show whether it can take this shape of problem."""
     algorithm.setup(shape, termination=NoTermination(), seed=0)
-    for _ in range(3 if shape.n_var else 0):
+    if shape.n_var == 0:
+        return
+    for _ in range(3):
         asked = algorithm.ask()
         for member in [asked] if isinstance(asked, Individual) else asked:
             _score(member, algorithm.random_state.integers(3, size=shape.n_obj), 0, shape)

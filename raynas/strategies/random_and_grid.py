@@ -1,5 +1,6 @@
-"""The strategies that never look at a result."""
+"""Random search and grid search, which ignore the results."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,14 +36,14 @@ class Grid(Strategy):
         return "Grid()" if self.table is None else f"Grid(table={str(self.table)!r})"
 
     def start(self) -> None:
-        problem = self.problem
-        space, table = problem.space, problem.benchmark
+        self._rest = filter(self.problem.admits, self._candidates())
+
+    def _candidates(self) -> Iterator[Candidate]:
+        space, table = self.problem.space, self.problem.benchmark
         if self.table is not None:
-            self._rest = filter(problem.admits, map(space.from_genes, self.listed(space)))
-            return
-        if table and space.size > max(MOST_LISTED, 2 * len(table.genes)):  # Then in its order.
-            self._rest = filter(problem.admits, map(space.from_genes, table.genes))
-            return
+            return map(space.from_genes, self.listed(space))
+        if table and space.size > max(MOST_LISTED, 2 * len(table.genes)):  # Too many to enumerate.
+            return map(space.from_genes, table.genes)
         for choice in space.choices:
             if choice.size is None:
                 raise InputError(
@@ -50,7 +51,7 @@ class Grid(Strategy):
                     "List its values with tune.choice, or use Random() or Bayes()",
                     argument="strategy",
                 )
-        self._rest = filter(problem.admits, space.everything())
+        return space.everything()
 
     def listed(self, space: Space) -> list[dict[str, Any]]:
         from raynas.tables.candidates import candidates, table_for

@@ -61,7 +61,7 @@ class Reinforce(RLController):
         return point
 
     def learn(self, point: list[float], reward: float) -> None:
-        """The point is scored anew under today's policy, so results may come in any order."""
+        """The point is scored under the current policy, so results may come in any order."""
         terms = []
 
         def replay(place: int, log_chances: Tensor) -> int | None:

@@ -1,4 +1,4 @@
-"""What the reinforcement learners share: rewards, and lessons that wait for the next proposal."""
+"""The base class of the reinforcement-learning strategies, `Reinforce` and `DDPG`."""
 
 import bisect
 import math
@@ -12,19 +12,22 @@ from raynas.strategies.strategy import Strategy, require_objectives
 from raynas.system.scoped import threads
 from raynas.trial_result import TrialResult
 
-MOST_LESSONS = 500  # Of a long journal, the newest so many are learnt from on resuming.
+MOST_EPISODES = 500  # On resuming, only so many of the newest results are trained on.
 ATTEMPTS = 10
 
 
 class RLController(Strategy):
-    """A reward is the share of earlier results that a result beats, so no scale needs tuning."""
+    """Turns results into rewards, and trains the policy on them before the next proposal.
+
+    A reward is the share of earlier results that a result beats, so no scale needs tuning.
+    """
 
     def start(self) -> None:
         problem = self.problem
         require_objectives(type(self).__name__, problem, 1)
         self.generator = torch.Generator().manual_seed(problem.rng.getrandbits(63))
-        self._standings: list[tuple[float, float]] = []
-        self._lessons: deque[tuple[list[float], float]] = deque(maxlen=MOST_LESSONS)
+        self._scores: list[tuple[float, float]] = []
+        self._episodes: deque[tuple[list[float], float]] = deque(maxlen=MOST_EPISODES)
         if problem.space.choices:
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(problem.rng.getrandbits(63))
@@ -35,27 +38,26 @@ class RLController(Strategy):
 
     @abstractmethod
     def act(self, attempt: int) -> list[float]:
-        """A point. `attempt` counts those just before it that were not admitted."""
+        """Sample a point. `attempt` counts those just before it that were not admitted."""
 
     @abstractmethod
     def learn(self, point: list[float], reward: float) -> None: ...
 
     def tell(self, candidate: Candidate, outcome: TrialResult) -> None:
-        standing = (outcome.violation, outcome.losses[0]) if outcome.losses else (math.inf, 0)
-        earlier = self._standings
-        place = (bisect.bisect_left(earlier, standing) + bisect.bisect(earlier, standing)) / 2
-        self._lessons.append(
-            (self.problem.point(candidate), 1 - (place + 0.5) / (len(earlier) + 1))
-        )
-        bisect.insort(earlier, standing)
+        score = (outcome.violation, outcome.losses[0]) if outcome.losses else (math.inf, 0)
+        earlier = self._scores
+        place = (bisect.bisect_left(earlier, score) + bisect.bisect(earlier, score)) / 2
+        reward = 1 - (place + 0.5) / (len(earlier) + 1)
+        self._episodes.append((self.problem.point(candidate), reward))
+        bisect.insort(earlier, score)
 
     def ask(self) -> Candidate | None:
         if not self.problem.space.choices:
             return self.problem.draw()
         with threads(1):  # The networks are tiny, and the cores belong to the workers.
             with torch.enable_grad():
-                while self._lessons:
-                    self.learn(*self._lessons.popleft())
+                while self._episodes:
+                    self.learn(*self._episodes.popleft())
             with torch.no_grad():
                 for attempt in range(ATTEMPTS):
                     if self.problem.admits(candidate := self.problem.at(self.act(attempt))):

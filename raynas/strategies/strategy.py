@@ -9,23 +9,31 @@ from raynas.problem import Problem
 from raynas.spaces.candidate import Arch, Candidate
 from raynas.trial_result import TrialResult
 
-PATIENCE = 100  # After so many proposals in a row that are not admitted, chance makes one.
+PATIENCE = 100  # After so many repeated or ruled-out proposals in a row, a random one is used.
 
 
 class Strategy(ABC):
-    """Proposes candidates. Each run works on its own copy, so state may live on `self`."""
+    """A search algorithm: `ask` proposes a candidate, and `tell` receives its result.
+
+    `problem` has the space, the goal and a seeded random generator. Each run works on its own copy
+    of the strategy, so state may live on `self`.
+    """
 
     problem: Problem
 
     def start(self) -> None:  # noqa: B027
-        """Called once `problem` is set. Raise `InputError` here for a problem out of reach."""
+        """Called once `problem` is set. Raise `InputError` here if it cannot be searched."""
 
     @abstractmethod
     def ask(self) -> Candidate | Arch | None:
-        """The next candidate, at once, even while results are pending. None: there is no more."""
+        """The next candidate, or None if there is none. It must not wait for pending results."""
 
     def tell(self, candidate: Candidate, outcome: TrialResult) -> None:  # noqa: B027
-        """A result, in any order. It may be one not asked for: from `first`, or the journal."""
+        """Receive a result, in any order. It may be one not asked for: from `first` or the journal.
+
+        `outcome` is a `TrialResult`. If it is `pruned`, the trial was stopped early, after `step`
+        steps, and its `losses` are not those of a whole trial.
+        """
 
     def can_run_ahead(self, pending: int) -> bool:
         """Whether the next proposal would be the same once the pending results are in.
@@ -51,7 +59,7 @@ def checked_strategy(value: Any) -> Strategy | None:
 
 
 def propose(strategy: Strategy) -> Candidate | None:
-    """The strategy's next candidate that is admitted, which is then taken."""
+    """Ask until a candidate is new and within the known limits, and mark it as taken."""
     problem = strategy.problem
     for _ in range(PATIENCE):
         asked = strategy.ask()

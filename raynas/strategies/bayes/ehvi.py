@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import numpy as np
 
 from raynas import pareto
-from raynas.strategies.bayes.gaussian_process import KnownValue, Posterior
+from raynas.strategies.bayes.gaussian_process import Prediction
 
 
 class EHVIBoxes:
-    """What a front leaves undominated below a reference point, cut into boxes.
+    """For expected hypervolume improvement: the region that a front does not dominate, as boxes.
 
-    Beliefs about different objectives are independent, so the expected volume that a candidate
+    The objectives' posteriors are independent, so the expected volume that a candidate
     dominates in a box is a product over the box's sides.
     """
 
@@ -21,10 +21,10 @@ class EHVIBoxes:
             np.unique(boxes[:, axis], return_inverse=True) for axis in range(len(reference))
         ]
 
-    def expected_gain(self, beliefs: Sequence[Posterior | KnownValue]) -> np.ndarray:
+    def expected_gain(self, predictions: Sequence[Prediction]) -> np.ndarray:
         volumes: np.ndarray | float = 1.0
-        for belief, (bounds, ends) in zip(beliefs, self._sides, strict=True):
-            lead = belief.lead_over(bounds)
+        for prediction, (bounds, ends) in zip(predictions, self._sides, strict=True):
+            lead = prediction.lead_over(bounds)
             volumes = volumes * np.maximum(lead[:, ends[:, 1]] - lead[:, ends[:, 0]], 0)
         return np.sum(volumes, axis=1)
 
@@ -36,8 +36,7 @@ def _boxes(points: np.ndarray, reference: np.ndarray) -> list[_Box]:
     """Sweep along the last axis. A box of the cross-section lasts until a point cuts into it."""
     if len(reference) == 1:
         return [((-np.inf, points.min(initial=reference[0])),)]
-    if len(points):
-        points = points[pareto.nondominated(points, ties=False)]
+    points = points[pareto.nondominated(points, ties=False)]
     points = points[points[:, -1].argsort()]
     done: list[_Box] = []
     since = dict.fromkeys(_boxes(points[:0, :-1], reference[:-1]), -np.inf)

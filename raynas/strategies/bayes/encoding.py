@@ -13,8 +13,9 @@ STEP_SIZES = (0.01, 0.03, 0.1, 0.3)
 
 
 class Encoding:
-    """Unordered options are one-hot, and ordered ones a position and a thermometer.
+    """Turns points of the unit cube into features for the Gaussian process, and mutates them.
 
+    Unordered options are one-hot, and ordered ones a position and a thermometer code.
     Among choices with the same options, how often each occurs is a feature too: three skipped
     layers mean much the same wherever they are.
     """
@@ -28,10 +29,10 @@ class Encoding:
         for place, choice in enumerate(choices):
             size, start = choice.size or 0, len(spans)
             if not choice.ordered and size > 1:
-                kept = range(size == 2 and not conditional, size)
-                spans += [
-                    (place, i / size, (i + 1) / size, (1 / len(kept[:2])) ** 0.5) for i in kept
-                ]
+                # One indicator is enough for two options, unless the choice may be inactive.
+                kept = range(1 if size == 2 and not conditional else 0, size)
+                height = 1.0 if len(kept) == 1 else 0.5**0.5
+                spans += [(place, i / size, (i + 1) / size, height) for i in kept]
             elif 2 < size <= MOST_STEPS:
                 spans += [(place, i / size, 2, (size - 1) ** -0.5) for i in range(1, size)]
             if len(spans) > start and type(choice) is Options:
@@ -55,9 +56,9 @@ class Encoding:
 
     def features(self, points: np.ndarray) -> np.ndarray:
         units = points.astype(np.float32)[:, self._places]
-        marks = ((units >= self._from) & (units < self._to)) * self._heights
+        indicators = ((units >= self._from) & (units < self._to)) * self._heights
         positions = 1.5 * np.nan_to_num(points[:, self._positions], nan=0.5).astype(np.float32)
-        return np.hstack([positions, marks, marks @ self._counts])
+        return np.hstack([positions, indicators, indicators @ self._counts])
 
     def vary(
         self, parents: np.ndarray, mates: np.ndarray, random: np.random.Generator
@@ -67,9 +68,8 @@ class Encoding:
         free = ~np.isnan(parents) & (self.sizes > 1)
         changes = random.choice([1, 1, 1, 2, 2, 3, width], count)
         lots = np.where(free, random.random(parents.shape), 2)
-        changed = free & (
-            lots <= np.sort(lots)[np.arange(count), np.minimum(changes, width) - 1, None]
-        )
+        cutoff = np.sort(lots)[np.arange(count), np.minimum(changes, width) - 1, None]
+        changed = free & (lots <= cutoff)
 
         sizes = np.where(np.isfinite(self.sizes), self.sizes, 1e9)
         step = random.normal(size=parents.shape) * random.choice(STEP_SIZES, (count, 1))
@@ -88,6 +88,5 @@ class Encoding:
         rows, a, b = rows[fit], a[fit], b[fit]
         children[rows] = parents[rows]
         children[rows, a], children[rows, b] = parents[rows, b], parents[rows, a]
-        return np.where(
-            np.isfinite(self.sizes), (np.floor(children * sizes) + 0.5) / sizes, children
-        )
+        snapped = (np.floor(children * sizes) + 0.5) / sizes
+        return np.where(np.isfinite(self.sizes), snapped, children)

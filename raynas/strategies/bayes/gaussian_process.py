@@ -1,7 +1,7 @@
 """A Gaussian process for one metric, of which lower is better.
 
 It models `log(value - floor)`, with the floor a little below the best value seen. That spreads
-out the good results and squeezes the hopeless ones, and leaves a log-normal belief about the value.
+out the good results and compresses the bad ones, and makes the posterior log-normal.
 """
 
 from dataclasses import dataclass
@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import linalg, optimize, special
 
-# The priors of the settings' logarithms, as (mean, deviation). Values are standardised.
+# Priors on the logarithms of the kernel's settings, as (mean, deviation). Values are standardised.
 SIZE, SLOPE, NOISE = (0, 1), (-4, 1.5), (-4, 1.5)
 MARGIN = (0, 0.3)  # From the best value down to the floor, in median gaps to the best.
-WEIGHT_DEVIATIONS = (1, 0.7, 0.7)  # For all features, for those of one owner, and for one.
+WEIGHT_DEVIATIONS = (1, 0.7, 0.7)  # For all features, for those of one choice, and for one.
 # Far from all results, a value is expected so many deviations worse than their mean: the results
 # are mostly those of promising candidates, and the rest of the space is not like them.
 PESSIMISM = 1.5
@@ -20,7 +20,7 @@ PESSIMISM = 1.5
 
 @dataclass
 class Posterior:
-    """About a value for each of many candidates: `floor + exp(normal(mean, deviation))`."""
+    """A metric's distribution for each candidate: `floor + exp(normal(mean, deviation))`."""
 
     floor: float
     mean: np.ndarray
@@ -46,7 +46,7 @@ class Posterior:
 
 @dataclass
 class KnownValue:
-    """The same for a value that is known."""
+    """Has the methods of `Posterior`, for a cost that is known exactly."""
 
     median: np.ndarray
 
@@ -57,8 +57,14 @@ class KnownValue:
         return np.maximum(bounds - self.median[:, None], 0)
 
 
+Prediction = Posterior | KnownValue
+
+
 class GaussianProcess:
-    """A Matern-5/2 kernel with a weight for each feature, plus a linear kernel and noise."""
+    """A Matern-5/2 kernel with a weight for each feature, plus a linear kernel and noise.
+
+    `owners` gives each feature's choice. The weights of one choice's features share a prior.
+    """
 
     def __init__(self, owners: np.ndarray) -> None:
         self._owners = np.unique(owners, return_inverse=True)[1]
@@ -73,7 +79,7 @@ class GaussianProcess:
         return np.exp(settings[4] + settings[5:][self._owners] + settings[5 + self._groups :])
 
     def tune(self, features: np.ndarray, values: np.ndarray) -> None:
-        """Find the most probable settings, from the last ones."""
+        """Fit the kernel's settings (maximum a posteriori), starting from the last ones."""
         centred = (features - features.mean(0)).astype(float)
         is_early = len(values) < 100  # Later, settings move little and a step costs much.
         found = optimize.minimize(
@@ -112,10 +118,8 @@ class GaussianProcess:
         fit, pull = data_term(margin)
         excess = (inverse - np.outer(pull, pull)) / 2
         by_square = excess * decay * (1 + distances) * (-5 / 6)
-        by_weight = 2 * by_square.sum(1) @ x**2 + (x * ((slope * excess - 2 * by_square) @ x)).sum(
-            0
-        )
-        by_weight *= weights
+        cross_terms = (x * ((slope * excess - 2 * by_square) @ x)).sum(0)
+        by_weight = (2 * by_square.sum(1) @ x**2 + cross_terms) * weights
         gradient = [
             np.vdot(excess, matern),
             slope * np.vdot(excess, products),
@@ -160,9 +164,8 @@ class GaussianProcess:
 def _logs(values: np.ndarray, margin: float) -> tuple[float, np.ndarray]:
     gaps = values - values.min()
     # One diverged training, at a loss of 1e30, must not flatten all other differences.
-    gaps = np.minimum(
-        gaps, 100 * np.partition(gaps, len(gaps) * 3 // 4)[len(gaps) * 3 // 4] or np.inf
-    )
+    upper_quartile = np.sort(gaps)[len(gaps) * 3 // 4]
+    gaps = np.minimum(gaps, 100 * upper_quartile or np.inf)
     room = margin * (np.median(gaps) or gaps.mean() or 1)
     return values.min() - room, np.log(gaps + room)
 

@@ -10,23 +10,26 @@ from raynas.errors import require_number
 from raynas.spaces.candidate import Candidate
 from raynas.strategies.bayes.ehvi import EHVIBoxes
 from raynas.strategies.bayes.encoding import Encoding
-from raynas.strategies.bayes.gaussian_process import GaussianProcess, KnownValue, Posterior
+from raynas.strategies.bayes.gaussian_process import GaussianProcess, KnownValue, Prediction
 from raynas.strategies.bayes.pool import Pool
 from raynas.strategies.strategy import Strategy, require_objectives
 from raynas.trial_result import TrialResult
 
 MOST_MODELLED = 300  # Past so many results, the models see the best, the newest and a sample.
-# How far the reference point lies past the front, in spans of the front, by turns. With a near one
-# alone the front never grows longer; with a far one alone, its edges draw every proposal.
+# How far the reference point lies past the front, in spans of the front. Proposals cycle through
+# the values: a near point fills the front in, and a far one extends its ends.
 REACHES: dict[int, list[float]] = {1: [1], 2: [2, 2, 0.3], 3: [1, 0.1, 0.1, 0.1]}
-MOST_ON_FRONT = {1: 1, 2: 40, 3: 24}  # A larger front is thinned when gains are measured.
+MOST_ON_FRONT = {1: 1, 2: 40, 3: 24}  # A larger front is thinned to compute the EHVI.
+
+_Predictions = dict[tuple[str, int], Prediction]  # By a metric and its sign.
 
 
 @dataclass
 class Bayes(Strategy):
-    """Models each measured metric, and proposes what should add most to the front.
+    """Bayesian optimisation, with a Gaussian process for each measured objective or limit.
 
-    The first `initial` candidates are random.
+    It proposes the candidate with the greatest expected hypervolume improvement (EHVI) times its
+    chance to be within the limits. The first `initial` candidates are random.
     """
 
     initial: int = 12
@@ -81,10 +84,8 @@ class Bayes(Strategy):
         return candidate
 
     def _most_promising(self) -> Candidate | None:
-        values, violations = (
-            np.array(self._values, float).clip(-1e100, 1e100),
-            np.array(self._violations),
-        )
+        values = np.array(self._values, float).clip(-1e100, 1e100)
+        violations = np.array(self._violations)
         losses = values[:, : len(self._objectives)]
         order, on_front = _ranked(losses, violations)
         kept = self._modelled(order)
@@ -96,21 +97,21 @@ class Bayes(Strategy):
 
         front = losses[order[:on_front]]
         if self._pending:
-            beliefs = self._beliefs(*pending)
-            expected = np.column_stack([beliefs[key].median for key in self._objectives])
-            front = np.vstack([front, expected[self._chance_within_limits(beliefs) > 0.5]])
+            predicted = self._predict(*pending)
+            expected = np.column_stack([predicted[key].median for key in self._objectives])
+            front = np.vstack([front, expected[self._chance_within_limits(predicted) > 0.5]])
         reference = self._reference(front, losses[np.isfinite(violations)])
         region = EHVIBoxes(_thinned(front), reference)
 
-        def promise(points: np.ndarray, costs: np.ndarray) -> np.ndarray:
-            beliefs = self._beliefs(points, costs)
-            chance = self._chance_within_limits(beliefs)
+        def acquisition(points: np.ndarray, costs: np.ndarray) -> np.ndarray:
+            predicted = self._predict(points, costs)
+            chance = self._chance_within_limits(predicted)
             if not len(front):  # Then anything within the limits is a gain.
                 return chance
-            return chance * region.expected_gain([beliefs[key] for key in self._objectives])
+            return chance * region.expected_gain([predicted[key] for key in self._objectives])
 
         leaders = min(max(2 * on_front, 8), len(kept) // 2)
-        return self._pool.best(promise, points[:leaders], costs[:leaders])
+        return self._pool.best(acquisition, points[:leaders], costs[:leaders])
 
     def _modelled(self, order: np.ndarray) -> np.ndarray:
         """The results that the models see, the best first."""
@@ -126,7 +127,7 @@ class Bayes(Strategy):
             self._tuned_at = told
         for key, column in zip(self._signed, values.T, strict=True):
             if key[0] not in self.problem.known:
-                # A failure counts as the worst result, which steers the search away from its like.
+                # A failure counts as the worst result, which steers the search away from it.
                 column = np.nan_to_num(column, nan=np.nanmax(column))
                 if key not in self._models:
                     self._models[key] = GaussianProcess(self._pool.owners)
@@ -134,9 +135,7 @@ class Bayes(Strategy):
                     self._models[key].tune(features, column)
                 self._models[key].fit(features, column, pending)
 
-    def _beliefs(
-        self, points: np.ndarray, costs: np.ndarray
-    ) -> dict[tuple[str, int], Posterior | KnownValue]:
+    def _predict(self, points: np.ndarray, costs: np.ndarray) -> _Predictions:
         features, known = self._pool.features(points, costs), self.problem.known
         return {
             (name, sign): KnownValue(sign * costs[:, known.index(name)])
@@ -145,12 +144,10 @@ class Bayes(Strategy):
             for name, sign in self._signed
         }
 
-    def _chance_within_limits(
-        self, beliefs: dict[tuple[str, int], Posterior | KnownValue]
-    ) -> np.ndarray:
-        chance = np.ones_like(beliefs[self._objectives[0]].median)
+    def _chance_within_limits(self, predicted: _Predictions) -> np.ndarray:
+        chance = np.ones_like(predicted[self._objectives[0]].median)
         for key, bound in self._limits.items():
-            chance = chance * beliefs[key].chance_below(np.array([bound]))[:, 0]
+            chance = chance * predicted[key].chance_below(np.array([bound]))[:, 0]
         return chance
 
     def _reference(self, front: np.ndarray, losses: np.ndarray) -> np.ndarray:
