@@ -40,7 +40,7 @@ class Latency:
 
     @property
     def setting(self) -> str:
-        threads = f"{self.threads} thread{'s' * (self.threads > 1)}"
+        threads = "1 thread" if self.threads == 1 else f"{self.threads} threads"
         return f"{self.runtime}, {threads}, batch {self.batch}"
 
     @property
@@ -50,8 +50,9 @@ class Latency:
 
     @property
     def options(self) -> list[str]:
-        """What makes `raynas profile FILE` time a file in this way."""
-        changed = (
-            k for k in ("threads", "batch", "device") if vars(self)[k] != getattr(Latency, k)
-        )
-        return [word for name in changed for word in (f"--{name}", str(vars(self)[name]))]
+        """The flags with which `raynas profile FILE` times a file in this way."""
+        words = []
+        for name in ("threads", "batch", "device"):
+            if getattr(self, name) != getattr(Latency, name):
+                words += [f"--{name}", str(getattr(self, name))]
+        return words

@@ -1,4 +1,4 @@
-"""The time of a piece that was not timed, from those that were."""
+"""Estimates the time of a stage instance that was not timed, from those that were."""
 
 import re
 from collections.abc import Sequence
@@ -12,14 +12,14 @@ NEIGHBOURS = 3
 
 
 class Estimate:
-    """A line through the pieces' sizes, bent to fit the pieces that are most alike."""
+    """A linear model of time by size, corrected by its error on the nearest timed instances."""
 
     def __init__(self, rows: Sequence[tuple[str, Sizes, float]]) -> None:
         texts, sizes, times = zip(*rows, strict=True)
         self._kinds = np.array(list(map(_kind, texts)))
         features = np.array([[1, *size] for size in sizes], dtype=float)
         self._logs = np.log1p(features)
-        # Errors count relative to the time, but the tiniest pieces must not decide the line.
+        # Errors count relative to the time, but the tiniest stages must not decide the fit.
         weights = 1 / np.maximum(times, np.median(times))
         scale = np.maximum(features.max(0), 1)
         self._slopes = nnls(features / scale * weights[:, None], times * weights)[0] / scale

@@ -25,7 +25,9 @@ def notes(history: History) -> list[str]:
         if original in times:
             ok = [row for row in history.rows() if row["status"] == "ok"]
             gains = [times[original] / row[name] for row in goal.front(ok) if row.get(name)]
-            span = " to ".join(dict.fromkeys(f"{end(gains or [1]):.1f}" for end in (min, max)))
-            faster = f", and the front's files are {span} times as fast" * bool(gains)
+            faster = ""
+            if gains:
+                span = " to ".join(dict.fromkeys([f"{min(gains):.1f}", f"{max(gains):.1f}"]))
+                faster = f", and the front's files are {span} times as fast"
             lines.append(f"The original's {name} is {figure(times[original])}{faster}.")
     return lines

@@ -14,11 +14,12 @@ from raynas.latency.table import Table, key, read
 from raynas.spaces.space import Space
 from raynas.system.progress import duration, say
 
-MOST_NAMED = 5
-
 
 class Predictor:
-    """Nothing is read or timed until it is needed, which in a worker is never."""
+    """The cost function of a `Latency`: it predicts a config's milliseconds from a latency table.
+
+    The table is read or profiled on first use, which never happens in a worker.
+    """
 
     def __init__(self, metric: str, latency: Latency, space: Space, folder: Path) -> None:
         if space.family is None:
@@ -48,21 +49,21 @@ class Predictor:
         return here.lower().split() == device.lower().split()
 
     def prepare(self) -> None:
-        """Have the table, before anything else loads the machine."""
+        """Read or profile the table, before anything else loads the machine."""
         _ = self.table
 
     def set_aside(self) -> None:
-        """The layers may have changed since this run profiled them, so it will do that again."""
+        """Rename the run's table so that it is profiled again, as the layers may have changed."""
         if self.path.exists():
             self.path.replace(self.path.with_suffix(".csv.old"))
 
     def dry_run(self) -> str:
-        """Make do with a few seconds of timing if there is no table, and say which it is."""
+        """For `raynas check`: use the table or a few seconds of timing, and say which."""
         if table := self._existing():
             self.table = table
             return f"{self.metric}: from {table.name}, measured on {table.device}"
         self.table = profiling.profile(self.pieces, self.latency, profiling.ROUGH)
-        most = duration(profiling.FULL.piece_seconds + profiling.FULL.network_seconds)
+        most = duration(profiling.FULL.stage_seconds + profiling.FULL.network_seconds)
         return (
             f"{self.metric}: a rough estimate for {self.latency.setting}, on {self.table.device}. "
             f"The search first profiles this machine, for at most about {most}"
@@ -73,7 +74,7 @@ class Predictor:
         say(f"Profiling {self.latency.setting}, on {device}. Keep this machine idle meanwhile")
         started, table = time.monotonic(), profiling.profile(self.pieces, self.latency)
         table.write(path)
-        rest = ". The space has more, which will be estimated from these" * table.is_sample
+        rest = ". The space has more, which will be estimated from these" if table.is_sample else ""
         say(f"Timed {len(table.entries):,} stages in {duration(time.monotonic() - started)}{rest}")
         return read(path)  # Rounded as a later run will find it.
 
@@ -95,14 +96,13 @@ class Predictor:
     def _check(self, table: Table) -> None:
         latency, wanted = self.latency, self.pieces.input
         fix = "Give Latency the same, or make the table again with `raynas profile`"
+        other = None
         if table.runtime in RUNTIMES and table.runtime != latency.runtime:
-            raise InputError(
-                f"{table.name} is for runtime={table.runtime!r}. {fix}", argument="table"
-            )
-        if table.threads not in (None, latency.threads):
-            raise InputError(
-                f"{table.name} is for threads={table.threads}. {fix}", argument="table"
-            )
+            other = f"runtime={table.runtime!r}"
+        elif table.threads not in (None, latency.threads):
+            other = f"threads={table.threads}"
+        if other:
+            raise InputError(f"{table.name} is for {other}. {fix}", argument="table")
         if table.network and key("", table.network.input) != key("", wanted):
             raise InputError(
                 f"{table.name} is for inputs of {table.network.input}, and has no times for this "
@@ -111,17 +111,15 @@ class Predictor:
                 argument="table",
             )
         first = (p for c in itertools.islice(self.pieces.configs(), 3) for p in self.pieces.of(c))
-        pieces = list(dict.fromkeys(first) if table.is_sample else self.pieces.trace())
-        if changed := next(filter(table.is_outdated, pieces), None):
+        needed = list(dict.fromkeys(first) if table.is_sample else self.pieces.trace())
+        if changed := next(filter(table.is_outdated, needed), None):
             raise InputError(
                 f"{table.name} has other macs or params for {changed} than that stage has, so its "
                 "time is that of other layers. Make the table again with `raynas profile` and this "
                 "config, or empty those two columns if the times hold",
                 argument="table",
             )
-        if table.is_sample and table.can_estimate and any(map(table.has, pieces)):
+        if table.is_sample and table.can_estimate and any(map(table.entry_of, needed)):
             return
-        if missing := list(
-            itertools.islice(itertools.filterfalse(table.has, pieces), MOST_NAMED + 1)
-        ):
-            raise table.lacks(missing[:MOST_NAMED], more=len(missing) > MOST_NAMED)
+        if missing := [instance for instance in needed if not table.entry_of(instance)]:
+            raise table.lacks(missing)

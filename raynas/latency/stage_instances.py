@@ -1,21 +1,22 @@
-"""A space's networks as chains of pieces. A piece is a stage with one shape of input."""
+"""Networks as chains of stage instances, which are the rows of a latency table."""
 
 import random
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from types import FunctionType, MethodType
+from types import CellType, FunctionType, MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from raynas.spaces.counting import Counter
+from raynas.networks.modules import with_closure
+from raynas.spaces.counting import Counter, Shapes, StageCount
 from raynas.spaces.family import Family
 from raynas.spaces.stage import Stage
 from raynas.spaces.tensors import outline
 from raynas.tracking.fingerprint import digest
 
-QUIET_WALKS = 2000  # So many networks in a row without a new piece end a survey.
+PATIENCE = 2000  # `trace` ends after so many networks in a row without a new instance.
 MOST_ARGUMENT_CHARACTERS = 200
 
 Config = Mapping[str, Any]
@@ -24,7 +25,9 @@ Sizes = tuple[int, int, int]  # MACs, parameters, and the numbers that it reads 
 
 @dataclass(frozen=True, eq=False)
 class StageInstance:
-    text: str  # With `input`, it names the piece in a table.
+    """A stage together with the shape of its input."""
+
+    text: str  # With `input`, it names the instance in a table.
     input: str
     sizes: Sizes
     stage: Stage
@@ -34,35 +37,25 @@ class StageInstance:
         return f"{self.text} on the input {self.input}"
 
 
-class _Batched(Counter):
-    def __init__(self, family: Family, batch: int) -> None:
-        self._batch = batch
-        super().__init__(family.counter._shape, family.input_type)
-
-    def _forget(self) -> None:
-        super()._forget()
-        inputs = torch.empty(self._batch, *self._shape, dtype=self._dtype, device="meta")
-        self._input = self._input[0], self._index(inputs)
-
-
 class StageInstances:
-    """It follows the counter of MACs through a network, which knows the shapes already."""
+    """Lists the stage instances of a family's networks, with shapes from the counter of MACs."""
 
     def __init__(self, family: Family, batch: int) -> None:
-        self.family, self.shape = family, family.counter._shape
+        self.family, self.shape = family, family.counter.shape
         self.input = "x".join(map(str, [batch, *self.shape]))
-        self._counter = family.counter if batch == 1 else _Batched(family, batch)
-        self._by_count: dict[Any, StageInstance] = {}
+        self._counter = family.counter
+        if batch > 1:
+            self._counter = Counter(self.shape, family.input_type, batch)
+        self._by_count: dict[StageCount, StageInstance] = {}
         self._by_text: dict[tuple[str, str], StageInstance] = {}
 
     def of(self, config: Config) -> list[StageInstance]:
-        counter, chain = self._counter, []
-        shapes: tuple[int, ...] = counter._input
-        for stage in self._stages(config):
-            counted = counter.counted(stage, shapes)
+        chain, shapes = [], self._counter.input_shapes
+        for stage in self.family.replay(lambda name, _: config[name]):
+            counted = self._counter.counted(stage, shapes)
             if counted not in self._by_count:
-                piece = self._piece(stage, shapes, counted)
-                self._by_count[counted] = self._by_text.setdefault((piece.text, piece.input), piece)
+                new = self._instance(stage, shapes, counted)
+                self._by_count[counted] = self._by_text.setdefault((new.text, new.input), new)
             chain.append(self._by_count[counted])
             shapes = counted.outputs(shapes + counted.made)
         return chain
@@ -70,16 +63,13 @@ class StageInstances:
     def build(self, config: Config) -> nn.Module:
         return self.family.build(lambda choice: config[choice.name])
 
-    def _stages(self, config: Config) -> Iterator[Stage]:
-        return self.family.replay(lambda name, _: config[name])
-
-    def _piece(self, stage: Stage, shapes: tuple[int, ...], counted: Any) -> StageInstance:
-        """Tensors that the stage only hands on are no part of its input."""
-        nesting, *given = (self._counter._parts[index] for index in shapes)
-        places = shapes + counted.made
-        _, *outputs = counted.outputs(range(len(places)))
+    def _instance(self, stage: Stage, shapes: Shapes, counted: StageCount) -> StageInstance:
+        """Tensors that the stage only passes through do not count as its input."""
+        nesting, *given = self._counter.examples(shapes)
+        values = self._counter.examples(shapes + counted.made)
+        _, *outputs = counted.outputs(tuple(range(len(values))))
         read = [x for place, x in enumerate(given, 1) if place not in outputs]
-        written = [self._counter._parts[places[at]] for at in outputs if at >= len(shapes)]
+        written = [values[at] for at in outputs if at >= len(shapes)]
         numbers = sum(x.numel() for x in (*read, *written) if isinstance(x, Tensor))
         sizes = counted.macs, counted.params, numbers
         return StageInstance(
@@ -99,18 +89,18 @@ class StageInstances:
         return {name: c.options[genes.get(name, rng.randrange(c.size))] for name, c in choices}
 
     def trace(self) -> Iterator[StageInstance]:
-        """The distinct pieces, in the order that `configs` shows them: common ones come early."""
+        """The distinct instances, in the order of `configs`, so common ones come early."""
         found: set[StageInstance] = set()
 
         def new(config: Config) -> list[StageInstance]:
-            pieces = [piece for piece in dict.fromkeys(self.of(config)) if piece not in found]
-            found.update(pieces)
-            return pieces
+            instances = [x for x in dict.fromkeys(self.of(config)) if x not in found]
+            found.update(instances)
+            return instances
 
-        quiet, configs, rng = 0, self.configs(), random.Random(0)
-        while quiet < QUIET_WALKS:
-            yield from (pieces := new(next(configs)))
-            quiet = 0 if pieces else quiet + 1
+        fruitless, configs, rng = 0, self.configs(), random.Random(0)
+        while fruitless < PATIENCE:
+            yield from (instances := new(next(configs)))
+            fruitless = 0 if instances else fruitless + 1
         for genes in self.family.trace.widening:  # These reach branches that chance does not.
             yield from new(self._config(genes, rng))
 
@@ -162,15 +152,12 @@ def _structure(module: nn.Module) -> str:
 
 
 def _fixed(stage: Stage) -> Stage:
-    """The stage, with its functions' outer variables as they are now: a loop moves on."""
+    """The stage, with a snapshot of its closures' variables, which the generator's loop changes."""
 
     def fixed(value: Any) -> Any:
         if not (isinstance(value, FunctionType) and value.__closure__):
             return value
-        cells = tuple(type(cell)(cell.cell_contents) for cell in value.__closure__)
-        copy = FunctionType(value.__code__, value.__globals__, None, value.__defaults__, cells)
-        copy.__kwdefaults__ = value.__kwdefaults__
-        return copy
+        return with_closure(value, [CellType(cell.cell_contents) for cell in value.__closure__])
 
     kwargs = {name: fixed(value) for name, value in stage.kwargs.items()}
     return Stage(stage.name, fixed(stage.make), *map(fixed, stage.args), **kwargs)

@@ -1,4 +1,4 @@
-"""A table of the time that each piece adds to a network, and its CSV file."""
+"""A table of the time that each stage instance adds to a network, and its CSV file."""
 
 import csv
 import math
@@ -20,6 +20,7 @@ SIZES = ("macs", "params", "numbers")
 COLUMNS = ("stage", "input", "latency_ms", *SIZES, "device", "runtime", "threads")
 NETWORK, OTHERS, ESTIMATE = "network", "others", "estimate"
 MOST_BYTES = 64 << 20
+MOST_NAMED = 5  # Missing rows, in an error message.
 ROUNDING = 0.01  # A spreadsheet may save a count as 1.23E+07.
 
 
@@ -32,7 +33,7 @@ class Entry:
 
 
 def key(stage: str, shapes: str) -> tuple[str, str]:
-    """Spacing, quotes and the way that a shape is typed make no other piece."""
+    """A row's key, which ignores case, spacing, quotes and the way that a shape is typed."""
     stage = re.sub(r"[\s'\"\u2018\u2019\u201c\u201d]", "", stage)
     parts = (re.findall(r"[^\sx\u00d7*,()\[\]]+", part) for part in shapes.lower().split("+"))
     return stage.lower(), "+".join(map("x".join, parts))
@@ -40,14 +41,16 @@ def key(stage: str, shapes: str) -> tuple[str, str]:
 
 @dataclass(eq=False)
 class Table:
+    """A latency look-up table. A network's prediction is the sum of its stages' entries."""
+
     name: str
     entries: list[Entry]
     network: Entry | None  # The whole network's input, and the time of a call beside its stages.
-    is_sample: bool  # The space has too many pieces, so the others are to be estimated.
+    is_sample: bool  # The space has too many instances, so the others are to be estimated.
     device: str
     runtime: str | None
     threads: int | None
-    _found: dict[StageInstance, float] = field(default_factory=dict)
+    _found: dict[StageInstance, float] = field(default_factory=dict, init=False)
 
     @cached_property
     def _by_key(self) -> dict[tuple[str, str], Entry]:
@@ -62,15 +65,15 @@ class Table:
     def can_estimate(self) -> bool:
         return self._estimate is not None
 
-    def has(self, piece: StageInstance) -> bool:
-        return key(piece.text, piece.input) in self._by_key
+    def entry_of(self, instance: StageInstance) -> Entry | None:
+        return self._by_key.get(key(instance.text, instance.input))
 
-    def is_outdated(self, piece: StageInstance) -> bool:
+    def is_outdated(self, instance: StageInstance) -> bool:
         """Whether its row was made for other layers, as before an edit of the stage's code."""
-        entry = self._by_key.get(key(piece.text, piece.input))
+        entry = self.entry_of(instance)
         if not (entry and entry.sizes):
             return False
-        counts = zip(entry.sizes[:2], piece.sizes[:2], strict=True)
+        counts = zip(entry.sizes[:2], instance.sizes[:2], strict=True)
         return not all(math.isclose(old, new, rel_tol=ROUNDING) for old, new in counts)
 
     def predict(self, chain: Iterable[StageInstance]) -> float:
@@ -79,22 +82,23 @@ class Table:
         total = max(total + (self.network.latency_ms if self.network else 0), total / 4)
         return float(f"{total:.6g}")
 
-    def _time(self, piece: StageInstance) -> float:
-        if piece not in self._found:
-            if entry := self._by_key.get(key(piece.text, piece.input)):
-                self._found[piece] = entry.latency_ms
+    def _time(self, instance: StageInstance) -> float:
+        if instance not in self._found:
+            if entry := self.entry_of(instance):
+                self._found[instance] = entry.latency_ms
             elif self._estimate:
-                self._found[piece] = self._estimate(piece.text, piece.sizes)
+                self._found[instance] = self._estimate(instance.text, instance.sizes)
             else:
-                raise self.lacks([piece])
-        return self._found[piece]
+                raise self.lacks([instance])
+        return self._found[instance]
 
-    def lacks(self, pieces: list[StageInstance], more: bool = False) -> InputError:
-        first = key(pieces[0].text, "")[0]
+    def lacks(self, instances: list[StageInstance]) -> InputError:
+        first = key(instances[0].text, "")[0]
         inputs = [entry.input for (stage, _), entry in self._by_key.items() if stage == first]
         hint = f" It has the first on {listing(inputs, 4)} only." if inputs else ""
+        more = "; and more" if len(instances) > MOST_NAMED else ""
         return InputError(
-            f"{self.name} lacks {'; '.join(map(str, pieces))}{'; and more' * more}.{hint} Add a "
+            f"{self.name} lacks {'; '.join(map(str, instances[:MOST_NAMED]))}{more}.{hint} Add a "
             "row for each, or make the table again with `raynas profile` and this config",
             argument="table",
         )
@@ -105,16 +109,17 @@ class Table:
         with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
             writer = csv.writer(file)
             writer.writerow(COLUMNS)
-            for entry in rows + sorted(self.entries, key=lambda e: _naturally(e.stage + e.input)):
+            for entry in rows + sorted(
+                self.entries, key=lambda e: _natural_order(e.stage + e.input)
+            ):
                 sizes = entry.sizes or [""] * len(SIZES)
-                writer.writerow(
-                    [entry.stage, entry.input, f"{entry.latency_ms:.5f}", *sizes, *about]
-                )
+                ms = f"{entry.latency_ms:.5f}"
+                writer.writerow([entry.stage, entry.input, ms, *sizes, *about])
             if self.is_sample:
                 writer.writerow([OTHERS, "", ESTIMATE, *[""] * len(SIZES), *about])
 
 
-def _naturally(text: str) -> list[str | int]:
+def _natural_order(text: str) -> list[str | int]:
     return [int(part) if at % 2 else part for at, part in enumerate(re.split(r"(\d+)", text))]
 
 
@@ -156,7 +161,7 @@ def read(path: Path) -> Table:
         if entries.setdefault(key(stage, shapes), entry).latency_ms != ms:
             raise InputError(f"{path}, {place}: {stage} on {shapes} has another time further up")
 
-    def the(name: str, values: Callable[[str], list] = cells.columns.__getitem__) -> str | None:
+    def stated(name: str, values: Callable[[str], list] = cells.columns.__getitem__) -> str | None:
         """A fact about the whole table, which one row is enough to state."""
         found = {str(x).lower(): str(x) for x in values(names[name]) if x} if name in names else {}
         if len(found) > 1:
@@ -165,7 +170,7 @@ def read(path: Path) -> Table:
             )
         return next(iter(found.values()), None)
 
-    device, runtime, threads = the("device"), the("runtime"), the("threads", cells.numbers)
+    device, runtime, threads = stated("device"), stated("runtime"), stated("threads", cells.numbers)
     if device is None:
         raise InputError(f"{path} does not say where it was measured. Fill in its column device")
     if threads and not re.fullmatch(r"\d+(\.0)?", threads):
@@ -179,6 +184,6 @@ def read(path: Path) -> Table:
         networks[0] if networks else None,
         is_sample,
         device,
-        runtime and re.sub(r"[\s_-]", "", runtime.lower()).replace("pytorch", "torch"),
+        re.sub(r"[\s_-]", "", runtime.lower()).replace("pytorch", "torch") if runtime else None,
         int(float(threads)) if threads else None,
     )

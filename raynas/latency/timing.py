@@ -25,8 +25,8 @@ Call = Callable[[], object]
 
 LEAST_ROUNDS = 3
 TURN_CALLS, TURN_MS = 20, 15.0  # A turn ends at either.
-UNDISTURBED = 0.05  # The share of the yardstick's turns that is taken to have been left alone.
-BUSY = 1.25
+UNDISTURBED = 0.05  # The quantile of the reference model's times that counts as its true time.
+BUSY = 1.25  # A median so many times that quantile draws a warning.
 _ONNX_TYPES = {
     "tensor(float)": torch.float32,
     "tensor(float16)": torch.float16,
@@ -36,14 +36,14 @@ _ONNX_TYPES = {
 
 
 class Stopwatch:
-    """Times calls by turns with one network, the yardstick.
+    """Times a call relative to a reference model, by running the two in turns.
 
-    Even an idle machine has slow spells of many seconds, above all a virtual one. They slow the
-    yardstick too, so ratios to it hold, and its own time comes from the best moments of all.
+    Even an idle machine is slow for many seconds at a time, above all a virtual one. That slows
+    both, so their ratio holds. The reference model's own time comes from its fastest turns.
     """
 
     def __init__(self, reference_model: Call, latency: Latency) -> None:
-        self._yardstick, self._latency = reference_model, latency
+        self._reference, self._latency = reference_model, latency
         self._own_ms: list[float] = []
         is_one_thread = latency.threads == 1 and latency.device == "cpu"
         # One thread's CPU time leaves out other programs' turns. On Windows it ticks every 16 ms.
@@ -51,18 +51,18 @@ class Stopwatch:
         self._clock = time.thread_time if by_cpu else time.perf_counter
 
     def ratio(self, call: Call, seconds: float) -> float:
-        """How many times as long as the yardstick the call takes, from about `seconds` of both."""
+        """The call's time divided by the reference model's, from about `seconds` of both."""
         ratios: list[float] = []
         with threads(self._latency.threads), torch.inference_mode():
             end = self._clock() + seconds
             while self._clock() < end or len(ratios) < LEAST_ROUNDS:
-                self._own_ms.append(self._warm_ms(self._yardstick))
+                self._own_ms.append(self._warm_ms(self._reference))
                 ratios.append(self._warm_ms(call) / self._own_ms[-1])
         return statistics.median(ratios)
 
     def wait(self, seconds: float) -> None:
-        """Give the machine more time to show its speed."""
-        self.ratio(self._yardstick, seconds)
+        """Time the reference model alone for a while, which improves `reference_ms`."""
+        self.ratio(self._reference, seconds)
 
     @property
     def reference_ms(self) -> float:
@@ -121,7 +121,7 @@ def _inputs(network: nn.Module, shape: Sequence[int]) -> Tensor:
 
 
 def quick(module: nn.Module, inputs: Sequence[Tensor], latency: Latency) -> Call:
-    """The module in the runtime, in a small part of the time that `raynas export` takes."""
+    """Load a module into the runtime, much faster than `raynas export` would."""
     if latency.runtime == "torch":
         return _in_torch(module, inputs, latency)
     names = [f"input{place}" for place in range(len(inputs))]
@@ -142,7 +142,7 @@ def quick(module: nn.Module, inputs: Sequence[Tensor], latency: Latency) -> Call
 
 
 def exported(network: nn.Module, shape: Sequence[int], latency: Latency) -> Call:
-    """The very file that `raynas export` writes."""
+    """The same file that `raynas export` writes."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, f"network{latency.suffix}")
         export.export(network, _inputs(network, [2, *shape]), path, {})
@@ -150,7 +150,7 @@ def exported(network: nn.Module, shape: Sequence[int], latency: Latency) -> Call
 
 
 def real(network: nn.Module, shape: Sequence[int], latency: Latency) -> Call:
-    """The exported file or, where torch cannot write one, the nearest thing to it."""
+    """The exported file or, where torch cannot write one, the result of `quick_network`."""
     try:
         return exported(network, shape, latency)
     except SearchError as error:
@@ -159,7 +159,7 @@ def real(network: nn.Module, shape: Sequence[int], latency: Latency) -> Call:
 
 
 def loaded(path: Path, latency: Latency) -> tuple[Call, list[int]]:
-    """A file of one input, and the shape of that input."""
+    """Load a file that takes one input. Return a call of it, and that input's shape."""
     if latency.runtime == "torch":
         with export.quietly():
             program = torch.export.load(path)
@@ -233,11 +233,11 @@ def _in_session(session: Any, inputs: dict[str, Tensor], latency: Latency) -> Ca
     import onnxruntime
 
     # An exporter leaves out the inputs that nothing reads.
-    feed = {given.name: inputs[given.name].numpy() for given in session.get_inputs()}
+    arrays = {given.name: inputs[given.name].numpy() for given in session.get_inputs()}
     if latency.device == "cpu":
-        return lambda: session.run(None, feed)
+        return lambda: session.run(None, arrays)
     binding = session.io_binding()  # A stage's tensors do not travel to the GPU and back.
-    for name, array in feed.items():
+    for name, array in arrays.items():
         value = onnxruntime.OrtValue.ortvalue_from_numpy(array, "cuda", _gpu(latency))
         binding.bind_ortvalue_input(name, value)
     for output in session.get_outputs():

@@ -34,15 +34,15 @@ def export(
     notes: Mapping[str, str],
     like: Path | None = None,
 ) -> tuple[Forward, float]:
-    """Return the file as a function, and its largest difference from the network.
+    """Write the file. Return a function that runs it, and its largest difference from the network.
 
-    The file is made and checked in memory. It is no more open to other users than `like`.
+    The file is made and checked in memory. Its permissions are no wider than those of `like`.
     """
     check_path(path)
-    example = _in_order(example)
+    example = _contiguous(example)
     written = copy_module(network)
     for tensor in (*written.parameters(), *written.buffers()):
-        tensor.data = _flushed(tensor.data)
+        tensor.data = _without_denormals(tensor.data)
     with quietly():
         try:
             # An example batch of one would be taken for a constant.
@@ -67,17 +67,17 @@ def export(
             gap = max(gap, difference)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_bytes(path, content, like=like)
-    return lambda inputs: forward(_in_order(inputs)), gap
+    return lambda inputs: forward(_contiguous(inputs)), gap
 
 
-def _flushed(values: Tensor) -> Tensor:
-    """Without denormal numbers, on which a CPU is many times slower."""
+def _without_denormals(values: Tensor) -> Tensor:
+    """Set denormal numbers to zero, as a CPU is many times slower on them."""
     if values.dtype != torch.float32:
         return values
     return values.masked_fill(values.abs() < torch.finfo(values.dtype).tiny, 0)
 
 
-def _in_order(inputs: Tensor) -> Tensor:
+def _contiguous(inputs: Tensor) -> Tensor:
     return inputs.clone(memory_format=torch.contiguous_format)  # As users will pass them.
 
 
@@ -100,7 +100,7 @@ def _onnx(network: nn.Module, example: Tensor, notes: Mapping[str, str]) -> Writ
         del part.metadata_props[:]  # They hold paths of this machine.
     for tensor in graph.initializer:  # Folding batch norm can make new denormals.
         if tensor.data_type == onnx.TensorProto.FLOAT:
-            values = _flushed(torch.tensor(onnx.numpy_helper.to_array(tensor)))
+            values = _without_denormals(torch.tensor(onnx.numpy_helper.to_array(tensor)))
             tensor.CopyFrom(onnx.numpy_helper.from_array(values.numpy(), tensor.name))
     onnx.helper.set_model_props(model, dict(notes))
     content = model.SerializeToString()

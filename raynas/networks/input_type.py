@@ -1,4 +1,4 @@
-"""Whether a network takes whole numbers as floats, or as the indices that they are."""
+"""Finds out whether a network takes floats or integer indices, by running it."""
 
 from collections.abc import Callable
 from typing import Any
@@ -20,5 +20,5 @@ def input_type(forward: Callable[[Tensor], Any], example: Tensor) -> torch.dtype
             errors.append(str(error))
         else:
             return dtype
-    # It has another fault, which the caller's own call will show best with the right type.
+    # Both failed. Return the type with which the caller's own call will show the real error.
     return torch.long if "indices" in errors[0] else torch.float32

@@ -80,7 +80,7 @@ def shapes_in(value: Any) -> list[Shape]:
 
 
 def supplied(name: str, count: Count, inputs: list[Shape], outputs: list[Shape]) -> int:
-    """What a user's count gives, which must be a number of operations."""
+    """Call a user's function that counts MACs, and check its result."""
     try:
         macs: Any = count(inputs, outputs)
     except Exception as error:
@@ -95,7 +95,7 @@ def supplied(name: str, count: Count, inputs: list[Shape], outputs: list[Shape])
 
 @functools.cache
 def _is_composite(operation: Any) -> bool:
-    """Only as torch itself runs it: a Python decomposition would turn upsampling into indexing."""
+    """Whether torch's C++ decomposes it. Python decompositions turn upsampling into indexing."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     is_plain = isinstance(operation, torch._ops.OpOverload) and operation.namespace == "aten"
     return is_plain and has_kernel(operation.name(), "CompositeImplicitAutograd")
@@ -114,7 +114,10 @@ def _is_free(operation: Any) -> bool:
 
 
 class MacCounter(TorchDispatchMode):
-    """A layer with a `count_macs` method is taken at its word, for all that it runs."""
+    """Adds up the MACs of the operations that run under it, and names those it cannot count.
+
+    A layer's own `count_macs` method, or its entry in `counts`, replaces all that the layer runs.
+    """
 
     supports_higher_order_operators = True
 
@@ -123,7 +126,7 @@ class MacCounter(TorchDispatchMode):
         self.macs = 0
         self.uncounted: set[str] = set()
         self._counts = counts or {}
-        self._vouching = 0  # How many running layers give their own count.
+        self._custom_depth = 0  # How many running layers give their own count.
 
     def run(self, network: nn.Module, *args: Any, **kwargs: Any) -> Any:
         with contextlib.ExitStack() as stack:
@@ -139,7 +142,7 @@ class MacCounter(TorchDispatchMode):
                 return network(*args, **kwargs)
 
     def count_of(self, layer: nn.Module) -> Count | None:
-        for kind in type(layer).__mro__ if self._counts else ():
+        for kind in type(layer).__mro__:
             if count := self._counts.get(kind) or self._counts.get(kind.__name__):
                 return count
         return getattr(layer, "count_macs", None)
@@ -148,12 +151,12 @@ class MacCounter(TorchDispatchMode):
         return self.count_of(layer) is not None
 
     def enter(self, layer: nn.Module, args: Any) -> None:
-        self._vouching += self.count_of(layer) is not None
+        self._custom_depth += self.count_of(layer) is not None
 
     def leave(self, layer: nn.Module, args: Any, kwargs: Any, outputs: Any) -> None:
         if count := self.count_of(layer):
-            self._vouching -= 1
-            if not self._vouching:
+            self._custom_depth -= 1
+            if not self._custom_depth:
                 shapes = shapes_in((args, kwargs)), shapes_in(outputs)
                 self.macs += supplied(type(layer).__name__, count, *shapes)
 
@@ -180,7 +183,7 @@ class MacCounter(TorchDispatchMode):
                     return func.decompose(*args, **kwargs)
         outputs = func(*args, **kwargs)
         macs: int | None
-        if self._vouching:
+        if self._custom_depth:
             macs = 0
         elif count:
             macs = supplied(short_name(func), count, shapes_in((args, kwargs)), shapes_in(outputs))

@@ -6,7 +6,7 @@ A module may override `train`, `eval` or `to` and return nothing, so never use w
 import contextlib
 import copy
 import functools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import CellType, FunctionType
 from typing import Any, TypeVar
 
@@ -22,7 +22,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def copy_module(module: M, memo: dict[int, Any] | None = None) -> M:
-    """As `copy.deepcopy`, which refuses computed tensors and shares closures.
+    """Like `copy.deepcopy`, but it also copies computed tensors and closures.
 
     Pruning and weight norm keep a computed tensor as an attribute. A lambda or hook that refers to
     the module's own layers must refer to the copy's, or those would never be trained.
@@ -41,11 +41,7 @@ def copy_module(module: M, memo: dict[int, Any] | None = None) -> M:
     for function in _functions(module):
         before, cells = len(unfilled), tuple(map(cell_for, function.__closure__ or ()))
         if len(unfilled) > before and id(function) not in memo:
-            twin = FunctionType(
-                function.__code__, function.__globals__, None, function.__defaults__, cells
-            )
-            twin.__kwdefaults__ = function.__kwdefaults__
-            memo[id(function)] = twin
+            memo[id(function)] = with_closure(function, cells)
     with _CopyingComputedTensors():
         copied = copy.deepcopy(module, memo)
         for cell, part in unfilled:
@@ -53,8 +49,15 @@ def copy_module(module: M, memo: dict[int, Any] | None = None) -> M:
     return copied
 
 
+def with_closure(old: FunctionType, cells: Iterable[CellType]) -> FunctionType:
+    """A copy of a function that reads its outer variables from `cells`."""
+    new = FunctionType(old.__code__, old.__globals__, None, old.__defaults__, tuple(cells))
+    new.__kwdefaults__ = old.__kwdefaults__
+    return new
+
+
 def _functions(module: nn.Module) -> Iterator[FunctionType]:
-    """Those that its layers hold as attributes, or in lists and dicts, as they hold hooks."""
+    """The functions that its layers hold, as attributes or in lists and dicts (hooks)."""
     for layer in module.modules():
         for value in vars(layer).values():
             items = value.values() if isinstance(value, dict) else value

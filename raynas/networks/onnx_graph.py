@@ -30,7 +30,7 @@ _QUANTISED = ("DequantizeLinear", "ConvInteger", "MatMulInteger", "MatMulNBits",
 
 
 class Graph:
-    """Local functions are inlined, and constants are stored tensors instead of nodes."""
+    """An ONNX file's graph, with local functions inlined and constant nodes moved to `stored`."""
 
     def __init__(self, path: Path) -> None:
         self.path, self.model = path, _read(path)
@@ -71,9 +71,9 @@ class Graph:
         known = {"", *self.stored, *(value.name for value in self.inputs)}
         known |= {sparse.values.name for sparse in self.model.graph.sparse_initializer}
         for node in [*self.nodes, helper.make_node("the output", self.outputs, [])]:
-            for name in set(node.input) - known:
+            if early := set(node.input) - known:
                 raise InputError(
-                    f"{self.path} is damaged: {node.op_type} reads {name!r} before it is made"
+                    f"{self.path} is damaged: {node.op_type} reads {min(early)!r} before it is made"
                 )
             known.update(node.output)
 
@@ -98,7 +98,7 @@ class Graph:
             raise InputError(f"{self.path}: its tensor {name} cannot be read: {error}") from error
 
     def session(self, also: Sequence[str] = ()) -> Any:
-        """ONNX Runtime, with those further outputs."""
+        """An ONNX Runtime session that also outputs the tensors named in `also`."""
         import onnxruntime
 
         model = copy.copy(self.model)
@@ -172,7 +172,7 @@ def every(nodes: Sequence[NodeProto]) -> list[NodeProto]:
 
 
 def dims_of(value: onnx.ValueInfoProto) -> list[int | str] | None:
-    """An open size is its name, or empty. Some exporters write it as -1."""
+    """A tensor's shape. A dynamic axis is its name, or empty. Some exporters write it as -1."""
     tensor = value.type.tensor_type
     if not tensor.HasField("shape"):
         return None

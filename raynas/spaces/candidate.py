@@ -12,13 +12,17 @@ Arch = Mapping[str, Any] | str
 
 @dataclass(eq=False)
 class Candidate:
-    """One point of a space. It holds only the choices that were read."""
+    """One architecture or set of hyper-parameters, with only the choices that are active in it.
 
-    genes: dict[str, Any]
-    values: dict[str, Any]  # Flat and plain, as in a row.
+    A *gene* is a choice's exact setting: an option's index, or the number itself for a range.
+    Strategies mostly work on *units* instead: each gene as a position in 0..1 (see `Space.point`).
+    """
+
+    genes: dict[str, Any]  # By choice name. `Space.from_genes` makes the candidate again.
+    values: dict[str, Any]  # Flat JSON data, as in a row.
     config: dict[str, Any]  # Nested, as a trial receives it.
-    arch: str | None
-    costs: dict[str, float] | None = field(default=None, repr=False)
+    arch: str | None  # The network's text form, if the space has a network.
+    costs: dict[str, float] | None = field(default=None, repr=False)  # Cached by `Problem.costs`.
     hint: Any = field(default=None, repr=False)  # From the trial's `Dispatcher` to its evaluator.
 
     @cached_property

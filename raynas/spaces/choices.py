@@ -19,14 +19,12 @@ from raynas.plain import from_text, is_number, plain, to_text
 
 
 class Choice(ABC):
+    """One dimension of a space. It converts between values, genes and units."""
+
     name: str  # Unique in its space: `optimizer[1]/lr`.
     key: str  # What rows call it: `optimizer/lr`.
     ordered: bool
-
-    @property
-    @abstractmethod
-    def size(self) -> int | None:
-        """The number of settings, or None if they are endless."""
+    size: int | None  # The number of settings, or None for a continuous choice.
 
     @abstractmethod
     def gene(self, unit: float) -> Any: ...
@@ -35,19 +33,24 @@ class Choice(ABC):
     def unit(self, gene: Any) -> float: ...
 
     @abstractmethod
-    def nth(self, index: int) -> Any:
-        """The gene at that place in the order written."""
-
-    @abstractmethod
     def find(self, value: Any) -> Any:
         """The gene of a value that a user or the journal gives."""
+
+    def nth(self, index: int) -> Any:
+        """The gene at that place in the order written."""
+        return index
 
     def match(self, given: Mapping[str, Any]) -> Any:
         """The gene that `given` asks for, or None if it leaves this choice open."""
         return self.find(given[self.key]) if self.key in given else None
 
+    def match_or(self, given: Mapping[str, Any], unit: float) -> Any:
+        """The gene that `given` asks for, or else the one at `unit`."""
+        gene = self.match(given)
+        return self.gene(unit) if gene is None else gene
+
     def nudge(self, unit: float, rng: random.Random) -> float:
-        """Another setting: any other if there is no order, else more likely a near one."""
+        """Mutate a unit: to any other option if there is no order, else mostly to a near one."""
         size = self.size
         if size == 1:
             return unit
@@ -55,7 +58,7 @@ class Choice(ABC):
             return (unit + rng.randrange(1, size) / size) % 1
         for _ in range(20):
             moved = abs(unit + rng.gauss(0, rng.choice((0.03, 0.1, 0.3))))
-            moved = abs(1 - abs(1 - moved)) % 1
+            moved = abs(1 - abs(1 - moved)) % 1  # Reflect at the bounds.
             if self.gene(moved) != self.gene(unit):
                 return moved
         return rng.random()
@@ -75,7 +78,7 @@ class Options(Choice):
     def __init__(self, name: str, options: Iterable[Any], key: str | None = None) -> None:
         self.name, self.key = name, key or name
         self.options: list[Any] = []
-        self.labels: list[Any] = []
+        self.labels: list[Any] = []  # The options as rows show them.
         self._genes: dict[str, int] = {}
         for option in options:
             label = plain(option)
@@ -89,22 +92,16 @@ class Options(Choice):
         if not self.options:
             raise InputError(f"{self.key} has no options", argument="space")
         self.ordered = all(map(is_number, self.options))
-        genes = range(len(self.options))
+        self.size: int = len(self.options)
+        genes = range(self.size)
         self._order = sorted(genes, key=self.options.__getitem__) if self.ordered else list(genes)
         self._places = {gene: place for place, gene in enumerate(self._order)}
-
-    @property
-    def size(self) -> int:
-        return len(self.options)
 
     def gene(self, unit: float) -> int:
         return self._order[min(int(unit * self.size), self.size - 1)]
 
     def unit(self, gene: int) -> float:
         return (self._places[gene] + 0.5) / self.size
-
-    def nth(self, index: int) -> int:
-        return index
 
     def find(self, value: Any) -> int:
         if not is_data(value):
@@ -151,15 +148,12 @@ class Range(Choice):
     normal: tuple[float, float] | None = None  # Mean and deviation.
     ordered = True
 
-    @property
-    def size(self) -> int | None:
-        if self.low == self.high:
-            return 1
-        if self.step is None or self.normal:
-            return None
-        return round((self.high - self.low) / self.step) + 1
+    def __post_init__(self) -> None:
+        self.size = 1 if self.low == self.high else None
+        if self.size is None and self.step is not None and not self.normal:
+            self.size = round((self.high - self.low) / self.step) + 1
 
-    def _ends(self) -> tuple[float, float]:
+    def _bounds(self) -> tuple[float, float]:
         # Half a step of margin gives the bounds as wide a share as their neighbours.
         margin = (self.step or 0) / 2
         return self._scale(self.low - margin), self._scale(self.high + margin)
@@ -177,14 +171,14 @@ class Range(Choice):
     def gene(self, unit: float) -> float:
         if self.normal:
             return self.snap(NormalDist(*self.normal).inv_cdf(min(max(unit, 1e-9), 1 - 1e-9)))
-        start, end = self._ends()
+        start, end = self._bounds()
         value = start + float(unit) * (end - start)
         return self.snap(math.exp(value) if self.log else value)
 
     def unit(self, gene: float) -> float:
         if self.normal:
             return NormalDist(*self.normal).cdf(gene)
-        start, end = self._ends()
+        start, end = self._bounds()
         return (self._scale(gene) - start) / (end - start) if end > start else 0.5
 
     def nth(self, index: int) -> float:
@@ -213,19 +207,13 @@ class Computed(Choice):
     key: str
     function: Callable[[Any], Any]
     ordered = False
-
-    @property
-    def size(self) -> int:
-        return 1  # There is nothing for a strategy to decide.
+    size = 1  # There is nothing for a strategy to decide.
 
     def gene(self, unit: float) -> int:
         return int(unit * (2**32 - 1))
 
     def unit(self, gene: Any) -> float:
         return math.nan
-
-    def nth(self, index: int) -> int:
-        return index
 
     def find(self, value: Any) -> tuple[Any]:
         return (value,)

@@ -1,4 +1,4 @@
-"""`@space`, which turns a generator of stages into a maker of spaces."""
+"""`@space`, which turns a generator of stages into a function that returns a `Space`."""
 
 import functools
 import inspect

@@ -1,4 +1,4 @@
-"""Other libraries' search spaces in a Tune dict: as Tune's domains, or refused."""
+"""Converts other libraries' distributions in a Tune dict to Tune's domains, or refuses them."""
 
 import functools
 import math
@@ -48,7 +48,7 @@ def as_domain(value: Any, key: str) -> Any:
 
 
 def with_domains(node: Any, key: str = "") -> Any:
-    """A Tune dict as a plain `tune.Tuner` needs it."""
+    """Apply `as_domain` throughout a Tune dict, for a plain `tune.Tuner`."""
     if isinstance(node, dict):
         items = {name: with_domains(item, str(name)) for name, item in node.items()}
         return node if all(items[name] is item for name, item in node.items()) else items
@@ -62,7 +62,7 @@ def is_grid(value: Any) -> bool:
 
 
 def refuse_domains_inside(constant: Any, key: str) -> None:
-    """Only dicts, lists and tuples are searched. In any other object, a domain would stay one."""
+    """Only dicts, lists and tuples are searched. A domain in another object is never sampled."""
     from ray.tune.search.sample import Domain
 
     for item in contents(constant):

@@ -1,4 +1,4 @@
-"""Finding the choices that change nothing."""
+"""Finds the choices of a network that have no effect on its layers."""
 
 import random
 from collections.abc import Hashable, Mapping
@@ -9,7 +9,7 @@ from raynas.spaces.settings import layer_settings
 from raynas.spaces.stage import hashable
 from raynas.spaces.tensors import outline, slots
 
-RANDOM_SETTINGS = 30  # A choice may matter only beside certain others.
+RANDOM_SETTINGS = 30  # A choice may matter only in combination with others.
 
 
 def idle_choices(family: Family) -> list[str]:
@@ -22,11 +22,8 @@ def idle_choices(family: Family) -> list[str]:
     kinds: dict[Hashable, int] = {}  # A number for each different module.
 
     def layers(genes: Mapping[str, int]) -> tuple[int, ...]:
-        def decide(choice: Options) -> object:
-            return choice.options[genes[choice.name]]
-
         found = []
-        for stage in family.stages(decide):
+        for stage in family.stages(lambda choice: choice.options[genes[choice.name]]):
             if stage.recipe not in described:
                 module = outline(stage)
                 shapes = [(path, slot.shape, slot.is_trained) for path, slot, _ in slots(module)]

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import random
-from collections import OrderedDict, deque
+from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from raynas.errors import InputError
 from raynas.input_limits import MOST_NETWORK_OPTIONS, MOST_STAGES, check_choices
@@ -19,31 +20,54 @@ from raynas.spaces.text_form import parse_text
 from raynas.tracking.fingerprint import parts_of
 
 if TYPE_CHECKING:
-    from torch import dtype, nn
+    from torch import Tensor, dtype, nn
 
     from raynas.spaces.counting import Counter
-    from raynas.spaces.pretrained import Pretrained
     from raynas.spaces.tensors import Layout
 
-RANDOM_WALKS = 200
-OF_DATA = ("shape", "classes")
+RANDOM_NETWORKS = 200  # Tried when a space is traced.
+OF_DATA = ("shape", "classes")  # The generator's arguments that a trial's data can supply.
 
 Decide = Callable[[Options], Any]  # Returns one of the choice's options.
 
 
+class Pretrained(Protocol):
+    """The trained model behind a family that `shrink` has made."""
+
+    notes: list[str]  # What will shrink and what will not, for `raynas check`.
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        """The model's tensors, as a super-net of the family."""
+
+    @property
+    def largest(self) -> dict[str, Any]:
+        """The choices that give the model itself."""
+
+    def translated(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A `state_dict` of the model as a super-net of the family. Others stay as they are."""
+
+
 @dataclass
 class SpaceTrace:
-    """What walking a generator has shown."""
+    """The choices and shared tensors that were found by running a generator many times."""
 
     layout: Layout
     choices: dict[str, Options] = field(default_factory=dict)
     offered: dict[str, list[Any]] = field(default_factory=dict)  # As the generator lists them.
-    widening: list[dict[str, int]] = field(default_factory=list)  # Walks that showed something.
-    conditional: bool = False
+    # The genes of each network that revealed a new choice, or a new or larger tensor.
+    widening: list[dict[str, int]] = field(default_factory=list)
+    conditional: bool = False  # Whether some choices are read by some networks only.
 
 
 @dataclass(frozen=True, eq=False)
 class Family:
+    """The networks of a space: a generator of stages, with the arguments that it was given.
+
+    The generator calls `choose(name, options)` for each decision, so its choices are known only by
+    running it (see `trace`). `masks` holds the options that `Space.only` has kept.
+    """
+
     generator: Callable[..., Iterator[Stage]]
     arguments: Mapping[str, Any]
     parse: Callable[..., Mapping[str, Any]] | None = None
@@ -117,16 +141,16 @@ class Family:
                 )
         if found.keys() <= self.arguments.keys():
             return self
-        parent = self.parent and self.parent.fitted(shape, classes)
+        parent = self.parent.fitted(shape, classes) if self.parent else None
         return replace(self, arguments={**self.arguments, **found}, parent=parent)
 
     def narrowed(self, values: Mapping[str, Sequence[Any]]) -> Family:
         family = replace(self, masks={**self.masks, **values}, parent=self.widest)
         if self._missing() is None:  # Else the data has yet to give a shape.
-            self._check_masks(values)
+            self.check_masks(values)
         return family
 
-    def _check_masks(self, masks: Mapping[str, Sequence[Any]]) -> None:
+    def check_masks(self, masks: Mapping[str, Sequence[Any]]) -> None:
         for name, values in masks.items():
             if name not in self.trace.choices:
                 raise unknown_choice(name, list(self.trace.choices))
@@ -148,7 +172,7 @@ class Family:
         return parts_of(parts | whole | {"its arguments": sorted(self.arguments.items())})
 
     def stages(self, decide: Decide) -> Iterator[Stage]:
-        """One network's stages, made as they are read: a lambda then sees its loop's variables."""
+        """One network's stages. Use each at once: a lambda in it may read a loop's variables."""
         trace = self.trace
 
         def choose(name: str, options: Sequence[Any]) -> Any:
@@ -163,6 +187,7 @@ class Family:
         return self._checked(choose)
 
     def replay(self, choose: Callable[[str, Sequence[Any]], Any]) -> Iterator[Stage]:
+        """As `stages`, but faster, for a network that has been checked already."""
         return self.generator(choose, **self._settings)
 
     def _checked(self, choose: Callable[[str, Sequence[Any]], Any]) -> Iterator[Stage]:
@@ -206,22 +231,16 @@ class Family:
 
     @cached_property
     def trace(self) -> SpaceTrace:
-        """Walk the extremes, then at random, then every neighbour of a walk that showed news.
+        """Run the generator with all first options, all last ones, the examples, and at random.
 
-        Random walks alone miss the end of a long chain of `break`s.
+        Then try every one-choice variation of a network that revealed a new choice or tensor:
+        random networks alone miss the end of a long chain of `break`s.
         """
         from raynas.spaces.tensors import Layout
 
         if self.parent:
-            self.parent._check_masks(self.masks)
+            self.parent.check_masks(self.masks)
         trace, rng, read = SpaceTrace(Layout()), random.Random(0), set()
-        fertile: deque[dict[str, int]] = deque()
-        named: set[str] = set()
-
-        def well_named(stage: Stage) -> Stage:
-            if not (isinstance(stage.name, str) and stage.name in named):
-                named.add(_well_named(stage).name)
-            return stage
 
         def walk(pick: Callable[[Options], int]) -> None:
             genes: dict[str, int] = {}
@@ -229,28 +248,29 @@ class Family:
 
             def choose(name: str, options: Sequence[Any]) -> Any:
                 if name not in trace.choices:
-                    self._admit(trace, name, options)
+                    self._add_choice(trace, name, options)
                 _same_options(name, options, trace.offered[name])
                 choice = trace.choices[name]
                 if name not in genes:
                     genes[name] = pick(choice)
                 return choice.options[genes[name]]
 
-            grew = [trace.layout.add(stage) for stage in map(well_named, self._checked(choose))]
+            grew = False
+            for stage in self._checked(choose):
+                _check_name(stage.name)
+                grew |= trace.layout.add(stage)
             read.add(frozenset(genes))
-            if any(grew) or len(trace.choices) > known:
-                fertile.append(genes)
+            if grew or len(trace.choices) > known:
                 trace.widening.append(genes)
 
         walk(lambda choice: 0)
         walk(lambda choice: choice.size - 1)
         for example in self.examples:
             given = parse_text(example, self) if isinstance(example, str) else flatten(example)
-            walk(lambda choice, given=given: self._shown(choice, given))  # type: ignore[misc]
-        for _ in range(RANDOM_WALKS):
+            walk(functools.partial(self._example_gene, given))
+        for _ in range(RANDOM_NETWORKS):
             walk(lambda choice: rng.randrange(choice.size))
-        while fertile:
-            genes = fertile.popleft()
+        for genes in trace.widening:  # It grows during the loop.
             for name in genes:
                 for other in set(range(trace.choices[name].size)) - {genes[name]}:
                     near = genes | {name: other}
@@ -258,7 +278,7 @@ class Family:
         trace.conditional = len(read) > 1
         return trace
 
-    def _admit(self, trace: SpaceTrace, name: str, options: Sequence[Any]) -> None:
+    def _add_choice(self, trace: SpaceTrace, name: str, options: Sequence[Any]) -> None:
         is_list = isinstance(options, Sized) and not isinstance(options, str | set | frozenset)
         if not (isinstance(name, str) and is_list):
             raise InputError(f"choose takes a name and a list, not {name!r} and {options!r}")
@@ -273,7 +293,7 @@ class Family:
         choice = Options(name, options)
         trace.choices[name] = choice.only(self.masks[name]) if name in self.masks else choice
 
-    def _shown(self, choice: Options, example: Mapping[str, Any]) -> int:
+    def _example_gene(self, example: Mapping[str, Any], choice: Options) -> int:
         try:
             return choice.match(example) or 0
         except InputError:
@@ -290,13 +310,12 @@ def _same_options(name: str, options: Sequence[Any], first: list[Any]) -> None:
         )
 
 
-def _well_named(stage: Stage) -> Stage:
+@functools.lru_cache(MOST_STAGES)
+def _check_name(name: str) -> None:
     from torch import nn
 
-    name = stage.name
     if not isinstance(name, str) or not name or "." in name or hasattr(nn.Sequential, name):
         raise InputError(
             f"{name!r} cannot name a stage: torch wants text without a dot that is not "
             "already an attribute of nn.Sequential"
         )
-    return stage

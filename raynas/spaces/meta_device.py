@@ -1,7 +1,7 @@
-"""The meta device, without its slow parts.
+"""Faster shape inference on torch's meta device.
 
-There, torch runs batch norm, activations and initialisers through layers of Python, which takes
-ten times as long as all else and changes no shape.
+There, batch norm, activations and initialisers run through layers of Python, which takes ten times
+as long as all else and changes no shape.
 """
 
 from typing import Any
@@ -18,7 +18,7 @@ _ACTIVATIONS |= {functional.hardsigmoid, functional.silu, functional.gelu}
 
 
 class MetaDeviceMode(TorchFunctionMode):
-    """Skips, for meta tensors, what changes only values. It notes every tensor that is read."""
+    """Skips operations that keep a meta tensor's shape. `read` has the ids of all tensors used."""
 
     def __init__(self) -> None:
         super().__init__()

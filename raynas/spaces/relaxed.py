@@ -1,4 +1,4 @@
-"""For a space whose choices cannot be mixed as they are: a twin whose choices can."""
+"""The space that `Differentiable` trains in place of one whose options cannot be mixed."""
 
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ Factor = list[tuple[float, dict[str, Any]]]  # Ways to set some choices, with th
 
 
 class RelaxedSpace(NamedTuple):
-    """A space offers it as the attribute `twin` of its generator."""
+    """Such as DARTS's cell with all 14 edges. It is the attribute `twin` of a space's generator."""
 
     generator: Callable[..., Iterator[Stage]]  # It takes the space's own arguments.
     factors: Callable[[LogChances], list[Factor]]  # From its choices back to the space's.

@@ -36,7 +36,7 @@ def layer_settings(module: nn.Module) -> tuple[Any, ...]:
 
 
 def described(value: Any, above: tuple[int, ...] = ()) -> Any:
-    """Numbers, text and tuples. Only classes and functions that are no library's stay objects."""
+    """The value as numbers, text and tuples. The user's and our classes and functions stay."""
     if value is None or type(value) in (bool, int, float, complex, str, bytes):
         return value
     if isinstance(value, type):
@@ -83,7 +83,7 @@ def _attributes(value: Any) -> dict[str, Any]:
 
 
 def _class(kind: type) -> tuple[Any, ...]:
-    """With its bases, as `torch.nn.utils.parametrize` puts a subclass in the user's place."""
+    """The nearest base that is the user's or ours (`parametrize` subclasses it), else a name."""
     own = [base for base in kind.__mro__ if is_users_module(base.__module__) or _is_raynas(base)]
     return tuple(own[:1]) or (kind.__module__.partition(".")[0], kind.__name__)
 

@@ -12,26 +12,32 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from raynas.errors import InputError, listing
-from raynas.input_limits import check_choices, check_depth
+from raynas.input_limits import check_choices
 from raynas.plain import flatten, plain, to_text
 from raynas.spaces.candidate import Arch, Candidate
-from raynas.spaces.choices import Choice, Computed, Options, Pick, is_data, unknown_choice
+from raynas.spaces.choices import Choice, Computed, Options, Pick, is_data
 from raynas.spaces.distributions import with_domains
-from raynas.spaces.family import Decide, Family
+from raynas.spaces.family import Decide, Family, Pretrained
+from raynas.spaces.parsing import refuse_unknown, values_of
 from raynas.spaces.stage import Stage
-from raynas.spaces.text_form import format_text, parse_text
-from raynas.spaces.tune_dict import Branch, Constant, Reading, first_of, leaves, tree_of, within
+from raynas.spaces.text_form import format_text
+from raynas.spaces.tune_dict import Branch, Constant, Reading, leaves, tree_of, within
 from raynas.tracking import reads
 from raynas.tracking.fingerprint import digest, parts_of
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-    from raynas.spaces.pretrained import Pretrained
-
 
 class Space:
-    """Made by calling a function decorated with `@space`. Add a Tune dict with `|`."""
+    """A search space: a `family` of networks, a dict of Tune parameters (`hyper`), or both.
+
+    Make one by calling a function decorated with `@space`, and add a Tune dict with `|`.
+
+    A candidate sets each active choice to a *gene*: an option's index, or the number itself for a
+    range. A *unit* is a gene as a position in 0..1, such that uniform units follow the choice's
+    distribution. A *point* has a unit for each of `choices`, and is what strategies work on.
+    """
 
     def __init__(self, family: Family | None = None, hyper: Mapping[str, Any] | None = None):
         self.family, self.hyper = family, dict(hyper or {})
@@ -42,7 +48,9 @@ class Space:
         if self.family:
             arguments = ", ".join(f"{k}={v!r}" for k, v in self.family.arguments.items())
             parts.append(f"{self.family.name}({arguments})")
-        return " | ".join(parts + ([f"{{{listing(self.hyper)}}}"] if self.hyper else [])) or "{}"
+        if self.hyper or not self.family:
+            parts.append(f"{{{listing(self.hyper)}}}")
+        return " | ".join(parts)
 
     def __or__(self, other: Space | Mapping[str, Any]) -> Space:
         other = as_space(other)
@@ -93,7 +101,7 @@ class Space:
             else:
                 masks[name] = values
         if masks and self.family is None:
-            self._refuse_unknown(masks)
+            refuse_unknown(self, masks)
         return Space(self.network.narrowed(masks) if masks else self.family, hyper)
 
     @property
@@ -123,7 +131,8 @@ class Space:
     def choices(self) -> list[Choice]:
         """Every choice that some candidate reads."""
         hyper = [leaf for _, leaf in leaves(self._tree) if isinstance(leaf, Choice)]
-        for name in self.family.widest.trace.choices.keys() & self.hyper if self.family else ():
+        if self.family and (clashes := self.family.widest.trace.choices.keys() & self.hyper):
+            name = min(clashes)
             raise InputError(
                 f"{name} is a choice of the network and a key of the dict; "
                 f"to narrow the choice, use .only({name}=[...])",
@@ -138,12 +147,19 @@ class Space:
         return {choice.name: place for place, choice in enumerate(self.choices)}
 
     @cached_property
+    def known_keys(self) -> set[str]:
+        """The flat keys of all choices and constants."""
+        network = self.family.widest.trace.choices if self.family else {}
+        return {*network, *(key for key, _ in leaves(self._tree))}
+
+    @cached_property
     def row_keys(self) -> list[str]:
         """The keys under which rows may hold a candidate's values."""
         keys = [choice.key for choice in self.choices]
         for branch in self.choices:
-            for key, leaf in leaves(branch, branch.key) if isinstance(branch, Branch) else ():
-                keys += flatten({key: leaf.value}) if isinstance(leaf, Constant) else ()
+            for key, leaf in leaves(branch, branch.key):
+                if isinstance(leaf, Constant):
+                    keys += flatten({key: leaf.value})
         return list(dict.fromkeys(keys))
 
     def point(self, genes: Mapping[str, Any]) -> list[float]:
@@ -169,10 +185,10 @@ class Space:
 
     def named(self, given: Arch) -> dict[str, Any]:
         """The values that a row or text form gives: a whole network, and any other choices."""
-        values = self._values(given)
+        values = values_of(self, given)
         if self.family:
             values |= Space(self.family).candidate(values).values
-        whole = self.walk(lambda choice: first_of(choice.match(values), choice.gene(0.5)))
+        whole = self.walk(lambda choice: choice.match_or(values, 0.5))
         return {key: value for key, value in whole.values.items() if key in values}
 
     def spell(self, values: Mapping[str, Any]) -> str:
@@ -198,12 +214,12 @@ class Space:
 
     def candidate(self, given: Arch, rng: random.Random | None = None) -> Candidate:
         """The candidate that a dict, row or text form names. `rng` decides what it leaves open."""
-        values = self._values(given)
+        values = values_of(self, given)
         if rng is None:
             return self.walk(functools.partial(_required, values))
         if "status" not in values:  # A row has metrics beside its choices.
-            self._refuse_unknown(values if isinstance(given, str) else flatten(given))
-        return self.walk(lambda choice: first_of(choice.match(values), choice.gene(rng.random())))
+            refuse_unknown(self, values if isinstance(given, str) else flatten(given))
+        return self.walk(lambda choice: choice.match_or(values, rng.random()))
 
     def everything(self) -> Iterator[Candidate]:
         """Each candidate of a finite space, in the order written."""
@@ -294,43 +310,15 @@ class Space:
             return None
         return candidate if candidate.values == choices else None
 
-    def _values(self, given: Arch) -> dict[str, Any]:
-        if self.family and self.family.parse and self._is_published(given):
-            given = repr(given)
-        if isinstance(given, str):
-            values = parse_text(given, self.family, list(map(str, self.hyper)))
-            self._refuse_unknown(values)
-            return values
-        if not isinstance(given, Mapping):
-            raise InputError(f"{given!r} is neither a dict of choices nor a text form in quotes")
-        return _given(given)
-
-    def _is_published(self, given: Any) -> bool:
-        """Whether it is a text form without its quotes: a list of tokens, or a dict of lists."""
-        if isinstance(given, Mapping):
-            lists = any(isinstance(value, list) for value in given.values())
-            return lists and self._keys.isdisjoint(given)
-        return isinstance(given, list | tuple)
-
     def _decide(self, arch: Arch) -> Decide:
-        values = self._values(arch)
+        values = values_of(self, arch)
         return lambda choice: choice.options[_required(values, choice)]
 
     def _part(self, arch: Arch) -> Candidate:
         """What a text form covers: the network alone, if there is one."""
         if self.family and self.hyper:
-            return Space(self.family).candidate(self._values(arch))
+            return Space(self.family).candidate(values_of(self, arch))
         return self.candidate(arch)
-
-    def _refuse_unknown(self, values: Mapping[str, Any]) -> None:
-        for name in values.keys() - self._keys:
-            if not any(within(name, key) or within(key, name) for key in self._keys):
-                raise unknown_choice(name, [choice.key for choice in self.choices])
-
-    @cached_property
-    def _keys(self) -> set[str]:
-        network = self.family.widest.trace.choices if self.family else {}
-        return {*network, *(key for key, _ in leaves(self._tree))}
 
 
 def _trunk(tree: Mapping[str, Any]) -> Iterator[tuple[str, Choice | Constant]]:
@@ -341,17 +329,6 @@ def _trunk(tree: Mapping[str, Any]) -> Iterator[tuple[str, Choice | Constant]]:
             yield key, leaf
             if isinstance(leaf, Branch):
                 branches.append(key)
-
-
-def _given(values: Mapping[str, Any], depth: int = 1) -> dict[str, Any]:
-    """A dict's values under their flat keys: containers whole, and item by item."""
-    flat = {str(key): value for key, value in values.items()}
-    for key, value in list(flat.items()):
-        check_depth(key, depth)
-        if isinstance(value, Mapping | list | tuple):
-            items = value.items() if isinstance(value, Mapping) else enumerate(value)
-            flat |= _given({f"{key}/{name}": item for name, item in items}, depth + 1)
-    return flat
 
 
 def _required(values: Mapping[str, Any], choice: Choice) -> Any:

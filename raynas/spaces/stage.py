@@ -59,7 +59,7 @@ class Stage:
 
 
 def _is_fresh(value: Any) -> bool:
-    """Whether each walk of the generator may make a new object with the same meaning."""
+    """Whether each run of the generator may make a new but equivalent object, as of a lambda."""
     local = isinstance(value, FunctionType) and "<locals>" in value.__qualname__
     return local or isinstance(value, functools.partial)
 

@@ -1,4 +1,4 @@
-"""The only candidates that a trial can score, such as the rows of a table."""
+"""A table of precomputed results, which limits a search to the candidates in it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,8 +14,10 @@ UNLIKE = 0.25  # The squared distance between two unordered options, or to an un
 
 @dataclass(eq=False)
 class TabularBenchmark:
+    """The candidates that a trial can score: `genes` and `metrics` have an item for each row."""
+
     space: Space
-    places: dict[str, int]  # By a candidate's key.
+    places: dict[str, int]  # The row's index, by a candidate's key.
     genes: list[dict[str, Any]]
     metrics: list[dict[str, Any]]
     known: list[str]  # The metrics that may be read without a trial.
@@ -26,7 +28,7 @@ class TabularBenchmark:
         return np.array([self.space.point(genes) for genes in self.genes], dtype=np.float32)
 
     def nearest(self, point: Sequence[float], closed: np.ndarray) -> int:
-        """The place of the entry most like a point. `closed` ones are the last resort."""
+        """The index of the row nearest to a point. Rows in the mask `closed` come last."""
         here = np.array(point, dtype=np.float32)
         gaps = np.square(self._points - here)
         unordered = [not choice.ordered for choice in self.space.choices]

@@ -15,7 +15,7 @@ from raynas.spaces.stage import Stage
 
 @dataclass(frozen=True)
 class Slot:
-    """What is known of one shared tensor."""
+    """The shape and kind of one shared tensor, which say how it is sliced from a larger one."""
 
     shape: tuple[int, ...]
     layer: str
@@ -24,22 +24,21 @@ class Slot:
     parts: tuple[int, ...] = ()  # Of a fused tensor: the number of equal parts along each axis.
 
     def cut_from(self, whole: Tensor) -> Tensor:
-        """A view of a larger tensor or, if that is fused, a copy that passes gradients on."""
+        """This slot's part of a larger tensor: leading channels, and the centre of a kernel.
+
+        It is a view or, if the tensor is fused, a copy that passes gradients on.
+        """
         if not self.parts:
-            return whole[self.index(whole.shape)]
+            index = []
+            for axis, size in enumerate(self.shape):
+                start = (whole.shape[axis] - size) // 2 if self.is_kernel and axis >= 2 else 0
+                index.append(slice(start, start + size))
+            return whole[tuple(index)]
         for axis, (count, size) in enumerate(zip(self.parts, self.shape, strict=True)):
             leading = whole.unflatten(axis, (count, -1)).narrow(axis + 1, 0, size // count)
             whole = leading.flatten(axis, axis + 1)
         # Never a view: for cuDNN, a recurrent layer moves its tensors to other memory in place.
         return whole.clone()
-
-    def index(self, whole: tuple[int, ...]) -> tuple[slice, ...]:
-        """This slot's part of a larger tensor: leading channels, and the centre of a kernel."""
-        starts = [
-            (whole[axis] - size) // 2 if self.is_kernel and axis >= 2 else 0
-            for axis, size in enumerate(self.shape)
-        ]
-        return tuple(slice(at, at + size) for at, size in zip(starts, self.shape, strict=True))
 
     def fits_in(self, whole: tuple[int, ...]) -> bool:
         if any(size % count for size, count in zip(whole, self.parts, strict=False)):
@@ -115,15 +114,17 @@ class Layout:
 
     def add(self, stage: Stage) -> bool:
         """Make room for a stage's tensors, and say whether any is new or has grown."""
-        if (seen := self._seen.get(recipe := stage.recipe)) is None:
+        recipe = stage.recipe
+        if (seen := self._seen.get(recipe)) is None:
             module = outline(stage)
             module.train()  # An overriding `train` may freeze parameters.
             seen = self._seen[recipe] = set(), [found[:2] for found in slots(module)]
-        if stage.name in seen[0]:
+        names, tensors = seen
+        if stage.name in names:
             return False
-        seen[0].add(stage.name)
+        names.add(stage.name)
         grew = False
-        for path, slot in seen[1]:
+        for path, slot in tensors:
             name = f"{stage.name}.{path}"
             old = self.slots.get(name, slot)
             if (old.layer, len(old.shape)) != (slot.layer, len(slot.shape)):
@@ -154,10 +155,10 @@ class Layout:
 
 
 def outline(stage: Stage) -> nn.Module:
-    """The stage's module, without the cost of its weights where it can be built so."""
+    """The stage's module, on the meta device if it can be built there."""
     try:
         with torch.device("meta"), MetaDeviceMode():
             return stage.build()
     except Exception:
-        with torch.random.fork_rng(devices=[]):  # A true fault shows again here.
+        with torch.random.fork_rng(devices=[]):  # A real error is raised again here.
             return stage.build()

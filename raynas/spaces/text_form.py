@@ -28,12 +28,15 @@ def parse_text(text: str, family: Family | None, others: Sequence[str] = ()) -> 
     text = text.strip()
     if family and family.parse:
         names = "|".join(map(re.escape, others))
-        if rest := others and re.search(rf"[,;\s]({names})(/[^=,;\s]{{0,200}})?\s{{0,9}}=", text):
+        first_pair = rf"[,;\s]({names})(/[^=,;\s]{{0,200}})?\s{{0,9}}="
+        if others and (rest := re.search(first_pair, text)):
             arch, pairs = text[: rest.start()].rstrip(",; "), text[rest.start() + 1 :]
             return {**family.informed(family.parse, arch), **parse_text(pairs, None)}
         return dict(family.informed(family.parse, text))
+    if not text:
+        return {}
     values: dict[str, Any] = {}
-    for pair in _SEPARATOR.split(text) if text else ():
+    for pair in _SEPARATOR.split(text):
         name, equals, value = (part.strip(" \t\r\n,;") for part in pair.partition("="))
         if not equals:
             raise InputError(f"{pair[:60]!r} is not of the form name=value,name=value")

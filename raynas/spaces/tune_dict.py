@@ -35,7 +35,7 @@ class Branch(Options):
             return None
         fits, reasons = [], []
         for gene, tree in enumerate(self.trees):
-            reading = Reading(lambda choice: first_of(choice.match(given), choice.gene(0.5)))
+            reading = Reading(lambda choice: choice.match_or(given, 0.5))
             try:
                 reading.read(tree, self.key, chosen=True)
             except InputError as error:
@@ -43,7 +43,7 @@ class Branch(Options):
                 continue
             offered = flatten(reading.values, lists=True)
             if all(
-                key in offered and _spells(value, offered[key]) for key, value in wanted.items()
+                key in offered and _equals(value, offered[key]) for key, value in wanted.items()
             ):
                 fits.append((len(offered), gene))
         if not fits:
@@ -55,12 +55,8 @@ class Branch(Options):
         return f"{self.size} alternatives"
 
 
-def _spells(given: Any, value: Any) -> bool:
+def _equals(given: Any, value: Any) -> bool:
     return bool(given == value or (isinstance(given, str) and from_text(given) == value))
-
-
-def first_of(gene: Any, otherwise: Any) -> Any:
-    return otherwise if gene is None else gene
 
 
 def within(key: str, parent: str) -> bool:
@@ -137,8 +133,9 @@ def leaves(tree: Any, key: str = "") -> Iterator[tuple[str, Choice | Constant]]:
     """Every choice and constant, on every branch, with its key."""
     if isinstance(tree, Choice | Constant):
         yield key, tree
-    for option in tree.trees if isinstance(tree, Branch) else ():
-        yield from leaves(option, key)
+    if isinstance(tree, Branch):
+        for option in tree.trees:
+            yield from leaves(option, key)
     for name, child in _children(tree):
         yield from leaves(child, _join(key, name))
 
@@ -183,15 +180,16 @@ class Reading:
 
     def finish(self, config: Any) -> Any:
         """Run the `sample_from` functions, each after those whose values it reads."""
-        return self._settle(config, config) if self._has_computed else config
+        return self.resolve(config, config) if self._has_computed else config
 
-    def _settle(self, node: Any, config: Any) -> Any:
+    def resolve(self, node: Any, config: Any) -> Any:
+        """A part of `config`, with values in place of its `Computed` choices."""
         if isinstance(node, Computed):
             return self._compute(node, config)
         children = _children(node)
-        settled = [(key, self._settle(child, config)) for key, child in children]
-        same = all(old is new for (_, old), (_, new) in zip(children, settled, strict=True))
-        return node if same else _like(node, settled)
+        resolved = [(key, self.resolve(child, config)) for key, child in children]
+        same = all(old is new for (_, old), (_, new) in zip(children, resolved, strict=True))
+        return node if same else _like(node, resolved)
 
     def _compute(self, choice: Computed, config: Any) -> Any:
         if not isinstance(self.genes[choice.name], tuple):
@@ -223,16 +221,13 @@ class _View(Mapping[str, Any]):
         self._given: dict[str, Any] = {}
 
     def __getitem__(self, key: str) -> Any:
-        if key not in self._given:
-            self._given[key] = self._value(key)
+        if key not in self._given and isinstance(self._node[key], dict):
+            self._given[key] = _View(self._node[key], self._reading, self._config)
+        elif key not in self._given:
+            value = self._reading.resolve(self._node[key], self._config)
+            # Copied to protect the space, but for a model: an optimizer needs the config's own.
+            self._given[key] = value if hasattr(value, "parameters") else copied(value)
         return self._given[key]
-
-    def _value(self, key: str) -> Any:
-        if isinstance(self._node[key], dict):
-            return _View(self._node[key], self._reading, self._config)
-        value = self._reading._settle(self._node[key], self._config)
-        # A copy keeps the space as it is. An optimizer must be made for the config's own model.
-        return value if hasattr(value, "parameters") else copied(value)
 
     def __getattr__(self, key: str) -> Any:
         if key in self._node:

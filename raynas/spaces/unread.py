@@ -1,4 +1,4 @@
-"""Refusing choices that cannot change a row, under trials that score only the network."""
+"""Refuses hyper-parameters that nothing reads, for trials that score only the network."""
 
 import random
 from collections.abc import Callable, Iterable
@@ -9,7 +9,7 @@ from raynas.spaces.candidate import Candidate
 from raynas.spaces.choices import Choice, Computed
 from raynas.spaces.space import Space
 
-CANDIDATES = 30  # A choice may matter only beside certain others.
+CANDIDATES = 30  # A choice may matter only in combination with others.
 SETTINGS = 12  # Of one choice, from its first to its last.
 
 Cost = Callable[[dict[str, Any]], Any]
@@ -32,12 +32,13 @@ def refuse_unread_choices(space: Space, trial: str, costs: Iterable[Cost]) -> No
 def _repeats_rows(space: Space, choice: Choice, costs: list[Cost]) -> bool:
     """Whether it makes different candidates, and those never differ in a cost."""
     count = SETTINGS if isinstance(choice, Computed) else min(choice.size or SETTINGS, SETTINGS)
+    if count == 1:
+        return False
     rng, repeats = random.Random(0), False
-    for _ in range(CANDIDATES if count > 1 else 0):
+    for _ in range(CANDIDATES):
         units = {other.name: rng.random() for other in space.choices}
-        ends = [0.0, 1.0]
         between = [(place + rng.random()) / count for place in range(count)]
-        varied = [_at(space, units | {choice.name: unit}) for unit in (*ends, *between)]
+        varied = [_at(space, units | {choice.name: unit}) for unit in (0.0, 1.0, *between)]
         if len({repr([cost(candidate.config) for cost in costs]) for candidate in varied}) > 1:
             return False
         repeats = repeats or len({candidate.key for candidate in varied}) > 1

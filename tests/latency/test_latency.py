@@ -71,7 +71,7 @@ def counted(monkeypatch, brief):
 
     monkeypatch.setattr(timing.Stopwatch, "_warm_ms", warm_ms)
     monkeypatch.setattr(timing, "exported", exported)
-    monkeypatch.setattr(profiling, "DOUBT", 1e-6)  # This clock has no noise to guard against.
+    monkeypatch.setattr(profiling, "RIDGE", 1e-6)  # This clock has no noise to guard against.
     return files
 
 
@@ -79,7 +79,7 @@ def counted(monkeypatch, brief):
 def brief(monkeypatch):
     monkeypatch.setattr(profiling, "NETWORK_SECONDS", 0.001)
     monkeypatch.setattr(front_latency, "APPEAL_SECONDS", 0.001)
-    monkeypatch.setattr(profiling, "PIECE_SECONDS", 0.001)
+    monkeypatch.setattr(profiling, "STAGE_SECONDS", 0.001)
     monkeypatch.setattr(front_latency, "FILE_SECONDS", 0.001)
     monkeypatch.setattr("raynas.cli.profile.FILE_SECONDS", 0.001)
 
