@@ -1,4 +1,4 @@
-"""The most that raynas takes. docs/limits.md lists these, and the limits of each kind of file."""
+"""Limits on the size of spaces and inputs. docs/limits.md lists them."""
 
 import math
 from collections.abc import Sequence

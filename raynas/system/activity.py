@@ -16,6 +16,8 @@ WRITE_SECONDS = 1.0
 
 @dataclass
 class Activity:
+    """A run's phase, its progress, what it waits for, and what each worker is doing."""
+
     phase: str | None = "Starting"
     progress: str = ""
     waiting: str | None = None
@@ -51,7 +53,7 @@ def current() -> Activity:
 
 @contextlib.contextmanager
 def published(path: Path) -> Iterator[None]:
-    """A thread writes it, so that a long step does not look like a dead run."""
+    """Write the current activity to `path` from a thread, which goes on during a long step."""
     activity, over = Activity(), threading.Event()
 
     def keep_writing() -> None:

@@ -10,7 +10,7 @@ def printable(text: str) -> str:
 def aligned(
     columns: Iterable[tuple[str, Sequence[str]]], numbers: Container[str], totals: bool = False
 ) -> str:
-    """`numbers` are the columns to set right. With `totals`, a rule parts the last row."""
+    """`numbers` are the columns to right-align. With `totals`, a line precedes the last row."""
     padded = []
     for name, cells in columns:
         title, body = printable(name), list(map(printable, cells))

@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all, and no more open to other users than it should be."""
+"""Atomic file writes, through a temporary file (a draft), that never widen permissions."""
 
 import contextlib
 import csv
@@ -36,8 +36,10 @@ def replacing(path: Path, *, like: Path | None = None) -> Iterator[Path]:
 def write_bytes(path: Path, content: bytes, *, like: Path | None = None) -> None:
     """As `replacing`, but a kill leaves no draft: on Linux it has no name until it is whole."""
     with _draft_name(path) as draft:
-        descriptor = _open_unnamed(path.parent, mode := _first_mode(path, like))
-        if not (is_unnamed := descriptor is not None):
+        mode = _first_mode(path, like)
+        descriptor = _open_unnamed(path.parent, mode)
+        is_unnamed = descriptor is not None
+        if not is_unnamed:
             draft.touch(mode, exist_ok=False)
         with open(draft if descriptor is None else descriptor, "wb") as file:
             file.write(content)
@@ -94,7 +96,8 @@ def _open_unnamed(folder: Path, mode: int) -> int | None:
 def _host() -> str:
     """The same for processes that see each other's ids: those of one machine or container."""
     namespace = _status(Path("/proc/self/ns/pid"))
-    return f"{zlib.crc32(f'{platform.node()} {namespace and namespace.st_ino}'.encode()):08x}"
+    name = f"{platform.node()} {namespace.st_ino if namespace else None}"
+    return f"{zlib.crc32(name.encode()):08x}"
 
 
 def _delete_abandoned(folder: Path) -> None:

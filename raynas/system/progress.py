@@ -14,7 +14,7 @@ def say(message: str) -> None:
 
 
 def waiting(message: str | None) -> None:
-    """Say what holds the run up, once, and show it until it is None."""
+    """Print once what the run waits for, and show it in the bar. None clears it."""
     now = activity.current()
     if message and message != now.waiting:
         say(message)
@@ -28,6 +28,8 @@ def duration(seconds: float) -> str:
 
 
 class Bar:
+    """The progress of one phase, which it also publishes as the run's activity."""
+
     def __init__(self, title: str) -> None:
         self._title = title
         self._start: tuple[float, float] | None = None

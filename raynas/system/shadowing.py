@@ -1,4 +1,4 @@
-"""Where a file of the user's and an installed package have one name, as `trials.py` may."""
+"""Explains name clashes between a user's file, such as `trials.py`, and an installed package."""
 
 import functools
 import importlib.util
@@ -10,7 +10,7 @@ PACKAGES = ("raynas", "searchspaces", "trials")
 
 
 def hidden_by_package(error: BaseException, folder: Path) -> str | None:
-    """What to do, if the error comes of a package being found in place of a file in that folder."""
+    """Advice, if the error arose because a package was imported in place of a file in `folder`."""
     if isinstance(error, AttributeError) and isinstance(error.obj, ModuleType):
         name = error.obj.__name__.partition(".")[0]
     elif isinstance(error, ImportError) and error.name:
@@ -18,23 +18,27 @@ def hidden_by_package(error: BaseException, folder: Path) -> str | None:
     else:
         return None
     found = getattr(sys.modules.get(name), "__file__", None)
-    for own in (folder / f"{name}.py", folder / name) if found else ():
+    if not found:
+        return None
+    for own in (folder / f"{name}.py", folder / name):
         has_code = own.is_file() or any(own.glob("*.py"))
-        if has_code and not Path(str(found)).resolve().is_relative_to(own.resolve()):
+        if has_code and not Path(found).resolve().is_relative_to(own.resolve()):
             whose = "raynas's" if name in PACKAGES else "the installed"
             return (
                 f"{str(error).partition(' (')[0]}: that is {whose} package, not your "
-                f"{own.name}{'/' * own.is_dir()}. Rename yours, as to my_{own.name}"
+                f"{own.name}{'/' if own.is_dir() else ''}. Rename yours, as to my_{own.name}"
             )
     return None
 
 
 @functools.cache
 def warn_of_hidden_packages() -> None:
-    """In a script or notebook it is the other way round, and Python's own error would baffle."""
+    """Warn if a user's file hides `trials` or `searchspaces`, as in a script or notebook."""
     for name in PACKAGES[1:]:
-        spec = None if name in sys.modules else importlib.util.find_spec(name)
-        found = getattr(sys.modules.get(name), "__file__", None) or (spec and spec.origin)
+        if name in sys.modules:
+            found = getattr(sys.modules[name], "__file__", None)
+        else:
+            found = getattr(importlib.util.find_spec(name), "origin", None)
         if found and Path(found).parent != Path(__file__).parents[2] / name:
             own = Path(found).parent if found.endswith("__init__.py") else Path(found)
             print(

@@ -14,6 +14,7 @@ from typing import Any
 # the writing of results.
 REPEAT_SECONDS = 30.0
 
+_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _interrupted: list[bool] = []  # Holds an item from an interruption until the run has ended.
 
 
@@ -33,7 +34,7 @@ class _Interrupter:
 
     def __init__(self, number: int, seen: list[float]) -> None:
         before = signal.getsignal(number)
-        self.programs_own: Any = before.programs_own if isinstance(before, _Interrupter) else before
+        self.original: Any = before.original if isinstance(before, _Interrupter) else before
         self._on_ctrl_c, self._seen = signal.getsignal(signal.SIGINT), seen
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
@@ -62,16 +63,12 @@ def interruptible() -> Iterator[None]:
             if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
                 stack.callback(signal.signal, signal.SIGINT, signal.default_int_handler)
                 signal.signal(signal.SIGINT, _interrupt)
-            for number in _numbers():
+            for number in _SIGNALS:
                 before = signal.getsignal(number)
                 if number == signal.SIGTERM or before != signal.SIG_IGN:  # As under nohup.
                     stack.callback(signal.signal, number, before or signal.SIG_DFL)
                     signal.signal(number, _Interrupter(number, seen))
         yield
-
-
-def _numbers() -> list[int]:
-    return [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
 
 
 def _detach_closed_terminal() -> None:
@@ -85,9 +82,9 @@ def _detach_closed_terminal() -> None:
 
 def _restore_in_child() -> None:
     """A trial's `multiprocessing.Pool` ends its processes with SIGTERM, and expects them to die."""
-    for number in _numbers():
+    for number in _SIGNALS:
         if isinstance(handler := signal.getsignal(number), _Interrupter):
-            signal.signal(number, handler.programs_own or signal.SIG_DFL)
+            signal.signal(number, handler.original or signal.SIG_DFL)
 
 
 if hasattr(os, "register_at_fork"):
