@@ -1,6 +1,7 @@
 """`Search`, which users write and run."""
 
 import sys
+from dataclasses import dataclass
 from pathlib import Path
 
 from raynas import config
@@ -9,6 +10,7 @@ from raynas.errors import InputError
 from raynas.results import Results
 
 
+@dataclass(frozen=True, eq=False)
 class Search(SearchSpec):
     """A space, a trial that scores its candidates, and what to look for.
 

@@ -28,12 +28,12 @@ class Predictor:
                 argument="costs",
             )
         self.metric, self.latency, self.family = metric, latency, space.family
-        self.pieces = StageInstances(space.family, latency.batch)
+        self.instances = StageInstances(space.family, latency.batch)
         name = "" if metric == "latency_ms" else "-" + re.sub(r"\W", "_", metric)
         self.path = folder / f"latency{name}.csv"
 
     def __call__(self, config: Config) -> float:
-        return self.table.predict(self.pieces.of(config))
+        return self.table.predict(self.instances.of(config))
 
     @cached_property
     def table(self) -> Table:
@@ -62,7 +62,7 @@ class Predictor:
         if table := self._existing():
             self.table = table
             return f"{self.metric}: from {table.name}, measured on {table.device}"
-        self.table = profiling.profile(self.pieces, self.latency, profiling.ROUGH)
+        self.table = profiling.profile(self.instances, self.latency, profiling.ROUGH)
         most = duration(profiling.FULL.stage_seconds + profiling.FULL.network_seconds)
         return (
             f"{self.metric}: a rough estimate for {self.latency.setting}, on {self.table.device}. "
@@ -72,7 +72,7 @@ class Predictor:
     def profile(self, path: Path) -> Table:
         device = timing.require_device(self.latency)
         say(f"Profiling {self.latency.setting}, on {device}. Keep this machine idle meanwhile")
-        started, table = time.monotonic(), profiling.profile(self.pieces, self.latency)
+        started, table = time.monotonic(), profiling.profile(self.instances, self.latency)
         table.write(path)
         rest = ". The space has more, which will be estimated from these" if table.is_sample else ""
         say(f"Timed {len(table.entries):,} stages in {duration(time.monotonic() - started)}{rest}")
@@ -94,7 +94,7 @@ class Predictor:
         return table
 
     def _check(self, table: Table) -> None:
-        latency, wanted = self.latency, self.pieces.input
+        latency, wanted = self.latency, self.instances.input
         fix = "Give Latency the same, or make the table again with `raynas profile`"
         other = None
         if table.runtime in RUNTIMES and table.runtime != latency.runtime:
@@ -110,8 +110,10 @@ class Predictor:
                 "and this config",
                 argument="table",
             )
-        first = (p for c in itertools.islice(self.pieces.configs(), 3) for p in self.pieces.of(c))
-        needed = list(dict.fromkeys(first) if table.is_sample else self.pieces.trace())
+        first = (
+            p for c in itertools.islice(self.instances.configs(), 3) for p in self.instances.of(c)
+        )
+        needed = list(dict.fromkeys(first) if table.is_sample else self.instances.trace())
         if changed := next(filter(table.is_outdated, needed), None):
             raise InputError(
                 f"{table.name} has other macs or params for {changed} than that stage has, so its "

@@ -92,7 +92,7 @@ class _Timer:
     @cached_property
     def _watch(self) -> timing.Stopwatch:
         return timing.Stopwatch(
-            reference_model(self._predictor.pieces, self._latency), self._latency
+            reference_model(self._predictor.instances, self._latency), self._latency
         )
 
     def time(self, rows: Sequence[Row]) -> bool:
@@ -125,7 +125,7 @@ class _Timer:
         return True
 
     def _ratio(self, network: nn.Module) -> float:
-        shape, watch = self._predictor.pieces.shape, self._watch
+        shape, watch = self._predictor.instances.shape, self._watch
         if self._rounds > 2:  # The table is off, so many may follow, and exporting is slow.
             quick = timing.quick_network(network, shape, self._latency)
             ratio = watch.ratio(quick, FILE_SECONDS / 2)
@@ -162,7 +162,7 @@ def before_export(
             continue
         ms = history.measured.get(arch, {}).get(measured(metric))
         if ms is None and predictor and known["local"] and predictor.is_on(known["device"]):
-            call = timing.real(module, predictor.pieces.shape, predictor.latency)
+            call = timing.real(module, predictor.instances.shape, predictor.latency)
             ms = timing.milliseconds(call, predictor.latency, 2 * FILE_SECONDS)
             if ms > limit:
                 ms = min(ms, timing.milliseconds(call, predictor.latency, APPEAL_SECONDS))

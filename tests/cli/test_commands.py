@@ -46,7 +46,8 @@ def test_search_prints_the_front_alone_and_show_repeats_it(cli, write):
     assert json.loads(cli("show", "runs/config", "--json").out) == Results.load("runs/config").front
     files = {path.name for path in Path("runs/config").glob("[!.]*")}
     page = {"report.html", "page.json", "activity.json"}
-    assert files == {"run.json", "config.py", "journal.jsonl", "results.csv", "front.csv", *page}
+    record = {"run.json", "config.py", "journal.jsonl", "inputs"}
+    assert files == {*record, "results.csv", "front.csv", *page}
 
 
 def test_help_and_show_load_neither_torch_nor_ray_nor_the_config(cli, write):
