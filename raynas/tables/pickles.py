@@ -8,55 +8,33 @@ from collections import OrderedDict
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
-
 from raynas.errors import InputError
+from raynas.system.pickles import Record, RestrictedUnpickler, from_buffer
 
 TORCH_MAGIC = 0x1950A86A20F9469CFC6C  # The first pickle of a file in torch's older format.
 
 
-class _Dtype:
-    def __init__(self, code: str, *_: object) -> None:
-        self.code = code
-
-    def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self.code = state[1] + self.code  # The byte order.
-
-
-def _scalar(dtype: _Dtype, raw: bytes) -> Any:
-    return np.frombuffer(raw, dtype.code).item()  # numpy makes no objects from a buffer.
-
-
-class _Skipped:
-    """Stands in for an object that no column needs."""
-
-    def __init__(self, *_: object) -> None:
-        pass
-
-    def __setstate__(self, state: object) -> None:
-        pass
+def _scalar(dtype: Record, raw: bytes) -> Any:
+    return from_buffer(raw, dtype).item()
 
 
 _ALLOWED: dict[str, Any] = {
     "collections.OrderedDict": OrderedDict,
     "collections.defaultdict": lambda *_: {},
     **{f"builtins.{kind.__name__}": kind for kind in (set, frozenset, dict, list, float, int)},
-    "_codecs.encode": lambda text, _: text.encode("latin-1"),  # How protocol 2 holds bytes.
-    "numpy.dtype": _Dtype,
+    "numpy.dtype": Record,
     "numpy.core.multiarray.scalar": _scalar,
     "numpy._core.multiarray.scalar": _scalar,
 }
 
 
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        if module.partition(".")[0] == "uninas":
-            return type(name, (_Skipped,), {})
-        whole = f"{module.replace('__builtin__', 'builtins')}.{name}"
-        if whole not in _ALLOWED:
-            raise pickle.UnpicklingError(f"it refers to {whole[:100]}, which is not plain data")
-        # A pickle can set attributes on what it is given, so each gets a wrapper of its own.
-        return lambda *arguments: _ALLOWED[whole](*arguments)
+def _stand_in(module: str, name: str) -> Any:
+    if module.partition(".")[0] == "uninas":  # No column needs these objects.
+        return Record
+    whole = f"{module.replace('__builtin__', 'builtins')}.{name}"
+    if whole not in _ALLOWED:
+        raise pickle.UnpicklingError(f"it refers to {whole[:100]}, which is not plain data")
+    return _ALLOWED[whole]
 
 
 def load(path: Path) -> Any:
@@ -77,7 +55,7 @@ def load(path: Path) -> Any:
 
 
 def _first(file: IO[bytes]) -> Any:
-    found = _Unpickler(file).load()
-    if isinstance(found, int) and found == TORCH_MAGIC:
-        _, _, found = (_Unpickler(file).load() for _ in range(3))  # After a version and a system.
+    found = RestrictedUnpickler(file, _stand_in).load()
+    if isinstance(found, int) and found == TORCH_MAGIC:  # A version and a system come first.
+        _, _, found = (RestrictedUnpickler(file, _stand_in).load() for _ in range(3))
     return found

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from raynas.errors import InputError
+from raynas.system.pickles import Record, RestrictedUnpickler, as_text, from_buffer
 
 BATCHES = {10: [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"], 100: ["train", "test"]}
 CLASS_LISTS = {10: ("batches.meta", "batches.meta.txt"), 100: ("meta", "fine_label_names.txt")}
@@ -137,33 +138,23 @@ def _class_names(content: bytes, text: bool, classes: int) -> list[str]:
         names = content.decode("utf-8-sig").splitlines()
     else:
         (names,) = _unpickled(content, "label_names" if classes == 10 else "fine_label_names")
-    names = [_text(name).strip() for name in names if name.strip()]
+    names = [as_text(name).strip() for name in names if name.strip()]
     if len(names) != classes:
         raise ValueError(f"it lists {len(names)} classes, not one on each of {classes} lines")
     return names
 
 
 def _unpickled(content: bytes, *keys: str) -> list[Any]:
-    loaded = _Unpickler(io.BytesIO(content), encoding="bytes").load()
-    values = {_text(key): value for key, value in loaded.items()}
+    loaded = RestrictedUnpickler(io.BytesIO(content), _stand_in, encoding="bytes").load()
+    values = {as_text(key): value for key, value in loaded.items()}
     for key in keys:
         if key not in values:
             raise ValueError(f"it has no {key}")
     return [values[key] for key in keys]
 
 
-def _text(value: bytes | str) -> str:
-    return value.decode() if isinstance(value, bytes) else value
-
-
-class _Record:
+class _Array(Record):
     """Stands in for numpy's constructors, which can make objects out of a file's bytes."""
-
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments = arguments
-
-    def __setstate__(self, state: Any) -> None:
-        self.state = state
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> np.ndarray:
         if hasattr(self, "state"):
@@ -171,17 +162,11 @@ class _Record:
             order: Any = "F" if by_column else "C"
         else:  # Protocol 5.
             content, kind, shape, order = self.arguments
-        element = np.dtype(_text(kind.arguments[0])).newbyteorder(_text(kind.state[1]))  # type: ignore[arg-type]
-        return np.frombuffer(content, element).reshape(shape, order=order)
+        return from_buffer(content, kind).reshape(shape, order=order)
 
 
-class _Unpickler(pickle.Unpickler):
-    def find_class(self, module: str, name: str) -> Any:
-        arrays = ("_reconstruct", "_frombuffer", "ndarray", "dtype")
-        if module.split(".")[0] == "numpy" and name in arrays:
-            return _Record
-        if (module, name) == ("_codecs", "encode"):  # How Python 3 writes bytes for Python 2.
-            return lambda text, _: text.encode("latin-1")
-        raise pickle.UnpicklingError(
-            f"it asks for {module}.{name}, and raynas runs no code from it"
-        )
+def _stand_in(module: str, name: str) -> Any:
+    constructors = ("_reconstruct", "_frombuffer", "ndarray", "dtype")
+    if module.split(".")[0] == "numpy" and name in constructors:
+        return _Array
+    raise pickle.UnpicklingError(f"it asks for {module}.{name}, and raynas runs no code from it")
