@@ -18,9 +18,9 @@ from raynas.tracking.fingerprint import digest
 from raynas.trial import Job, ResumePoint
 from searchspaces import macro
 from trials import Data, Supernet, Train, fashion_mnist
-from trials.supernet.shared_weights import device_for
 from trials.supernet.training import Training
 from trials.training.channels_last import subsample_first
+from trials.training.parallel import device_for
 
 BATCH = 64
 DEVICE = device_for(gpu=True)
@@ -95,10 +95,10 @@ def main():
         compare(f"Train, {arch}", ways, rounds)
 
     training = Training(Supernet(1), data, job)
-    shared, optimizer = training._start()
+    shared, loop = training._start()
     rng = random.Random(int(digest([0, 0])[:8], 16))  # As the first epoch draws them.
     drawn = [{c.name: rng.choice(c.options) for c in space.choices} for _ in range(steps)]
-    ways = {"raynas": lambda: list(training._epoch(shared, optimizer, 0))}
+    ways = {"raynas": lambda: list(training._epoch(shared, loop, 0))}
     for name, layout in LAYOUTS.items():
         alone = [learner(space, arch, layout, nesterov=True) for arch in drawn]
         ways[name] = lambda alone=alone, name=name: hand_loop(alone, tensors[name][0])

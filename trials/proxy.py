@@ -15,8 +15,8 @@ from raynas.system.scoped import seeded
 from raynas.trial import Evaluator, Fingerprint, Job, Trial
 from trials.data.data import Data, shuffled
 from trials.data.split import CPU
-from trials.supernet.shared_weights import device_for
 from trials.training.channels_last import in_order
+from trials.training.parallel import device_for
 from trials.training.validation import checked_data
 
 NAMES = ("nwot", "synflow", "snip", "grad_norm")

@@ -10,8 +10,9 @@ from raynas.spaces.space import Space
 from raynas.trial import Dispatcher, Evaluator, Fingerprint, Job, Trial
 from trials.data.data import Data
 from trials.scoring.dispatcher import SubnetDispatcher
-from trials.scoring.scorer import CALIBRATION_BATCH, Scorer
+from trials.scoring.scorer import CALIBRATION_BATCH, Scorer, Settings
 from trials.supernet.weight_source import Given, WeightSource
+from trials.train import Train
 from trials.training.validation import at_chance, checked_data
 
 
@@ -44,24 +45,30 @@ class Subnet(Trial):
             raise InputError("calibrate: batch norm needs 2 examples or more", argument="calibrate")
         require_number("finetune", finetune, 0, whole=True)
         require_number("finetune_lr", finetune_lr, 0)
-        self.calibrate, self.finetune, self.finetune_lr = int(calibrate), int(finetune), finetune_lr
         if cache_bytes is not None:
             require_number("cache_bytes", cache_bytes, 0)
+            cache_bytes = int(cache_bytes)
         if race and not (data.classification and data.classification.has_one_answer):
             raise InputError(
                 "race=True compares networks example by example, and needs the built-in accuracy "
                 "of a classification with one answer for each example",
                 argument="race",
             )
-        self.cache_bytes = None if cache_bytes is None else int(cache_bytes)
-        self.races, self.mixed_precision = bool(race), bool(mixed_precision)
+        self.settings = Settings(
+            calibrate=int(calibrate),
+            finetune=int(finetune),
+            finetune_lr=finetune_lr,
+            race=bool(race),
+            cache_bytes=cache_bytes,
+            mixed_precision=bool(mixed_precision),
+        )
         self.caches_activations = not finetune
         self.state_suffix = ".safetensors" if finetune else None
         self.source = WeightSource(weights, data, "weights")
 
     @property
     def metrics(self) -> Sequence[str]:
-        return [*self.data.metrics, *["images"] * self.races]
+        return [*self.data.metrics, "images"] if self.settings.race else list(self.data.metrics)
 
     @property
     def validation(self) -> str:
@@ -75,9 +82,8 @@ class Subnet(Trial):
         return Space(family, space.hyper)
 
     def alone(self, space: Space) -> Trial:
-        from trials.train import Train
-
-        if self.finetune or not (recipe := self.source.recipe) or not recipe.epochs:
+        recipe = self.source.recipe
+        if self.settings.finetune or not recipe or not recipe.epochs:
             return super().alone(space)
         recipe = recipe.settled(space.network)
         names = ("optimizer", "lr", "batch", "weight_decay")
@@ -89,10 +95,11 @@ class Subnet(Trial):
         self.data.forget_identity()
 
     def fingerprint(self, job: Job) -> Fingerprint:
-        own = {"calibrate": str(self.calibrate), "its batch": str(CALIBRATION_BATCH)}
-        if self.finetune:
-            own |= {"finetune": str(self.finetune), "finetune_lr": f"{self.finetune_lr:g}"}
-        if self.mixed_precision:
+        settings = self.settings
+        own = {"calibrate": str(settings.calibrate), "its batch": str(CALIBRATION_BATCH)}
+        if settings.finetune:
+            own |= {"finetune": str(settings.finetune), "finetune_lr": f"{settings.finetune_lr:g}"}
+        if settings.mixed_precision:
             own["mixed_precision"] = "True"
         return {"data": self.data.identity, "settings": own} | self.source.fingerprint(job)
 
@@ -104,17 +111,17 @@ class Subnet(Trial):
         return training.ensure() if training else super().train(job)
 
     def prepare(self, job: Job) -> Scorer:
-        return Scorer(job.space, self, self.source.read(job, train=True))
+        return Scorer(job.space, self.data, self.settings, self.source.read(job, train=True))
 
     def restore(self, job: Job) -> Scorer:
-        return Scorer(job.space, self, self.source.read(job, train=False))
+        return Scorer(job.space, self.data, self.settings, self.source.read(job, train=False))
 
     def dry_run(self, job: Job) -> tuple[Evaluator, float]:
         weights, seconds = self.source.dry_run(job)
-        return Scorer(job.space, self, weights), seconds
+        return Scorer(job.space, self.data, self.settings, weights), seconds
 
     def dispatcher(self, problem: Problem) -> Dispatcher:
-        return SubnetDispatcher(problem, self.caches_activations, self.races)
+        return SubnetDispatcher(problem, self.caches_activations, self.settings.race)
 
     def score_warnings(self, rows: Sequence[Row]) -> list[str]:
         causes = (

@@ -165,14 +165,15 @@ class Train(Trial):
             self.source.adopt(job, before)
 
     def prepare(self, job: Job) -> Trainer:
-        return Trainer(self, job, self.source.read(job, train=True) if self.source else None)
+        weights = self.source.read(job, train=True) if self.source else None
+        return Trainer(job, self.data, self.recipe, self.model, self.until, weights)
 
     def restore(self, job: Job) -> Trainer:
-        return Trainer(self, job, None)
+        return Trainer(job, self.data, self.recipe, self.model, self.until, None)
 
     def dry_run(self, job: Job) -> tuple[Evaluator, float]:
         weights, seconds = self.source.dry_run(job) if self.source else (None, 0.0)
-        return DryRunTrainer(self, job, weights), seconds
+        return DryRunTrainer(job, self.data, self.recipe, self.model, self.until, weights), seconds
 
     def score_warnings(self, rows: Sequence[Row]) -> list[str]:
         return at_chance(self.data, rows, "too few epochs, a bad `lr`, inputs not normalised")

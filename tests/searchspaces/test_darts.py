@@ -9,7 +9,7 @@ from searchspaces.darts_cells.genotype import OPS, read
 from searchspaces.darts_cells.published import GENOTYPES
 from trials import Data, Train
 from trials.supernet.shared_weights import initial_weights
-from trials.training.loop import TrainingLoop
+from trials.training.network import NetworkTraining
 from trials.training.recipe import Recipe
 
 V2 = str(GENOTYPES["DARTS_V2"])
@@ -113,12 +113,12 @@ def test_drop_path_drops_whole_samples_and_never_an_identity():
 
 def trained(epochs, state=None, **settings):
     torch.manual_seed(0)
-    descent = TrainingLoop(SMALL.build(V2), Recipe(4, **settings), DATA, torch.device("cpu"))
+    training = NetworkTraining(SMALL.build(V2), Recipe(4, **settings), DATA, torch.device("cpu"))
     if state:
-        descent.load(state)
+        training.load(state)
     for epoch in epochs:
-        descent.epoch(DATA.train, torch.arange(18).split(9), epoch, epoch)
-    return descent
+        training.epoch(DATA.train, torch.arange(18).split(9), epoch, epoch)
+    return training
 
 
 def test_the_auxiliary_head_trains_the_network_resumes_and_is_no_part_of_it():
@@ -127,7 +127,7 @@ def test_the_auxiliary_head_trains_the_network_resumes_and_is_no_part_of_it():
     resumed = trained([2], trained([0, 1], **settings).state(whole=True), **settings)
     torch.testing.assert_close(resumed.state(whole=True), whole.state(whole=True))
     assert whole.state(whole=False).keys() == SMALL.build(V2).state_dict().keys()
-    assert whole.learner.cell0_0to2_sep_conv_3x3.drop_path == pytest.approx(0.1)
+    assert whole.training_copy.cell0_0to2_sep_conv_3x3.drop_path == pytest.approx(0.1)
     for name in settings:
         without = trained([0, 1, 2], **settings | {name: 0}).network
         assert not torch.allclose(without.stem.first[0].weight, whole.network.stem.first[0].weight)

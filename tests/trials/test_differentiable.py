@@ -81,10 +81,10 @@ def test_it_goes_on_after_an_interruption_and_keeps_to_limits(data, own, monkeyp
     assert len(whole) == 2
     epoch = Relaxation._epoch
 
-    def interrupted(self, shared, optimizer, number):
+    def interrupted(self, shared, loop, number):
         if number == 2:
             raise KeyboardInterrupt
-        return epoch(self, shared, optimizer, number)
+        return epoch(self, shared, loop, number)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(Relaxation, "_epoch", interrupted)

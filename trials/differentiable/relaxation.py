@@ -1,25 +1,21 @@
-"""A super-net's training, with a logit for each option that is trained by turns with it."""
+"""Training a super-net and a logit for each option, in alternating steps."""
 
 import copy
 import random
-from collections.abc import Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from raynas.tracking.fingerprint import digest
 from raynas.trial import Job
-from trials.data.data import shuffled
+from trials.data.data import Data, shuffled
 from trials.differentiable.mixture import Mixture
 from trials.supernet.methods import Method, descend
 from trials.supernet.shared_weights import SharedWeights
 from trials.supernet.supernet import Supernet
 from trials.supernet.training import Training
-
-if TYPE_CHECKING:
-    from trials.differentiable.strategy import Differentiable
+from trials.training.loop import EpochSteps, TrainingLoop
 
 LOGITS = "arch/logits"
 ADAM = {"exp_avg": "arch/mean", "exp_avg_sq": "arch/square", "step": "arch/step"}
@@ -33,15 +29,25 @@ class Relaxation(Training):
     file = "differentiable.safetensors"
     extras = (LOGITS,)
 
-    def __init__(self, given: "Differentiable", mixture: Mixture, costs: Tensor, job: Job) -> None:
-        """`costs` are what each option adds to a share of the cost at the start."""
-        data = copy.copy(given.data.for_family(mixture.family))
+    def __init__(
+        self,
+        recipe: Supernet,
+        data: Data,
+        job: Job,
+        mixture: Mixture,
+        method: str,
+        arch_lr: float,
+        penalty: float,
+        costs: Tensor,
+    ) -> None:
+        """`costs` are what each option adds to the cost, as a share of the cost at the start."""
+        data = copy.copy(data.for_family(mixture.family))
         data.train, self.held = data.held_out(0.5)
-        super().__init__(Supernet(given.epochs, batch=given.batch, lr=given.lr), data, job)
-        self.mixture, self.costs, self.penalty = mixture, costs, given.penalty
-        self.is_gdas, self.arch_lr = given.method == "gdas", given.arch_lr
+        super().__init__(recipe, data, job)
+        self.mixture, self.costs, self.penalty = mixture, costs, penalty
+        self.is_gdas, self.arch_lr = method == "gdas", arch_lr
         self.temperature = TEMPERATURES[0]
-        own = [given.method, given.arch_lr, given.penalty, given.penalty and costs.tolist()]
+        own = [method, arch_lr, penalty, costs.tolist() if penalty else penalty]
         self.settings |= {"method": digest(own)}
 
     @cached_property
@@ -68,35 +74,31 @@ class Relaxation(Training):
         loss: Tensor = self.data.loss(outputs, targets)
         return loss
 
-    def _start(
-        self, saved: dict[str, Tensor] | None = None
-    ) -> tuple[SharedWeights, torch.optim.Optimizer]:
-        shared, optimizer = super()._start(saved)
-        for name in (LOGITS, *ADAM.values()):  # Among the tensors, they join each checkpoint.
+    def _start(self, saved: dict[str, Tensor] | None = None) -> tuple[SharedWeights, TrainingLoop]:
+        shared, loop = super()._start(saved)
+        for name in (LOGITS, *ADAM.values()):  # As shared tensors, they are in each checkpoint.
             is_count = name == ADAM["step"]
             value = (
                 saved[name].clone() if saved else torch.zeros(() if is_count else len(self.costs))
             )
             shared.tensors[name] = value if is_count else value.to(shared.device)
-        return shared, optimizer
+        return shared, loop
 
-    def _epoch(
-        self, shared: SharedWeights, optimizer: torch.optim.Optimizer, epoch: int
-    ) -> Iterator[Tensor]:
+    def _epoch(self, shared: SharedWeights, loop: TrainingLoop, epoch: int) -> EpochSteps:
         logits, costs = shared.tensors[LOGITS].requires_grad_(), self.costs.to(shared.device)
         adam = torch.optim.Adam([logits], self.arch_lr, BETAS, weight_decay=DECAY)
         adam.state[logits] = {key: shared.tensors[name] for key, name in ADAM.items()}
         share = epoch / max(self.recipe.epochs - 1, 1)
         self.temperature = TEMPERATURES[0] * (1 - share) + TEMPERATURES[1] * share
-        order = shuffled(len(self.held), self.seed + epoch).tensor_split(self.steps)
-        batches = self.held.to(shared.device).batches(order, shared.device)
-        steps = super()._epoch(shared, optimizer, epoch)
-        for shown, (inputs, targets) in zip(steps, batches, strict=True):
+        rows = shuffled(len(self.held), self.seed + epoch).tensor_split(self.steps)
+        batches = self.held.to(shared.device).batches(rows, shared.device)
+        steps = super()._epoch(shared, loop, epoch)
+        for step, (inputs, targets) in zip(steps, batches, strict=True):
             chances = torch.cat([x.softmax(0) for x in by_choice(self.mixture, logits).values()])
             loss = self._loss(shared, logits, inputs, targets) + self.penalty * (chances @ costs)
             (logits.grad,) = torch.autograd.grad(loss, logits)
             adam.step()
-            yield shown
+            yield step
 
 
 def by_choice(mixture: Mixture, flat: Tensor) -> dict[str, Tensor]:

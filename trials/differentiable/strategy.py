@@ -24,6 +24,7 @@ from raynas.trial_result import TrialResult
 from trials.data.data import Data
 from trials.differentiable.mixture import Mixture
 from trials.differentiable.relaxation import LOGITS, Relaxation, by_choice
+from trials.supernet.supernet import Supernet
 from trials.training.validation import checked_data
 
 METHODS = ("darts", "gdas")
@@ -112,7 +113,9 @@ class Differentiable(Strategy):
 
     def _training(self, job: Job) -> Relaxation:
         job = replace(job, space=Space(self._mixture.family))
-        return Relaxation(self, self._mixture, self._costs(), job)
+        recipe = Supernet(self.epochs, batch=self.batch, lr=self.lr)
+        search = self.method, self.arch_lr, self.penalty, self._costs()
+        return Relaxation(recipe, self.data, job, self._mixture, *search)
 
     def dry_run(self) -> float:
         assert self.problem.job is not None

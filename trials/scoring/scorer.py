@@ -1,14 +1,11 @@
 """`Subnet` on its worker: one network of a super-net, from its weights to its metrics."""
 
-from __future__ import annotations
-
 import contextlib
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -29,32 +26,45 @@ from trials.scoring.stage_trace import Unfit
 from trials.scoring.unit import built
 from trials.training.batch_norm import norms_to_calibrate, start_averaging
 from trials.training.channels_last import is_layout_fault, lay_out, standalone
-from trials.training.loop import TrainingLoop, load_weights
+from trials.training.network import NetworkTraining, load_weights
 from trials.training.recipe import Recipe
 from trials.training.validation import Validator, is_out_of_memory
-
-if TYPE_CHECKING:
-    from trials.subnet import Subnet
 
 CALIBRATION_BATCH = 100  # Part of the score: other batches give other statistics.
 MOST_REMEMBERED = 20_000  # Scores, and kinds of stage.
 
 
-class Scorer(Validator):
-    """A score depends on the network, the weights and the data, never on what ran before."""
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `Subnet` that its workers need."""
 
-    def __init__(self, space: Space, trial: Subnet, weights: dict[str, Tensor]) -> None:
-        super().__init__(data := trial.data.for_family(space.network))
-        self.space, self.weights = space, weights
+    calibrate: int
+    finetune: int
+    finetune_lr: float
+    race: bool
+    cache_bytes: int | None
+    mixed_precision: bool
+
+
+class Scorer(Validator):
+    """Scores a network on its slices of shared weights, after recalibrating its batch norm.
+
+    Where it can, it runs stage by stage and reuses the activations of earlier networks. Even so, a
+    score depends only on the network, the weights and the data, never on what ran before.
+    """
+
+    def __init__(
+        self, space: Space, data: Data, settings: Settings, weights: dict[str, Tensor]
+    ) -> None:
+        super().__init__(data := data.for_family(space.network))
+        self.space, self.settings, self.weights = space, settings, weights
         # Unless they fine-tune, workers get no more of the training split than this.
-        chosen = shuffled(len(data.train), 0)[: trial.calibrate]
-        self.calibration = data.train.rows(chosen).fixed() if trial.calibrate else None
-        self._data, self._steps = data if trial.finetune else None, trial.finetune
-        self._recipe = Recipe(1, lr=trial.finetune_lr, weight_decay=5e-5, clip=5)
-        self._races, self._cache_bytes = trial.races, trial.cache_bytes
-        self._mixed_precision = trial.mixed_precision
+        chosen = shuffled(len(data.train), 0)[: settings.calibrate]
+        self.calibration = data.train.rows(chosen).fixed() if settings.calibrate else None
+        self._data = data if settings.finetune else None
         # A race must not see one class before the others.
-        self._order = shuffled(len(self.valid), 0) if self._races else torch.arange(len(self.valid))
+        count = len(self.valid)
+        self._order = shuffled(count, 0) if settings.race else torch.arange(count)
         self._targets, self._classification = self.valid.targets(), data.classification
         self._reuse: tuple[Tracer, Passes, OrderedDict[Value, TrialResult]] | None = None
 
@@ -73,18 +83,18 @@ class Scorer(Validator):
     def __call__(self, candidate: Candidate) -> TrialResult:
         race = Race.against(candidate.hint, len(self.valid)) if candidate.hint else None
         with contextlib.suppress(Unfit):
-            if not self._steps:
+            if not self.settings.finetune:
                 return self._by_stages(candidate, race)
         network = self._network(candidate.values)
 
         def outputs(batch: int) -> Iterator[Tensor]:
             for inputs, _ in self.valid.batches(self._order.split(batch), self.device):
-                with torch.autocast(self.device.type, enabled=self._mixed_precision):
+                with torch.autocast(self.device.type, enabled=self.settings.mixed_precision):
                     output = network(inputs)
                 yield output
 
         step = self.in_batches_that_fit(lambda batch: self._judged(outputs(batch), race))
-        return replace(step, state=to_bytes(network.state_dict())) if self._steps else step
+        return replace(step, state=to_bytes(network.state_dict())) if self._data else step
 
     def _by_stages(self, candidate: Candidate, race: Race | None) -> TrialResult:
         """The fast way. `Unfit` says that the network must be run whole."""
@@ -110,14 +120,14 @@ class Scorer(Validator):
         return step
 
     def _passes(self) -> Passes:
-        budget = default_bytes(self.device) if self._cache_bytes is None else self._cache_bytes
+        budget = self.settings.cache_bytes
         return Passes(
             self.weights,
             self.device,
-            Cache(budget),
+            Cache(default_bytes(self.device) if budget is None else budget),
             (self.calibration, self._calibration_batches) if self.calibration else None,
             (self.valid, self._order.split(self.batch)),
-            self._mixed_precision,
+            self.settings.mixed_precision,
         )
 
     @torch.no_grad()
@@ -135,8 +145,8 @@ class Scorer(Validator):
                     break
         join()
         outputs = torch.cat(parts).cpu()
-        outputs = outputs.float() if self._mixed_precision else outputs
-        if not self._races:
+        outputs = outputs.float() if self.settings.mixed_precision else outputs
+        if not self.settings.race:
             return TrialResult(self.measured(outputs, self._targets))
         rows, places = self._order[: len(outputs)].sort()
         metrics = self.measured(outputs[places], self._targets[rows]) | {"images": len(rows)}
@@ -169,11 +179,12 @@ class Scorer(Validator):
 
     def _finetune(self, network: nn.Module, data: Data) -> None:
         """Every candidate sees the same batches."""
-        count = len(data.train)
-        size = min(self._recipe.batch, count)
-        passes = [shuffled(count, seed) for seed in range(math.ceil(self._steps * size / count))]
-        batches = torch.cat(passes)[: self._steps * size].split(size)
-        TrainingLoop(network, self._recipe, data, self.device).epoch(data.train, batches, 0, 0)
+        recipe = Recipe(1, lr=self.settings.finetune_lr, weight_decay=5e-5, clip=5)
+        steps, count = self.settings.finetune, len(data.train)
+        size = min(recipe.batch, count)
+        passes = [shuffled(count, seed) for seed in range(math.ceil(steps * size / count))]
+        batches = torch.cat(passes)[: steps * size].split(size)
+        NetworkTraining(network, recipe, data, self.device).epoch(data.train, batches, 0, 0)
 
     @cached_property
     def _calibration_batches(self) -> tuple[Tensor, ...]:

@@ -16,10 +16,6 @@ from trials.training.channels_last import in_order, is_layout_fault, prepare_tra
 MOST_MODULES = 512
 
 
-def device_for(gpu: bool) -> torch.device:
-    return torch.device("cuda" if gpu and torch.cuda.is_available() else "cpu")
-
-
 def initial_weights(family: Family, names: Collection[str] = ()) -> dict[str, Tensor]:
     """Each tensor as its own layer starts it, in the network where that layer is largest.
 

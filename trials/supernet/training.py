@@ -1,20 +1,18 @@
-"""The training of a super-net, which goes on after a kill and is done only once."""
+"""Training a super-net, with a checkpoint after each epoch. Finished weights are reused."""
 
-import contextlib
 import copy
 import json
 import math
 import random
 import time
-from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
-from raynas.errors import InputError
+from raynas.errors import InputError, counted
 from raynas.networks.weight_files import from_bytes, to_bytes, write_weights
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.family import Family
@@ -26,18 +24,18 @@ from raynas.trial import Job, ResumePoint, StepEvaluator, Steps
 from raynas.trial_result import TrialResult
 from trials.data.data import Data, shuffled
 from trials.supernet.methods import METHODS, Method
-from trials.supernet.shared_weights import SharedWeights, device_for, initial_weights
+from trials.supernet.shared_weights import SharedWeights, initial_weights
 from trials.supernet.store import SupernetStore
 from trials.supernet.supernet import FILE, Supernet
 from trials.supernet.within_limits import Within, limits_of
 from trials.training import parallel
-from trials.training.loop import decayed_and_not, finite, randomness
+from trials.training.loop import EpochSteps, TrainingLoop, epoch_seed, parameter_groups
 
 WARM_UP = 0.03  # The share of all steps over which the learning rate rises.
 MOMENTUM = 0.9
 CLIP = 5.0
-# What the optimisers remember of each tensor, by its prefix in a checkpoint.
-_MEMORY = {
+# For each key of an optimiser's state, its prefix in a checkpoint.
+PREFIXES = {
     "momentum_buffer": "momentum/",
     "exp_avg": "mean/",
     "exp_avg_sq": "square/",
@@ -46,7 +44,11 @@ _MEMORY = {
 
 
 class Training:
-    """A recipe applied to one space and data set."""
+    """The training of a `Supernet` recipe on one space and data set.
+
+    `ensure` runs on the driver: it finds finished weights, or else starts the workers and writes
+    their checkpoints. `epochs` runs on each worker.
+    """
 
     file = FILE
     extras: tuple[str, ...] = ()  # Tensors that the file holds beside the family's.
@@ -107,9 +109,9 @@ class Training:
 
     def dry_run(self) -> tuple[dict[str, Tensor], float]:
         """Untrained weights, and the seconds that training would take, timed on a few steps."""
-        shared, optimizer = self._start()
+        shared, loop = self._start()
         times = []
-        for _ in self._epoch(shared, optimizer, 0):
+        for _ in self._epoch(shared, loop, 0):
             times.append(time.perf_counter())
             if len(times) > 40 or (len(times) > 5 and times[-1] - times[0] > 3):
                 break
@@ -118,43 +120,40 @@ class Training:
         weights = {name: tensor.detach().cpu() for name, tensor in shared.tensors.items()}
         return weights, max(step, 1e-6) * self.steps * self.recipe.epochs
 
-    def _start(
-        self, saved: dict[str, Tensor] | None = None
-    ) -> tuple[SharedWeights, torch.optim.Optimizer]:
+    def _start(self, saved: dict[str, Tensor] | None = None) -> tuple[SharedWeights, TrainingLoop]:
         with seeded(self.seed):
             weights = saved or self.recipe.trained(self.family) or initial_weights(self.family)
         own = {name: weights[name].clone() for name in self.family.trace.layout.slots}
-        shared = SharedWeights(self.family, own, device_for(self.job.gpu))
+        shared = SharedWeights(self.family, own, parallel.device_for(self.job.gpu))
         if not shared.parameters:
             raise InputError(
                 "the space's networks have no weights to train. If they are frozen, call "
                 "requires_grad_(True) on the layers to train",
                 argument="space",
             )
-        groups, decay = decayed_and_not(shared.parameters), self.recipe.weight_decay
+        groups, decay = parameter_groups(shared.parameters), self.recipe.weight_decay
         optimizer = (
             torch.optim.SGD(groups, 0, MOMENTUM, weight_decay=decay, nesterov=True)
             if self.recipe.optimizer == "sgd"
             else torch.optim.AdamW(groups, 0, weight_decay=decay, fused=True)
         )
-        for name, parameter in shared.parameters.items():
-            for key, prefix in _MEMORY.items():
-                if (value := weights.get(prefix + name)) is not None:
-                    like = value.to(shared.device) if key == "step" else parameter
-                    optimizer.state[parameter][key] = torch.empty_like(like).copy_(value)
-        return shared, optimizer
+        loop = TrainingLoop(
+            "the super-net", shared.parameters, optimizer, shared.device, self._rate, CLIP, PREFIXES
+        )
+        loop.load_optimizer_state(weights)
+        return shared, loop
 
     def _train(self) -> None:
         epochs, store = self.recipe.epochs, self.store
         done, saved = store.resume()
         state = to_bytes(saved) if done else None
         going_on = f", going on after epoch {done}" if done else ""
-        say(f"Training the super-net for {epochs} epoch{'s' * (epochs != 1)}{going_on}")
+        say(f"Training the super-net for {counted(epochs, 'epoch')}{going_on}")
         if not done:
             self.recipe.trained(self.family, announce=True)
         started, loss = time.monotonic(), math.nan
         with Bar("Training") as bar, Watcher() as watcher:
-            for step in self._steps(ResumePoint(step=done, state=state)) if done < epochs else ():
+            for step in self._steps(ResumePoint(step=done, state=state)):
                 epoch, share, loss = (step.metrics[key] for key in ("epoch", "share", "loss"))
                 position = f"epoch {epoch + 1}/{epochs}"
                 bar.show((epoch + share) / epochs, position, f"loss {loss:.3f}")
@@ -170,67 +169,47 @@ class Training:
             say(f"Trained in {duration(time.monotonic() - started)}, to a loss of {loss:.3f}")
 
     def _steps(self, origin: ResumePoint) -> Steps:
-        job, member = self.job, _Member(copy.copy(self))
-        member.training._within = self._within  # Its costs may need files that only the driver has.
-        member.training.job = replace(job, launch_group=None, costs={})
-        del member.training.store
-        here = contextlib.nullcontext(member)
-        with (
-            job.launch_group(job, member, self.recipe.workers) if job.launch_group else here as team
-        ):
-            yield from team.steps(job.space.sample(random.Random(0)), origin)
+        """The results of the remaining epochs, from workers or from this process."""
+        if origin.step >= self.recipe.epochs:
+            return
+        job, training = self.job, copy.copy(self)
+        training._within = self._within  # Its costs may need files that only the driver has.
+        training.job = replace(job, launch_group=None, costs={})
+        del training.store
+        if job.launch_group is None:
+            yield from training.epochs(origin)
+            return
+        with job.launch_group(job, _Worker(training), self.recipe.workers) as group:
+            yield from group.steps(job.space.sample(random.Random(0)), origin)
 
     def epochs(self, origin: ResumePoint) -> Steps:
-        """The mean loss now and then and, after each epoch, all that it takes to go on."""
-        shared, optimizer = self._start(from_bytes(origin.state) if origin.state else None)
-        every = max(10, self.steps // 100)  # Reading the loss makes a GPU wait.
+        """The mean loss at intervals. The last result of each epoch also has the checkpoint."""
+        shared, loop = self._start(from_bytes(origin.state) if origin.state else None)
+        every = max(10, self.steps // 100)
+        buffers = [x for name, x in shared.tensors.items() if name not in shared.parameters]
         for epoch in range(origin.step, self.recipe.epochs):
-            total = torch.zeros((), device=shared.device)
-            for step, last in enumerate(self._epoch(shared, optimizer, epoch), 1):
-                total += last
-                if step % every == 0:
-                    loss = finite(float(total) / step, "the super-net", epoch)
-                    yield TrialResult({"epoch": epoch, "share": step / self.steps, "loss": loss})
-            statistics = (x for name, x in shared.tensors.items() if name not in shared.parameters)
-            parallel.average([total, *statistics])
-            loss = finite(float(total) / self.steps, "the super-net", epoch)
-            memory = {
-                _MEMORY[key] + name: value
-                for name, parameter in shared.parameters.items()
-                for key, value in optimizer.state.get(parameter, {}).items()
-            }
-            state = None if parallel.rank() else to_bytes(shared.tensors | memory)
-            yield TrialResult({"epoch": epoch, "share": 1, "loss": loss}, state)
+            steps = self._epoch(shared, loop, epoch)
+            for share, loss in loop.mean_losses(steps, self.steps, epoch, every, buffers):
+                saves = share == 1 and parallel.rank() == 0
+                state = to_bytes(shared.tensors | loop.optimizer_state()) if saves else None
+                yield TrialResult({"epoch": epoch, "share": share, "loss": loss}, state)
 
-    def _epoch(
-        self, shared: SharedWeights, optimizer: torch.optim.Optimizer, epoch: int
-    ) -> Iterator[Tensor]:
-        """Yield each step's loss."""
-        seed = int(digest([self.seed, epoch])[:8], 16)
-        rng, train = random.Random(seed), self.data.train.to(shared.device)
-        batches, weights = parallel.shares(shuffled(len(train), seed).tensor_split(self.steps))
-        with randomness(seed, shared.device):
-            for step, (inputs, targets) in enumerate(train.batches(batches, shared.device)):
-                for group in optimizer.param_groups:
-                    group["lr"] = self._rate(epoch * self.steps + step)
-                # Tensors that no network of this step uses get no gradient, and so no decay.
-                optimizer.zero_grad()
-                loss = self._method.backward(shared, inputs, targets, rng)
-                if any(parameter.grad is not None for parameter in shared.parameters.values()):
-                    parallel.average((p.grad for p in shared.parameters.values()), weights[step])
-                    torch.nn.utils.clip_grad_norm_(shared.parameters.values(), CLIP)
-                    optimizer.step()
-                yield loss.detach()
+    def _epoch(self, shared: SharedWeights, loop: TrainingLoop, epoch: int) -> EpochSteps:
+        seed, train = epoch_seed(self.seed, epoch), self.data.train.to(shared.device)
+        batches = shuffled(len(train), seed).tensor_split(self.steps)
+        backward = partial(self._method.backward, shared, rng=random.Random(seed))
+        return loop.steps(train, batches, epoch, seed, backward)
 
-    def _rate(self, step: int) -> float:
-        share = (step + 0.5) / (self.steps * max(self.recipe.epochs, 1))
+    def _rate(self, step: int, steps: int) -> float:
+        """A linear warm-up times a cosine decay."""
+        share = (step + 0.5) / (steps * max(self.recipe.epochs, 1))
         assert self.recipe.lr is not None
         return self.recipe.lr * min(share / WARM_UP, 1) * (1 + math.cos(math.pi * share)) / 2
 
 
 @dataclass
-class _Member(StepEvaluator):
-    """One of the processes that train together. It draws its own networks, not the candidate."""
+class _Worker(StepEvaluator):
+    """One process of the data-parallel group. It draws networks, and ignores the candidate."""
 
     training: Training
 

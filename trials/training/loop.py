@@ -1,154 +1,124 @@
-"""Gradient descent on one network, by a recipe."""
+"""The one training loop, which single networks, super-nets and `Differentiable` all run."""
 
 import contextlib
-import functools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from raynas.errors import InputError, SearchError
+from raynas.errors import SearchError
 from raynas.system.scoped import seeded
-from trials.data.data import Data
+from raynas.tracking.fingerprint import digest
 from trials.data.split import Split
 from trials.training import parallel
-from trials.training.channels_last import for_training
-from trials.training.recipe import Recipe
-from trials.training.regularisers import Auxiliary, droppable
-
-WATCH_STEPS = 50  # Reading the loss makes a GPU wait.
-PRIVATE = "training/"  # Before the names of tensors that only further training needs.
 
 
+class Step(NamedTuple):
+    number: int  # From 0, over all epochs.
+    loss: Tensor  # Left on the device: reading it makes a GPU wait.
+    weight: float  # 1, unless data-parallel processes have unequal shares of the batch.
+
+
+EpochSteps = Generator[Step, None, None]
+
+
+@dataclass
 class TrainingLoop:
-    """Trains a copy, and keeps `network` at the weights to score: the last, or their average."""
+    """Steps an optimiser over batches, in one process or in a data-parallel group.
 
-    def __init__(self, network: nn.Module, recipe: Recipe, data: Data, device: torch.device):
-        self.network, self.recipe, self.data, self.device = network, recipe, data, device
-        self.learner = for_training(network)
-        self.parameters = {n: p for n, p in self.learner.named_parameters() if p.requires_grad}
-        if not self.parameters:
-            raise InputError("the network has no weights to train")
-        self._heads = Auxiliary(self.learner).to(device) if recipe.auxiliary else None
-        self._own = dict(self._heads.named_parameters(f"{PRIVATE}heads")) if self._heads else {}
-        self.parameters |= self._own
-        self._droppable = droppable(self.learner) if recipe.drop_path else []
-        groups, decay = decayed_and_not(self.parameters), recipe.decay
-        self.optimizer: torch.optim.Optimizer = (
-            torch.optim.SGD(groups, 0, recipe.momentum, weight_decay=decay, foreach=True)
-            if recipe.optimizer == "sgd"
-            else torch.optim.AdamW(
-                groups, 0, (float(recipe.momentum), 0.999), weight_decay=decay, foreach=True
-            )
-        )
-        self.loss: Callable[[Tensor, Tensor], Tensor] = data.loss
-        if recipe.label_smoothing:
-            smoothing = recipe.label_smoothing
-            self.loss = functools.partial(data.cross_entropy, label_smoothing=smoothing)
-        # Only cards without bfloat16 take float16, whose gradients must be scaled.
-        old = device.type == "cuda" and not torch.cuda.is_bf16_supported(including_emulation=False)
-        self.dtype = torch.float16 if old else torch.bfloat16
-        self.scaler = torch.amp.GradScaler(
-            device.type, enabled=old and bool(recipe.mixed_precision)
-        )
-        self._pairs = list(
-            zip(_tensors(network).values(), _tensors(self.learner).values(), strict=True)
-        )
+    The caller gives the forward and backward pass. `steps` does the rest of each step: the
+    learning rate, gradient averaging, clipping and the update. `mean_losses` consumes those steps
+    and checks for divergence. In between, a caller can add work of its own after each step.
+    """
 
-    def epoch(self, train: Split, batches: Sequence[Tensor], epoch: int, seed: int) -> float:
-        """One step for each batch of indices. Returns the mean loss."""
-        recipe, steps = self.recipe, len(batches)
-        train = train.suited(self.network, self.device)
-        own, weights = parallel.shares(batches)
-        total = torch.zeros((), device=self.device)
+    subject: str  # What is trained, for messages.
+    parameters: Mapping[str, Tensor]
+    optimizer: torch.optim.Optimizer
+    device: torch.device
+    rate: Callable[[int, int], float]  # From a step's number and the steps in an epoch.
+    clip: float | None  # The largest gradient norm.
+    prefixes: Mapping[str, str]  # For each key of the optimiser's state, its checkpoint prefix.
+    scaler: torch.amp.GradScaler = field(
+        default_factory=lambda: torch.amp.GradScaler(enabled=False)
+    )
+
+    def steps(
+        self,
+        train: Split,
+        batches: Sequence[Tensor],
+        epoch: int,
+        seed: int,
+        backward: Callable[[Tensor, Tensor], Tensor],
+    ) -> EpochSteps:
+        """One step for each batch of indices. `backward(inputs, targets)` returns the loss."""
+        own, shares = parallel.shares(batches)
         parameters = list(self.parameters.values())
-        for layer in self._droppable:
-            layer.drop_path = recipe.drop_path * epoch / recipe.epochs
-        with randomness(seed, self.device):
+        with seeded(seed + parallel.rank()):
+            if self.device.type == "cuda":
+                torch.cuda.manual_seed(seed + parallel.rank())
             for place, (inputs, targets) in enumerate(train.batches(own, self.device)):
-                step = epoch * steps + place
+                number = epoch * len(batches) + place
                 for group in self.optimizer.param_groups:
-                    group["lr"] = recipe.rate(step, steps)
-                with torch.autocast(self.device.type, self.dtype, bool(recipe.mixed_precision)):
-                    loss = self.loss(self.learner(inputs), targets)
-                    extra = (
-                        [self.loss(y, targets) for y in self._heads.take()] if self._heads else []
-                    )
+                    group["lr"] = self.rate(number, len(batches))
+                # Tensors that this step does not use get no gradient, and so no weight decay.
                 self.optimizer.zero_grad()
-                self.scaler.scale(
-                    loss + recipe.auxiliary * sum(extra) if extra else loss
-                ).backward()
-                parallel.average((parameter.grad for parameter in parameters), weights[place])
-                if recipe.clip:
-                    self.scaler.unscale_(self.optimizer)
-                    nn.utils.clip_grad_norm_(parameters, recipe.clip)
-                self.scaler.step(self.optimizer)
-                self.scaler.update()
-                if recipe.ema:  # The first weights are noise, so the average starts short.
-                    self._follow(1 - min(recipe.ema, (1 + step) / (10 + step)))
-                total.add_(loss.detach(), alpha=weights[place] * parallel.size())
-                if place % WATCH_STEPS == WATCH_STEPS - 1:
-                    finite(float(total), "the network", epoch)
-        parallel.average([total, *self.learner.buffers(), *self.network.buffers()])
-        if not recipe.ema:
-            self._follow(1.0)
-        return finite(float(total) / steps, "the network", epoch)
+                loss = backward(inputs, targets)
+                if any(parameter.grad is not None for parameter in parameters):
+                    parallel.average((parameter.grad for parameter in parameters), shares[place])
+                    if self.clip:
+                        self.scaler.unscale_(self.optimizer)
+                        nn.utils.clip_grad_norm_(parameters, self.clip)
+                    self.scaler.step(self.optimizer)
+                    self.scaler.update()
+                yield Step(number, loss.detach(), shares[place] * parallel.size())
 
-    @torch.no_grad()
-    def _follow(self, share: float) -> None:
-        floats = [pair for pair in self._pairs if pair[0].is_floating_point() and share < 1]
-        if floats:
-            torch._foreach_lerp_([a for a, _ in floats], [b for _, b in floats], share)
-        for scored, learned in self._pairs:
-            if share == 1 or not scored.is_floating_point():
-                scored.copy_(learned)
+    def mean_losses(
+        self, steps: EpochSteps, count: int, epoch: int, every: int, buffers: Iterable[Tensor]
+    ) -> Iterator[tuple[float, float]]:
+        """The share of an epoch's `count` steps that is done, and the mean loss so far.
 
-    def state(self, whole: bool) -> dict[str, Tensor]:
-        """The network's `state_dict` and, if `whole`, all else that it takes to go on.
-
-        No setting is saved, so none can overwrite what PBT has changed.
+        They come after `every` steps, and at the end, when `buffers` are averaged over processes.
         """
-        state = _tensors(self.network) | (self._own if whole else {})
-        if whole and self.recipe.ema:
-            state |= {f"{PRIVATE}last/{name}": x for name, x in _tensors(self.learner).items()}
-        for name, parameter in self.parameters.items() if whole else ():
-            for key, value in self.optimizer.state.get(parameter, {}).items():
-                if value is not None:
-                    state[f"{PRIVATE}{self.recipe.optimizer}/{key}/{name}"] = value
-        return state
+        total = torch.zeros((), device=self.device)
+        with contextlib.closing(steps):  # After an error, that restores the random state at once.
+            for done, step in enumerate(steps, 1):
+                total.add_(step.loss, alpha=step.weight)
+                if done % every == 0 and done < count:
+                    yield done / count, self._finite(float(total) / done, epoch)
+        parallel.average([total, *buffers])
+        yield 1, self._finite(float(total) / count, epoch)
 
-    @torch.no_grad()
-    def load(self, state: Mapping[str, Tensor]) -> None:
-        load_weights(self.network, state)
-        for name, tensor in _tensors(self.learner).items():
-            tensor.copy_(state.get(f"{PRIVATE}last/{name}", state[name]))
-        for name in self._own.keys() & state.keys():
-            self._own[name].copy_(state[name])
-        prefix = f"{PRIVATE}{self.recipe.optimizer}/"
-        for path, value in state.items():
-            key, _, name = path.removeprefix(prefix).partition("/")
-            if path.startswith(prefix) and (parameter := self.parameters.get(name)) is not None:
-                like = value if key == "step" else parameter
-                self.optimizer.state[parameter][key] = torch.empty_like(like).copy_(value)
-
-
-def _tensors(network: nn.Module) -> dict[str, Tensor]:
-    return {name: x for name, x in network.state_dict().items() if isinstance(x, Tensor)}
-
-
-def load_weights(network: nn.Module, state: Mapping[str, Tensor]) -> None:
-    for name, tensor in _tensors(network).items():
-        if name not in state or state[name].shape != tensor.shape:
-            raise InputError(
-                f"the checkpoint is of another network: its {name} is missing or of another shape. "
-                "Under PBT, leave choices that change the network out of `mutate`"
+    def _finite(self, loss: float, epoch: int) -> float:
+        if not math.isfinite(loss):
+            raise SearchError(
+                f"{self.subject} diverged in epoch {epoch + 1}: its loss is {loss}. Lower `lr`, "
+                "and check that the inputs are normalised"
             )
-        tensor.copy_(state[name])
+        return loss
+
+    def optimizer_state(self) -> dict[str, Tensor]:
+        """Tensors only: a saved setting would overwrite what PBT has changed."""
+        return {
+            self.prefixes[key] + name: value
+            for name, parameter in self.parameters.items()
+            for key, value in self.optimizer.state.get(parameter, {}).items()
+            if value is not None
+        }
+
+    def load_optimizer_state(self, state: Mapping[str, Tensor]) -> None:
+        # Only a fused optimiser keeps its step counts on the device.
+        step_device = self.device if self.optimizer.defaults.get("fused") else "cpu"
+        for name, parameter in self.parameters.items():
+            for key, prefix in self.prefixes.items():
+                if (value := state.get(prefix + name)) is not None:
+                    like = value.to(step_device) if key == "step" else parameter
+                    self.optimizer.state[parameter][key] = torch.empty_like(like).copy_(value)
 
 
-def decayed_and_not(parameters: Mapping[str, Tensor]) -> list[dict[str, Any]]:
+def parameter_groups(parameters: Mapping[str, Tensor]) -> list[dict[str, Any]]:
     """Biases and the scales of norms get no weight decay."""
     return [
         {"params": [p for p in parameters.values() if p.ndim > 1]},
@@ -156,19 +126,6 @@ def decayed_and_not(parameters: Mapping[str, Tensor]) -> list[dict[str, Any]]:
     ]
 
 
-@contextlib.contextmanager
-def randomness(seed: int, device: torch.device) -> Iterator[None]:
-    """An epoch has its own seed, so a resumed training is the same. So has each process."""
-    with seeded(seed + parallel.rank()):
-        if device.type == "cuda":
-            torch.cuda.manual_seed(seed + parallel.rank())
-        yield
-
-
-def finite(loss: float, subject: str, epoch: int) -> float:
-    if not math.isfinite(loss):
-        raise SearchError(
-            f"{subject} diverged in epoch {epoch + 1}: its loss is {loss}. Lower `lr`, and "
-            "check that the inputs are normalised"
-        )
-    return loss
+def epoch_seed(seed: int, epoch: int) -> int:
+    """Each epoch has its own seed, so a resumed training gives the same weights."""
+    return int(digest([seed, epoch])[:8], 16)

@@ -10,20 +10,21 @@ import torch
 from torch import Tensor, distributed
 
 
+def device_for(gpu: bool) -> torch.device:
+    return torch.device("cuda" if gpu and torch.cuda.is_available() else "cpu")
+
+
 def rank() -> int:
     return distributed.get_rank() if size() > 1 else 0
 
 
 def size() -> int:
-    return (
-        distributed.get_world_size()
-        if distributed.is_available() and distributed.is_initialized()
-        else 1
-    )
+    is_group = distributed.is_available() and distributed.is_initialized()
+    return distributed.get_world_size() if is_group else 1
 
 
 def shares(batches: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[float]]:
-    """This process's part of each batch, and what each part counts for."""
+    """This process's part of each batch, and the share of its batch that each part is."""
     own = [batch.tensor_split(size())[rank()] for batch in batches] if size() > 1 else batches
     return own, [len(part) / len(batch) for part, batch in zip(own, batches, strict=True)]
 

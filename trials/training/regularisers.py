@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from raynas.errors import InputError
 
 
-class Auxiliary(nn.ModuleList):
+class AuxiliaryHeads(nn.ModuleList):
     """The head of each layer with a method `auxiliary_head`. The network never holds them."""
 
     def __init__(self, network: nn.Module) -> None:
@@ -24,7 +24,7 @@ class Auxiliary(nn.ModuleList):
             layer.register_forward_hook(lambda _, __, y, head=head: self._outputs.append(head(y)))
 
     def take(self) -> list[Tensor]:
-        """What the heads made of the network's last forward pass."""
+        """The heads' outputs in the network's last forward pass."""
         outputs, self._outputs = self._outputs, []
         return outputs
 

@@ -1,17 +1,16 @@
 """`Train` on its worker: one network, an epoch at a time."""
 
-from __future__ import annotations
-
 import contextlib
 import dataclasses
 import time
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from raynas.errors import InputError
+from raynas.goal import Goal
 from raynas.isolation import copied
 from raynas.networks.modules import copy_module
 from raynas.networks.weight_files import from_bytes, to_bytes
@@ -19,22 +18,21 @@ from raynas.spaces.candidate import Arch, Candidate
 from raynas.spaces.space import Space
 from raynas.spaces.tensors import load_slices
 from raynas.system.scoped import seeded
-from raynas.tracking.fingerprint import digest
 from raynas.trainables.isolated import Isolation
 from raynas.trial import Job, ResumePoint, StepEvaluator, Steps
 from raynas.trial_result import TrialResult
-from trials.data.data import shuffled
+from trials.data.data import Data, shuffled
 from trials.training import parallel
 from trials.training.channels_last import lay_out, standalone
-from trials.training.loop import TrainingLoop, load_weights
+from trials.training.loop import epoch_seed
+from trials.training.network import NetworkTraining, load_weights
 from trials.training.recipe import Recipe
 from trials.training.validation import Validator
 
-if TYPE_CHECKING:
-    from trials.train import Train
-
 SETTINGS = [field.name for field in dataclasses.fields(Recipe)]
 DRY_RUN_BATCHES = 10
+
+Model = Callable[[dict[str, Any]], nn.Module]  # A user's function from a config to a network.
 
 
 def recipe_of(recipe: Recipe, space: Space, candidate: Candidate) -> Recipe:
@@ -42,13 +40,13 @@ def recipe_of(recipe: Recipe, space: Space, candidate: Candidate) -> Recipe:
     return dataclasses.replace(recipe, **chosen)
 
 
-def built(model: Callable[[dict[str, Any]], nn.Module], candidate: Candidate) -> nn.Module:
-    """The candidate's network. Nothing else that `model` changes lasts."""
+def built(model: Model, candidate: Candidate) -> nn.Module:
+    """The candidate's network. Any change that `model` makes to global state is undone."""
     with contextlib.closing(Isolation(model)) as isolation, isolation.call(candidate.config) as own:
-        return _returned(model, own)
+        return _own_network(model, own)
 
 
-def _returned(model: Callable[[dict[str, Any]], nn.Module], config: dict[str, Any]) -> nn.Module:
+def _own_network(model: Model, config: dict[str, Any]) -> nn.Module:
     network = model(config)
     if not isinstance(network, nn.Module):
         raise InputError(f"`model` returned a {type(network).__name__}, not an nn.Module")
@@ -56,14 +54,28 @@ def _returned(model: Callable[[dict[str, Any]], nn.Module], config: dict[str, An
 
 
 class Trainer(Validator, StepEvaluator):
-    def __init__(self, trial: Train, job: Job, inherited: dict[str, Tensor] | None) -> None:
-        super().__init__(trial.data)
+    """Trains a candidate's network, and reports its validation metrics after each epoch.
+
+    `build` makes the network where the space has none. Training starts from slices of
+    `inherited`, if given, and ends early once the metrics meet `until`.
+    """
+
+    def __init__(
+        self,
+        job: Job,
+        data: Data,
+        recipe: Recipe,
+        build: Model | None,
+        until: Goal | None,
+        inherited: dict[str, Tensor] | None,
+    ) -> None:
+        super().__init__(data)
         self.space, self.seed, self.inherited = job.space, job.trial_seed, inherited
-        self.data, self.train = trial.data, trial.data.train
-        self.recipe, self.build, self.until = trial.recipe, trial.model, trial.until
+        self.data, self.train = data, data.train
+        self.recipe, self.build, self.until = recipe, build, until
         if "lr" in job.mutated and not (self.recipe.schedule or self.recipe.milestones):
-            self.recipe = dataclasses.replace(self.recipe, schedule="constant")  # PBT makes one.
-        self.test = trial.data.test if job.final else None
+            self.recipe = dataclasses.replace(self.recipe, schedule="constant")  # PBT sets `lr`.
+        self.test = data.test if job.final else None
         self._isolation = Isolation(self.build)
 
     def start(self, gpu: bool) -> None:
@@ -86,34 +98,35 @@ class Trainer(Validator, StepEvaluator):
         recipe = recipe_of(self.recipe, self.space, candidate)
         seed = int(self.seed if recipe.seed is None else recipe.seed)
         with seeded(seed):
-            descent = TrainingLoop(self._network(candidate, config), recipe, self.data, self.device)
+            network = self._network(candidate, config)
+            training = NetworkTraining(network, recipe, self.data, self.device)
         if origin.state:
-            descent.load(from_bytes(origin.state))
+            training.load(from_bytes(origin.state))
+        steps = max(1, len(self.train) // recipe.batch)
         for epoch in range(origin.step, recipe.epochs):
-            shuffle = int(digest([seed, epoch])[:8], 16)
-            batches = shuffled(len(self.train), shuffle).tensor_split(
-                max(1, len(self.train) // recipe.batch)
-            )
-            metrics = self._epoch(descent, batches, epoch, shuffle)
-            if parallel.rank():  # The first process speaks for all.
+            shuffle = epoch_seed(seed, epoch)
+            batches = shuffled(len(self.train), shuffle).tensor_split(steps)
+            metrics = self._epoch(training, batches, epoch, shuffle)
+            if parallel.rank():  # Only the first process validates and saves.
                 yield TrialResult({})
                 continue
             last = epoch + 1 == recipe.epochs or bool(self.until and self.until.met_by(metrics))
             if last and self.test is not None:
-                tested = self.measure(descent.network, self.test.fixed())
+                tested = self.measure(network, self.test.fixed())
                 metrics |= {f"test_{name}": value for name, value in tested.items()}
-            yield TrialResult(metrics, to_bytes(descent.state(whole=not last)), last)
+            yield TrialResult(metrics, to_bytes(training.state(whole=not last)), last)
 
     def _epoch(
-        self, descent: TrainingLoop, batches: Sequence[Tensor], epoch: int, seed: int
+        self, training: NetworkTraining, batches: Sequence[Tensor], epoch: int, seed: int
     ) -> dict[str, float]:
-        loss = descent.epoch(self.train, batches, epoch, seed)
-        metrics = {} if parallel.rank() else self.measure(descent.network)
-        return metrics | {"train_loss": loss, "last_lr": descent.optimizer.param_groups[0]["lr"]}
+        loss = training.epoch(self.train, batches, epoch, seed)
+        metrics = {} if parallel.rank() else self.measure(training.network)
+        rate = training.loop.optimizer.param_groups[0]["lr"]
+        return metrics | {"train_loss": loss, "last_lr": rate}
 
     def _network(self, candidate: Candidate, config: dict[str, Any]) -> nn.Module:
         network = (
-            _returned(self.build, config) if self.build else self.space.build(candidate.values)
+            _own_network(self.build, config) if self.build else self.space.build(candidate.values)
         )
         if self.inherited:
             load_slices(network, self.inherited)
@@ -153,17 +166,15 @@ class DryRunTrainer(Trainer):
     """Trains on a few batches, and gives as `seconds` what the whole epoch would take."""
 
     def _epoch(
-        self, descent: TrainingLoop, batches: Sequence[Tensor], epoch: int, seed: int
+        self, training: NetworkTraining, batches: Sequence[Tensor], epoch: int, seed: int
     ) -> dict[str, float]:
-        few, some = (
-            batches[:DRY_RUN_BATCHES],
-            self.valid.rows(torch.arange(min(len(self.valid), 500))),
-        )
-        descent.epoch(self.train, few[:2], epoch, seed)  # The first steps are slow.
+        few = batches[:DRY_RUN_BATCHES]
+        some = self.valid.rows(torch.arange(min(len(self.valid), 500)))
+        training.epoch(self.train, few[:2], epoch, seed)  # The first steps are slow.
         started = time.perf_counter()
-        loss = descent.epoch(self.train, few, epoch, seed)
+        loss = training.epoch(self.train, few, epoch, seed)
         trained = time.perf_counter()
-        metrics = self.measure(descent.network, some)
+        metrics = self.measure(training.network, some)
         seconds = (trained - started) * len(batches) / len(few)
         seconds += (time.perf_counter() - trained) * len(self.valid) / len(some)
         self.test = None

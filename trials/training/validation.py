@@ -13,7 +13,7 @@ from raynas.trial import NetworkEvaluator
 from trials.data.data import Data
 from trials.data.split import CPU, Split
 from trials.data.task import batched
-from trials.supernet.shared_weights import device_for
+from trials.training.parallel import device_for
 
 # The most examples and input values in a batch. On a CPU, activations then stay in its cache.
 VALIDATION_BATCH = {"cpu": (100, 300_000), "cuda": (1000, 40_000_000)}
