@@ -66,10 +66,10 @@ class Lookup(Trial):
         self._digest = digest(
             {k: memoryview(x) for k, x in cells.items() if k in ("arch", *keys)} | scores
         )
-        for name in set(self.costs) - {*numbers, *COUNTS}:
+        if absent := [name for name in self.costs if name not in (*numbers, *COUNTS)]:
             raise InputError(
-                f"costs: {table.name} has no numbers in a column {name!r}."
-                + suggestion(name, numbers)
+                f"costs: {table.name} has no numbers in a column {absent[0]!r}."
+                + suggestion(absent[0], numbers)
             )
         known = [name for name in self.costs if name in numbers]
         benchmark = TabularBenchmark(
@@ -79,10 +79,10 @@ class Lookup(Trial):
         found = candidates(table, space)
         needed = [name for name in numbers if name in (*known, *wanted)]
         for row, genes, key in found:
-            if (twin := benchmark.places.get(key)) is not None:
+            if (earlier := benchmark.places.get(key)) is not None:
                 raise InputError(
                     f"{table.name}, {table.places[row]}: {space.from_genes(genes)} is also on "
-                    f"{table.places[rows[twin]]}"
+                    f"{table.places[rows[earlier]]}"
                 )
             metrics = {k: x[row] for k, x in numbers.items() if isinstance(x[row], int | float)}
             lacking = [name for name in needed if name not in metrics]

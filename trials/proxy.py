@@ -101,8 +101,8 @@ class _Scorer(Evaluator):
         if codes.counts:
             scores["nwot"] = codes.log_determinant()
         pairs = _gradients(network, loss)
-        scores["snip"] = sum(float((weight * slope).abs().sum()) for weight, slope in pairs)
-        scores["grad_norm"] = sum(float(slope.norm()) for _, slope in pairs)
+        scores["snip"] = sum(float((weight * grad).abs().sum()) for weight, grad in pairs)
+        scores["grad_norm"] = sum(float(grad.norm()) for _, grad in pairs)
         return scores
 
 
@@ -111,8 +111,8 @@ def _gradients(network: nn.Module, loss: Tensor) -> list[tuple[Tensor, Tensor]]:
     weights = [p for p in network.parameters() if p.ndim > 1 and p.requires_grad]
     if not (weights and loss.requires_grad):
         return []
-    slopes = torch.autograd.grad(loss, weights, allow_unused=True)
-    return [(w.detach(), s) for w, s in zip(weights, slopes, strict=True) if s is not None]
+    grads = torch.autograd.grad(loss, weights, allow_unused=True)
+    return [(w.detach(), s) for w, s in zip(weights, grads, strict=True) if s is not None]
 
 
 def synflow(network: nn.Module, inputs: Tensor) -> float:
@@ -120,13 +120,13 @@ def synflow(network: nn.Module, inputs: Tensor) -> float:
     positive = copy_module(network).double().eval()
     for parameter in positive.parameters():
         parameter.detach().abs_()
-    # Indices stay real ones, as 1 need not be valid.
+    # Integer inputs are kept, as 1 need not be a valid index.
     ones = (
         torch.ones_like(inputs[:1]).double() if inputs.is_floating_point() else inputs[:1].clone()
     )
     with _WithoutNorms():
         total = positive(ones).sum()
-    flows = [(weight * slope).abs().sum() for weight, slope in _gradients(positive, total)]
+    flows = [(weight * grad).abs().sum() for weight, grad in _gradients(positive, total)]
     return float(torch.stack(flows).sum().log1p()) if flows else 0.0
 
 

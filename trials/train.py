@@ -66,9 +66,10 @@ class Train(Trial):
         require_number("workers", workers, 1, whole=True)
         self.workers, self.steps, self.inherits = int(workers), int(epochs), inherit is not False
         self.source = None if isinstance(inherit, bool) else WeightSource(inherit, data, "inherit")
-        for name in (targets := bounds("until", until)).keys() - set(self.metrics):
+        targets = bounds("until", until)
+        if unknown := [name for name in targets if name not in self.metrics]:
             raise InputError(
-                f"until: there is no metric {name!r}, only {listing(self.metrics)}",
+                f"until: there is no metric {unknown[0]!r}, only {listing(self.metrics)}",
                 argument="until",
             )
         self.until = Goal(minimize=["train_loss"]).target(targets, "until") if targets else None
@@ -107,10 +108,11 @@ class Train(Trial):
                 else "the space has no network, so give Train a `model`: a function of the config",
                 argument="model",
             )
-        for name in [] if self.model else space.hyper.keys() - set(SETTINGS):
+        unread = [name for name in space.hyper if name not in SETTINGS]
+        if unread and not self.model:
             raise InputError(
-                f"nothing reads the choice {name}: Train takes {listing(SETTINGS, 20)}."
-                + suggestion(name, SETTINGS),
+                f"nothing reads the choice {unread[0]}: Train takes {listing(SETTINGS, 20)}."
+                + suggestion(unread[0], SETTINGS),
                 argument="space",
             )
         if space.family:
@@ -154,7 +156,7 @@ class Train(Trial):
 
     def fingerprint(self, job: Job) -> Fingerprint:
         own = {name: digest(x) for name, x in dataclasses.asdict(self.recipe).items()}
-        own["until"] = digest(self.until and [self.until.at_most, self.until.at_least])
+        own["until"] = digest([self.until.at_most, self.until.at_least] if self.until else None)
         tested = {"test examples": self.data.test_identity} if job.final else {}
         parts = {"data": self.data.identity | tested, "settings": own}
         parts |= {"trial": parts_of({"model": self.model})} if self.model else {}

@@ -39,7 +39,7 @@ class RestrictedUnpickler(pickle.Unpickler):
 def from_buffer(content: bytes, dtype: Record) -> np.ndarray:
     """The values of a pickled array or scalar. numpy makes no objects from a buffer."""
     code, byte_order = as_text(dtype.arguments[0]), as_text(dtype.state[1])
-    return np.frombuffer(content, np.dtype(code).newbyteorder(byte_order))  # type: ignore[call-overload]
+    return np.frombuffer(content, np.dtype(code).newbyteorder(byte_order))  # type: ignore[arg-type]
 
 
 def as_text(value: bytes | str) -> str:

@@ -86,15 +86,15 @@ def find_layout(
     given = tuple(outputs.shape[1:]), tuple(targets.shape[1:])
     candidates, sound, broadcasts = list(layouts(*given, types)), set(), False
     for layout in sorted(candidates, key=lambda layout: layout[:2] != given):
-        value, watch = layout.value(function, outputs, targets), _Watch(len(targets))
+        value, watcher = layout.value(function, outputs, targets), _BroadcastWatcher(len(targets))
         if value is None:
             continue
-        layout.value(watch.around(function), outputs, targets)
-        if watch.mixes_examples or (
-            watch.repeats and _is_blind(layout, function, outputs, targets)
+        layout.value(watcher.around(function), outputs, targets)
+        if watcher.mixes_examples or (
+            watcher.repeats and _is_symmetric(layout, function, outputs, targets)
         ):
             broadcasts = True
-        # The watch cannot see into numpy. There, a broadcast makes the order of targets irrelevant.
+        # The watcher cannot see into numpy. There, a broadcast makes the targets' order irrelevant.
         elif differ(value, layout.value(function, outputs, targets.roll(1, 0))):
             return layout
         else:
@@ -104,8 +104,8 @@ def find_layout(
     return next((layout for layout in candidates if layout in sound), None)
 
 
-def _is_blind(layout: Layout, function: Measure, outputs: Tensor, targets: Tensor) -> bool:
-    """Whether it treats alike all the values that face one value, as a quantile loss does not."""
+def _is_symmetric(layout: Layout, function: Measure, outputs: Tensor, targets: Tensor) -> bool:
+    """Whether the order along the broadcast axis is irrelevant, unlike in a quantile loss."""
     if outputs.numel() == targets.numel():
         return False
     value = layout.value(function, outputs, targets)
@@ -123,7 +123,7 @@ def _shaped(tensor: Tensor, shape: Shape) -> Tensor:
     return tensor if tensor.shape[1:] == shape else tensor.reshape(len(tensor), *shape)
 
 
-class _Watch(TorchDispatchMode):
+class _BroadcastWatcher(TorchDispatchMode):
     """Notes each broadcast of a tensor computed from outputs against one computed from targets."""
 
     def __init__(self, batch: int) -> None:

@@ -34,7 +34,7 @@ def as_split(given: Any, name: str) -> Split:
     if not len(split):
         raise InputError(f"{name} is empty", argument=name)
     if isinstance(split, Streamed):
-        split = _surveyed(split)
+        split = _inspected(split)
     if not split.targets().isfinite().all():
         raise InputError(f"{name} holds NaN or infinite values", argument=name)
     return split
@@ -62,8 +62,8 @@ def _as_tensor(values: Any, name: str) -> Tensor:
         raise InputError(f"{name} must hold numbers, in rows of one shape ({error})") from None
 
 
-def _surveyed(split: Streamed) -> Streamed:
-    """With what reading it shows. All rows are read, unless it is large and lists its targets."""
+def _inspected(split: Streamed) -> Streamed:
+    """Fill in labels, row hashes and flags. A large split that lists targets is only probed."""
     parts, probed = split.parts(), split.probed()
     (inputs, targets), again = (next(split.read([probed], seed)) for seed in (0, len(split)))
     is_random = not all(

@@ -26,7 +26,7 @@ Scale = tuple[Level, Level]  # Images stay bytes, and become (x - a) / b on use.
 
 
 class Split(Dataset[Batch], ABC):
-    """It is a `Dataset` itself, of inputs as the network takes them."""
+    """Examples that are read in batches of row indices. It is also a torch `Dataset`."""
 
     is_random = False  # Whether a user's `Dataset` gives other values at each reading.
     is_of_files = False  # Whether each example is a file.
@@ -62,7 +62,7 @@ class Split(Dataset[Batch], ABC):
 
     def typed(self, dtype: torch.dtype) -> "Split":
         """With inputs of that type, if they are whole numbers."""
-        return self
+        return replace(self, dtype=dtype) if self.has_whole_inputs else self  # type: ignore[type-var]
 
     def suited(self, forward: Callable[[Tensor], Any], device: torch.device) -> "Split":
         """With inputs of the type that `forward` takes."""
@@ -103,6 +103,8 @@ CPU = torch.device("cpu")
 
 @dataclass(eq=False)
 class Tensors(Split):
+    """A split in memory. With `scale`, inputs are bytes that each batch normalises."""
+
     inputs: Tensor
     labels: Tensor
     scale: Scale | None = None
@@ -129,14 +131,11 @@ class Tensors(Split):
         return self.labels
 
     def fixed(self) -> Split:
-        return self
+        return self.plain()
 
     def input_keys(self) -> Tensor | None:
         """Only the built-in data sets have a `scale`, and they are split as they are published."""
         return None if self.scale else row_keys(self.inputs)
-
-    def typed(self, dtype: torch.dtype) -> Split:
-        return replace(self, dtype=dtype) if self.has_whole_inputs else self
 
     def preparation(self) -> str:
         return formula(self.scale) if self.scale else ""
@@ -152,6 +151,8 @@ class Tensors(Split):
 
 @dataclass(eq=False)
 class Streamed(Split):
+    """The rows `indices` of a user's `Dataset`, read on demand."""
+
     dataset: Any
     indices: Tensor
     seeded: bool = False
@@ -199,9 +200,6 @@ class Streamed(Split):
 
     def parts(self) -> list[Part]:
         return parts_of(self.dataset, self.indices)
-
-    def typed(self, dtype: torch.dtype) -> Split:
-        return replace(self, dtype=dtype) if self.has_whole_inputs else self
 
     def fixed(self) -> Split:
         if self.example()[0].nbytes * len(self) > MOST_RESIDENT_BYTES:
@@ -270,11 +268,12 @@ def formula(scale: Scale) -> str:
         return f"{level:g}"
 
     by_channel = any(isinstance(level, tuple) for level in scale)
-    return "(pixel - {}) / {}".format(*map(written, scale)) + " for R, G, B" * by_channel
+    text = f"(pixel - {written(scale[0])}) / {written(scale[1])}"
+    return f"{text} for R, G, B" if by_channel else text
 
 
 def laid_out(tensor: Tensor) -> Tensor:
-    # `.contiguous(...)` would leave a one-channel tensor as it is, at twice the time.
+    """Channels-last. `.contiguous(...)` would leave one channel as it is, at twice the time."""
     return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
 
 

@@ -26,8 +26,8 @@ class Task:
     """A task that only its loss defines. It has no accuracy."""
 
     outputs: int  # What a space is given as `classes`.
-    sample: Tensor = field(repr=False)  # A few targets that differ, to try functions on.
-    types: tuple[torch.dtype, ...]  # That hold the targets exactly. Their own comes first.
+    sample: Tensor = field(repr=False)  # A few distinct targets, to probe losses and metrics with.
+    types: tuple[torch.dtype, ...]  # The dtypes that hold the targets exactly, their own first.
 
     @property
     def shape(self) -> Shape:

@@ -38,7 +38,10 @@ def refusal(family: Family, reason: str) -> InputError:
 
 
 class Mixture:
-    """Found by changing one choice at a time, and then checked on random networks."""
+    """A family as a `chain` of fixed stages and forks, which can run a mix of each fork's options.
+
+    The forks are found by changing one choice at a time, and then checked on random networks.
+    """
 
     def __init__(self, family: Family) -> None:
         self.family = family

@@ -2,7 +2,6 @@
 
 import copy
 import random
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -11,7 +10,7 @@ from raynas.tracking.fingerprint import digest
 from raynas.trial import Job
 from trials.data.data import Data, shuffled
 from trials.differentiable.mixture import Mixture
-from trials.supernet.methods import Method, descend
+from trials.supernet.methods import backpropagate
 from trials.supernet.shared_weights import SharedWeights
 from trials.supernet.supernet import Supernet
 from trials.supernet.training import Training
@@ -50,14 +49,10 @@ class Relaxation(Training):
         own = [method, arch_lr, penalty, costs.tolist() if penalty else penalty]
         self.settings |= {"method": digest(own)}
 
-    @cached_property
-    def _method(self) -> Method:
-        return self
-
-    def backward(
+    def _backward(
         self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
     ) -> Tensor:
-        return descend(self._loss(shared, shared.tensors[LOGITS].detach(), inputs, targets))
+        return backpropagate(self._loss(shared, shared.tensors[LOGITS].detach(), inputs, targets))
 
     def _loss(self, shared: SharedWeights, flat: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
         if not self.is_gdas:
@@ -94,8 +89,8 @@ class Relaxation(Training):
         batches = self.held.to(shared.device).batches(rows, shared.device)
         steps = super()._epoch(shared, loop, epoch)
         for step, (inputs, targets) in zip(steps, batches, strict=True):
-            chances = torch.cat([x.softmax(0) for x in by_choice(self.mixture, logits).values()])
-            loss = self._loss(shared, logits, inputs, targets) + self.penalty * (chances @ costs)
+            shares = torch.cat([x.softmax(0) for x in by_choice(self.mixture, logits).values()])
+            loss = self._loss(shared, logits, inputs, targets) + self.penalty * (shares @ costs)
             (logits.grad,) = torch.autograd.grad(loss, logits)
             adam.step()
             yield step

@@ -28,7 +28,7 @@ from trials.supernet.supernet import Supernet
 from trials.training.validation import checked_data
 
 METHODS = ("darts", "gdas")
-PATIENCE = 20_000  # After so many networks in a row that are ruled out, chance proposes.
+PATIENCE = 20_000  # After so many networks in a row that are ruled out, a random one is drawn.
 
 
 @dataclass
@@ -63,11 +63,11 @@ class Differentiable(Strategy):
         if self.problem.space.family is None:
             raise InputError("Differentiable needs a space of networks", argument="strategy")
         family = self.data.fitted(self.problem.space.family)
-        if twin := getattr(family.generator, "twin", None):
-            family = type(family)(twin.generator, family.arguments)
-        self._twin, self._mixture = twin, Mixture(family)
+        if relaxed := getattr(family.generator, "twin", None):
+            family = type(family)(relaxed.generator, family.arguments)
+        self._relaxed, self._mixture = relaxed, Mixture(family)
         self._mixture.check_shapes(torch.zeros(2, *self.data.shape, dtype=family.input_type))
-        own = self.problem.job.costs if self.problem.job and not twin else {}
+        own = self.problem.job.costs if self.problem.job and not relaxed else {}
         if self.cost not in (known := [*COUNTS, *own]):
             raise InputError(f"cost: {self.cost!r} is not one of {listing(known)}", argument="cost")
         self._function, self._seen = own.get(self.cost), set[str | None]()
@@ -75,7 +75,8 @@ class Differentiable(Strategy):
 
     def ask(self) -> Candidate | None:
         problem = self.problem
-        self._ranked = self._ranked or likeliest(self._factors())
+        if self._ranked is None:
+            self._ranked = likeliest(self._factors())
         for arch in itertools.islice(self._ranked, PATIENCE):
             candidate = problem.space.candidate(arch, problem.rng)
             if candidate.arch not in self._seen and problem.admits(candidate):
@@ -92,16 +93,17 @@ class Differentiable(Strategy):
         choices = self._mixture.family.trace.choices
         learnt = {k: x.log_softmax(0).tolist() for k, x in self._logits().items()}
         logs = {name: learnt.get(name, [0.0]) for name in choices}
-        if not self._twin:
+        if not self._relaxed:
             return [
                 [(log, {name: option}) for log, option in zip(logs[name], c.options, strict=True)]
                 for name, c in choices.items()
             ]
         chances = {k: dict(zip(c.options, logs[k], strict=True)) for k, c in choices.items()}
-        allowed = self.problem.space.network.trace.choices  # `only` narrows these, not the twin's.
+        # `only` narrows the choices of the space, and not those of its relaxed form.
+        allowed = self.problem.space.network.trace.choices
         return [
             [way for way in factor if all(x in allowed[k].options for k, x in way[1].items())]
-            for factor in self._twin.factors(chances)
+            for factor in self._relaxed.factors(chances)
         ]
 
     def _logits(self) -> dict[str, Tensor]:
@@ -120,7 +122,7 @@ class Differentiable(Strategy):
     def dry_run(self) -> float:
         assert self.problem.job is not None
         training = self._training(self.problem.job)
-        return 0.0 if training.find() else training.dry_run()[1]
+        return 0.0 if training.store.find() else training.dry_run()[1]
 
     def _costs(self) -> Tensor:
         """What each option adds to the cost, as a share of the mean network's."""
@@ -141,7 +143,7 @@ class Differentiable(Strategy):
 
 
 def likeliest(factors: list[Factor]) -> Iterator[dict[str, Any]]:
-    """Each way to take one entry of every factor, by falling sum of their log chances."""
+    """Each way to take one entry of every factor, by falling sum of log probabilities."""
     ranked = [sorted(factor, key=lambda way: -way[0]) for factor in factors]
     heap = [(0.0, (0,) * len(ranked), 0)] if all(ranked) else []
     while heap:

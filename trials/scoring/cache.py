@@ -1,4 +1,4 @@
-"""The activations that are kept: those that save the most work for their bytes."""
+"""The cache of activations, which keeps those that save the most work per byte."""
 
 import os
 from collections import Counter, OrderedDict
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trials.scoring.graph import Call, Key
 
-HALF_LIFE = 40  # In networks. A search moves on, and what it once needed loses its worth.
+HALF_LIFE = 40  # In networks. The demand for an output that is not used again decays.
 LEAST_WORTH = 4  # In multiply-adds a byte: about what it costs to keep one.
 MOST_ENTRIES, MOST_REMEMBERED = 500, 50_000
 THREAD_BYTES = 2 << 30
@@ -34,11 +34,13 @@ class Entry:
     """One call's outputs for one split, batch by batch. A race leaves the later ones out."""
 
     size: int
-    saving: float  # The work of a byte.
+    saving: float  # Multiply-adds saved per byte.
     batches: dict[int, list[Tensor]] = field(default_factory=dict)
 
 
 class Cache:
+    """Stage outputs within `budget` bytes, ranked by expected reuse times work saved per byte."""
+
     def __init__(self, budget: int) -> None:
         self.budget = budget
         self.entries: dict[tuple[Key, str], Entry] = {}
@@ -53,12 +55,12 @@ class Cache:
         return entry is not None and batch in entry.batches
 
     def note(self, calls: Iterable[Call]) -> None:
-        """Learn from the calls whose outputs one network needs."""
+        """Update the expected reuse of the calls whose outputs one network needs."""
         self._now += 1
         prior = 1.0
         for call in calls:
             if call.key in self._demand:
-                demand = self._chance(call.key) + 1
+                demand = self._expected_reuse(call.key) + 1
                 self._repeated[call.name] += not self._demand.pop(call.key)[2]
                 self._demand[call.key] = demand, self._now, True
             else:
@@ -69,23 +71,23 @@ class Cache:
         while len(self._demand) > MOST_REMEMBERED:
             self._demand.popitem(last=False)
 
-    def _chance(self, key: Key) -> float:
+    def _expected_reuse(self, key: Key) -> float:
         demand, then, _ = self._demand.get(key, (0.0, 0, False))
         return float(demand * 0.5 ** ((self._now - then) / HALF_LIFE))
 
     def admit(self, calls: Iterable[Call], split: str, count: int, pinned: Collection[Key]) -> None:
-        """Open entries for those that are worth more than what they would push out."""
+        """Open entries for the calls that are worth more than what they would evict."""
         offered = {
-            (call.key, split): Entry(round(size * count), call.anatomy.work / size)
+            (call.key, split): Entry(round(size * count), call.trace.work / size)
             for call in calls
-            if (size := call.anatomy.size)
+            if (size := call.trace.size)
         }
         entries, room = offered | self.entries, self.budget
 
         def worth(at: tuple[Key, str]) -> float:
             if at in self.entries and at[0] in pinned:
                 return float("inf")
-            return self._chance(at[0]) * entries[at].saving
+            return self._expected_reuse(at[0]) * entries[at].saving
 
         kept = {}
         for at in sorted(entries, key=worth, reverse=True)[:MOST_ENTRIES]:

@@ -4,14 +4,13 @@ import base64
 
 from raynas.problem import Problem
 from raynas.spaces.candidate import Candidate
-from raynas.trial import Dispatcher
 from raynas.trial_result import Event, TrialResult
 from trials.scoring.affinity import MOST_WAITING, CacheAffinity
 from trials.scoring.incumbents import Incumbents, check_goal
 from trials.scoring.race import CORRECT
 
 
-class SubnetDispatcher(Dispatcher):
+class SubnetDispatcher(CacheAffinity):
     """With `caches`, a worker gets the candidate that shares most stages with its last ones.
 
     With `races`, each candidate is sent with the examples that its incumbent got right: that is
@@ -23,25 +22,16 @@ class SubnetDispatcher(Dispatcher):
         if races:
             check_goal(problem.goal, problem.known)
         self._problem, self._races, self.allows_batches = problem, races, not races
-        self._affinity, self._incumbents = CacheAffinity(), Incumbents(problem.goal)
+        self._incumbents = Incumbents(problem.goal)
         self.most_waiting = MOST_WAITING if caches else 1
 
-    def __len__(self) -> int:
-        return len(self._affinity)
-
-    def add(self, candidate: Candidate) -> None:
-        self._affinity.add(candidate)
-
-    def take(self, worker: int) -> Candidate:
-        return self._affinity.take(worker)
-
     def hint(self, candidate: Candidate) -> bytes | None:
-        correct = self._incumbents.against(self._problem.costs(candidate)) if self._races else None
-        return None if correct is None else base64.b64decode(correct)
+        incumbent = self._incumbents.best(self._problem.costs(candidate)) if self._races else None
+        return base64.b64decode(incumbent.correct) if incumbent else None
 
     def to_record(self, result: TrialResult) -> Event:
         """Only a new member of the front needs its per-example correctness recorded."""
-        if CORRECT in result.extra and self._incumbents.would_lead(result.row(self._problem.goal)):
+        if CORRECT in result.extra and self._incumbents.would_join(result.row(self._problem.goal)):
             return {CORRECT: base64.b64encode(result.extra[CORRECT]).decode()}
         return {}
 
@@ -53,4 +43,4 @@ class SubnetDispatcher(Dispatcher):
         """Whether a pruned candidate could be on the front under the current goal."""
         if not result.pruned or self._problem.violation(candidate):
             return False
-        return self._incumbents.would_lead(result.metrics | {"status": "ok"})
+        return self._incumbents.would_join(result.metrics | {"status": "ok"})

@@ -30,7 +30,7 @@ class Chain(NamedTuple):
 
 
 class Fused:
-    """Takes the place of a chain's `forward` methods. The layers stay, with their attributes."""
+    """Replaces a chain's `forward` methods. The layers stay, with their attributes."""
 
     def __init__(self, module: nn.Module, chain: Chain) -> None:
         layers: list[Any] = [None if at is None else module.get_submodule(at) for at in chain]
@@ -75,7 +75,7 @@ class Fused:
         return self._convolve(*self._folded(mean, variance), self._activation, x)
 
     def _normalise_in_place(self, weight: Tensor, x: Tensor) -> Tensor:
-        """Row by row of pixels: torch's batch norm goes pixel by pixel, which few channels slow."""
+        """Batch norm by rows of pixels. torch's goes pixel by pixel, slowly for few channels."""
         y = self._convolve(weight, self._conv.bias, None, x).permute(0, 2, 3, 1).contiguous()
         rows = y.flatten(0, 1)
         by_column = torch.batch_norm_update_stats(rows.flatten(1), None, None, 0)
@@ -108,7 +108,7 @@ class Fused:
         return self._has_plain_padding and is_exact and is_there
 
     def _packed(self, weight: Tensor) -> Tensor:
-        """In the order that oneDNN reads it, or each call would begin by making that."""
+        """The weight in oneDNN's own layout, which each call would otherwise convert it to."""
         pack = torch.ops.mkldnn._reorder_convolution_weight
         return pack(weight, *self._window) if self._has_one_dnn(weight) else weight
 

@@ -1,7 +1,7 @@
-"""A network as a graph of calls, each named by all that its outputs depend on.
+"""A network as a graph of stage calls, each keyed by a hash of all that its outputs depend on.
 
-Two networks share a call if they give it the same key. An input that a stage only hands on is no
-part of the key, so an edge of a cell that leads nowhere drops out, and the rest is the same.
+Networks share the outputs of calls with equal keys. An input that a stage only passes through is
+not in the key, so cells that differ only in an unused edge have the same keys.
 """
 
 import hashlib
@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from raynas.spaces.stage import Stage
-from trials.scoring.stage_trace import Form, StageTrace, Unfit, examine
+from trials.scoring.stage_trace import Form, StageTrace, Uncacheable, examine
 
 Key = bytes
 Value = tuple[Key, int]  # One output of a call.
@@ -23,11 +23,13 @@ DATA: Key = b""
 
 @dataclass(frozen=True)
 class Call:
+    """One stage, applied to particular inputs."""
+
     key: Key
     place: int  # Of its stage in the network.
     name: str
     unit: Hashable  # Equal for calls that can use one module.
-    anatomy: StageTrace
+    trace: StageTrace
     nesting: Any  # Of its inputs.
     inputs: list[Value | None]  # None: it is not read.
 
@@ -41,20 +43,22 @@ class Graph:
     calls: list[Call]
     output: Value
 
-    def needed(self, wanted: Iterable[Key], is_at_hand: Callable[[Key], bool]) -> list[Call]:
-        """The wanted calls, after those that make what they read and is not at hand."""
+    def needed(self, wanted: Iterable[Key], is_cached: Callable[[Key], bool]) -> list[Call]:
+        """The wanted calls and those that make their uncached inputs, in running order."""
         missing, found = set(wanted), []
         for call in reversed(self.calls):
             if call.key in missing:
                 found.append(call)
-                missing.update(key for key in call.sources if not is_at_hand(key))
+                missing.update(key for key in call.sources if not is_cached(key))
         return found[::-1]
 
 
 class Tracer:
+    """Makes the graphs of networks. It traces each kind of stage only once."""
+
     def __init__(self, example: Tensor) -> None:
         self._input = pytree.tree_structure(example), (example.shape, example.dtype)
-        # By recipe and inputs: a number for the two, and what the stage does.
+        # By recipe and inputs: a serial number, and the trace if the stage has one.
         self._known: dict[Hashable, tuple[int, StageTrace | None]] = {}
 
     def __len__(self) -> int:
@@ -65,18 +69,18 @@ class Tracer:
         values: list[Value] = [(DATA, 0)]
         calls: dict[Key, Call] = {}
         for place, stage in enumerate(stages):
-            number, anatomy = self._examined(stage, nesting, forms)
-            inputs = [None if at in anatomy.unread else value for at, value in enumerate(values)]
-            unit = number, stage.name if anatomy.has_weights else None
+            number, trace = self._examined(stage, nesting, forms)
+            inputs = [None if at in trace.unread else value for at, value in enumerate(values)]
+            unit = number, stage.name if trace.has_weights else None
             key = hashlib.blake2b(repr((unit, inputs)).encode(), digest_size=16).digest()
-            calls.setdefault(key, Call(key, place, stage.name, unit, anatomy, nesting, inputs))
+            calls.setdefault(key, Call(key, place, stage.name, unit, trace, nesting, inputs))
             values = [
-                values[anatomy.handed_on[at]] if at in anatomy.handed_on else (key, at)
-                for at in range(len(anatomy.forms))
+                values[trace.passed_through[at]] if at in trace.passed_through else (key, at)
+                for at in range(len(trace.forms))
             ]
-            nesting, forms = anatomy.nesting, anatomy.forms
+            nesting, forms = trace.nesting, trace.forms
         if not nesting.is_leaf() or values[0][0] == DATA:
-            raise Unfit("the network does not make one tensor")
+            raise Uncacheable("the network does not make one tensor")
         return Graph(list(calls.values()), values[0])
 
     def _examined(self, stage: Stage, nesting: Any, forms: list[Form]) -> tuple[int, StageTrace]:
@@ -86,7 +90,7 @@ class Tracer:
                 self._known[case] = len(self._known), examine(stage, nesting, forms)
             except Exception:  # A true fault shows again when the whole network runs.
                 self._known[case] = len(self._known), None
-        number, anatomy = self._known[case]
-        if anatomy is None:
-            raise Unfit(f"{stage} needs real inputs or the whole network")
-        return number, anatomy
+        number, trace = self._known[case]
+        if trace is None:
+            raise Uncacheable(f"{stage} needs real inputs or the whole network")
+        return number, trace

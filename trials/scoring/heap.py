@@ -1,4 +1,4 @@
-"""Keeping the process as small as its cache promises.
+"""Keeping the process's memory near the cache's budget.
 
 glibc holds on to the blocks of evicted activations, and later ones of other sizes do not fit there.
 """

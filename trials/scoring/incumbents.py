@@ -1,6 +1,7 @@
-"""The front as a race sees it: each member, with the examples that it got right."""
+"""The networks that candidates race against: the members of the current Pareto front."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from raynas.errors import InputError, listing
 from raynas.goal import Goal, Row
@@ -9,7 +10,7 @@ RACED = "accuracy"
 
 
 def check_goal(goal: Goal, known: list[str]) -> None:
-    """A candidate is out of the race only if all else about it is known in advance."""
+    """Pruning by accuracy is safe only if every other objective is known without a trial."""
     measured = [name for name in goal.objectives if name not in known]
     if measured != [RACED] or RACED not in goal.maximize:
         raise InputError(
@@ -19,33 +20,37 @@ def check_goal(goal: Goal, known: list[str]) -> None:
         )
 
 
+class Incumbent(NamedTuple):
+    row: Row
+    correct: str  # A bit for each validation example, in base 64, as in the journal.
+
+
 class Incumbents:
+    """The front of the networks that were scored on all validation examples."""
+
     def __init__(self, goal: Goal) -> None:
         self._goal = goal
-        self._members: list[tuple[Row, str]] = []
+        self._members: list[Incumbent] = []
 
-    def would_lead(self, row: Row) -> bool:
+    def would_join(self, row: Row) -> bool:
+        """Whether the row is more accurate than every member that costs no more."""
         if row["status"] != "ok":
             return False
-        incumbent = self._best_within(row)
-        return incumbent is None or incumbent[0][RACED] < row[RACED]
+        incumbent = self.best(row)
+        return incumbent is None or incumbent.row[RACED] < row[RACED]
 
     def add(self, row: Row, correct: str) -> None:
-        """`correct` has a bit for each example, in base 64, as in the journal."""
-        if self.would_lead(row):
-            front = set(map(id, self._goal.front([row, *(member for member, _ in self._members)])))
-            self._members = [m for m in [*self._members, (row, correct)] if id(m[0]) in front]
+        if self.would_join(row):
+            front = set(map(id, self._goal.front([row, *(m.row for m in self._members)])))
+            members = [*self._members, Incumbent(row, correct)]
+            self._members = [member for member in members if id(member.row) in front]
 
-    def against(self, costs: Mapping[str, float]) -> str | None:
-        """The correctness of the most accurate member that costs no more in any respect."""
-        incumbent = self._best_within(costs)
-        return incumbent[1] if incumbent else None
-
-    def _best_within(self, costs: Mapping[str, float]) -> tuple[Row, str] | None:
+    def best(self, costs: Mapping[str, float]) -> Incumbent | None:
+        """The most accurate member that costs no more in any respect."""
         most = self._goal.losses({**costs, RACED: 0.0})
         cheaper = [
             member
             for member in self._members
-            if all(a <= b for a, b in zip(self._goal.losses(member[0]), most, strict=True))
+            if all(a <= b for a, b in zip(self._goal.losses(member.row), most, strict=True))
         ]
-        return max(cheaper, key=lambda member: member[0][RACED], default=None)
+        return max(cheaper, key=lambda member: member.row[RACED], default=None)

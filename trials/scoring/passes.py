@@ -1,4 +1,4 @@
-"""Calibrating and validating a graph, batch by batch, from the deepest outputs that are kept."""
+"""Calibrating and validating a graph, batch by batch, from the deepest cached outputs."""
 
 import contextlib
 import itertools
@@ -26,7 +26,10 @@ Values = dict[Key, Outputs]
 
 
 class Passes:
-    """A batch goes through all its stages before the next, while it is in the processor's cache."""
+    """Runs a graph's uncached calls: first to calibrate batch norm, then on validation batches.
+
+    A batch goes through all its stages before the next, while it is in the processor's cache.
+    """
 
     def __init__(
         self,
@@ -40,14 +43,13 @@ class Passes:
         self._mixed_precision = mixed_precision
         self._weights, self._device, self.cache = weights, device, cache
         self._heap = Heap(cache.budget)
-        self._splits = {VALIDATION: validation} | (
-            {CALIBRATION: calibration} if calibration else {}
-        )
+        self._splits = {VALIDATION: validation}
+        if calibration:
+            self._splits[CALIBRATION] = calibration
         self._units: OrderedDict[Hashable, Unit] = OrderedDict()
         self._statistics: OrderedDict[Key, list[Tensor]] = OrderedDict()
-        self._streams = [
-            torch.cuda.Stream(device) for _ in range(STREAMS * (device.type == "cuda"))
-        ]
+        is_gpu = device.type == "cuda"
+        self._streams = [torch.cuda.Stream(device) for _ in range(STREAMS)] if is_gpu else []
 
     def outputs(self, graph: Graph, stages: Callable[[], Iterator[Stage]]) -> Iterator[Tensor]:
         """The network's outputs for each validation batch. Read them only after `join`."""
@@ -81,7 +83,7 @@ class Passes:
         for batch, values in enumerate(self._begin(CALIBRATION, plans, read)):
             self._run(CALIBRATION, batch, calls, units, values)
         for call in calls:
-            if call.anatomy.has_norms:
+            if call.trace.has_norms:
                 self._statistics[call.key] = units[call.unit].statistics()
 
     def _precision(self) -> torch.autocast:
@@ -91,7 +93,7 @@ class Passes:
         if call.key in self._statistics:
             self._statistics.move_to_end(call.key)
             return False
-        return call.anatomy.has_norms and CALIBRATION in self._splits
+        return call.trace.has_norms and CALIBRATION in self._splits
 
     def _is_calibrated(self, key: Key) -> bool:
         return self.cache.has(CALIBRATION, len(self._splits[CALIBRATION][1]) - 1, key)
@@ -101,9 +103,10 @@ class Passes:
     ) -> dict[Hashable, Unit]:
         missing = {call.place: call for call in calls if call.unit not in self._units}
         # A stage is built as it is read: a lambda then sees its loop's variables.
-        for place, stage in enumerate(stages() if missing else ()):
-            if call := missing.get(place):
-                self._units[call.unit] = Unit(built(stage, self._weights, self._device), call)
+        if missing:
+            for place, stage in enumerate(stages()):
+                if call := missing.get(place):
+                    self._units[call.unit] = Unit(built(stage, self._weights, self._device), call)
         units = {call.unit: self._units[call.unit] for call in calls}
         for name in units:
             self._units.move_to_end(name)
@@ -147,7 +150,7 @@ class Passes:
     def _stream(self, batch: int, values: Values) -> Iterator[None]:
         """A small network leaves most of a GPU idle, so its batches run side by side.
 
-        A batch always has the same stream, which alone touches what is kept of it.
+        A batch always has the same stream, and only that stream touches its cached outputs.
         """
         if not self._streams:
             yield

@@ -1,4 +1,4 @@
-"""Giving up on a network once it is sure to end behind an incumbent."""
+"""Racing: stopping a network's validation once it is significantly worse than an incumbent."""
 
 import math
 from dataclasses import dataclass
@@ -7,10 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-FIRST_LOOK = 200  # Examples.
-SURE = 2.5  # Standard errors.
-
-
+FIRST_LOOK = 200  # Examples before the first test.
+SURE = 2.5  # The gap that loses a race, in standard errors.
 CORRECT = "marks"  # The key in a result, and so in the journal, of its per-example correctness.
 
 
@@ -21,9 +19,9 @@ def packed(right: Tensor) -> bytes:
 
 @dataclass
 class Race:
-    """A paired test: two networks agree on most examples, and only the others add noise."""
+    """A paired (McNemar) test, in which only the examples where two networks differ count."""
 
-    incumbent: Tensor  # For each example in the order of the race, whether it is right.
+    incumbent: Tensor  # For each example, in the order of the race: whether it got that right.
 
     @classmethod
     def against(cls, correct: bytes, count: int) -> "Race":
@@ -36,7 +34,7 @@ class Race:
         incumbent = self.incumbent[:seen]
         wins, losses = int((right & ~incumbent).sum()), int((incumbent & ~right).sum())
         # One more disagreement keeps the error above zero. What counts is the score on this very
-        # split, so the doubt ends as its examples run out.
+        # split, so the variance falls to zero as its examples run out.
         variance = (wins + losses + 1 - (wins - losses) ** 2 / seen) * (1 - seen / count)
         return losses - wins > SURE * math.sqrt(variance)
 

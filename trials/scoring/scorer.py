@@ -22,7 +22,7 @@ from trials.scoring.cache import Cache, default_bytes
 from trials.scoring.graph import Tracer, Value
 from trials.scoring.passes import Passes
 from trials.scoring.race import CORRECT, Race, packed
-from trials.scoring.stage_trace import Unfit
+from trials.scoring.stage_trace import Uncacheable
 from trials.scoring.unit import built
 from trials.training.batch_norm import norms_to_calibrate, start_averaging
 from trials.training.channels_last import is_layout_fault, lay_out, standalone
@@ -77,12 +77,13 @@ class Scorer(Validator):
     def start(self, gpu: bool) -> None:
         super().start(gpu)
         self.weights = {name: tensor.to(self.device) for name, tensor in self.weights.items()}
-        self.calibration = self.calibration and self.calibration.to(self.device)
+        if self.calibration:
+            self.calibration = self.calibration.to(self.device)
         self._reuse = None
 
     def __call__(self, candidate: Candidate) -> TrialResult:
         race = Race.against(candidate.hint, len(self.valid)) if candidate.hint else None
-        with contextlib.suppress(Unfit):
+        with contextlib.suppress(Uncacheable):
             if not self.settings.finetune:
                 return self._by_stages(candidate, race)
         network = self._network(candidate.values)
@@ -93,11 +94,11 @@ class Scorer(Validator):
                     output = network(inputs)
                 yield output
 
-        step = self.in_batches_that_fit(lambda batch: self._judged(outputs(batch), race))
-        return replace(step, state=to_bytes(network.state_dict())) if self._data else step
+        result = self.in_batches_that_fit(lambda batch: self._validate(outputs(batch), race))
+        return replace(result, state=to_bytes(network.state_dict())) if self._data else result
 
     def _by_stages(self, candidate: Candidate, race: Race | None) -> TrialResult:
-        """The fast way. `Unfit` says that the network must be run whole."""
+        """Score with cached activations. Raises `Uncacheable` if the network must run whole."""
         if self._reuse is None or len(self._reuse[0]) > MOST_REMEMBERED:
             self._reuse = Tracer(self.probe), self._passes(), OrderedDict()
         tracer, passes, scores = self._reuse
@@ -106,18 +107,18 @@ class Scorer(Validator):
         if graph.output in scores:
             return scores[graph.output]
         try:
-            step = self._judged(passes.outputs(graph, stages), race, passes.join)
+            result = self._validate(passes.outputs(graph, stages), race, passes.join)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 passes.free_memory()
             elif not is_layout_fault(error):
                 raise
-            raise Unfit(str(error)) from None
-        if not step.pruned:
-            scores[graph.output] = step
+            raise Uncacheable(str(error)) from None
+        if not result.pruned:
+            scores[graph.output] = result
             if len(scores) > MOST_REMEMBERED:
                 scores.popitem(last=False)
-        return step
+        return result
 
     def _passes(self) -> Passes:
         budget = self.settings.cache_bytes
@@ -131,7 +132,7 @@ class Scorer(Validator):
         )
 
     @torch.no_grad()
-    def _judged(
+    def _validate(
         self, batches: Iterator[Tensor], race: Race | None, join: Callable[[], None] = lambda: None
     ) -> TrialResult:
         parts, right = [], torch.zeros(0, dtype=torch.bool)

@@ -1,4 +1,4 @@
-"""What a stage does with its inputs, found by watching it run on two made-up examples."""
+"""What a stage does with its inputs, found by running it on two random examples."""
 
 import contextlib
 from collections import Counter
@@ -20,23 +20,27 @@ from trials.training.channels_last import in_order, is_layout_fault
 
 EXAMPLES = 2
 ELEMENT_WORK = 10  # Writing one element takes about as long as so many multiply-adds.
-UNREAD = torch.empty(0, device="meta")  # It stands in for an input that is only handed on.
+UNREAD = torch.empty(0, device="meta")  # Replaces an input that is only passed through.
 
 Form = tuple[torch.Size, torch.dtype]
 
 
-class Unfit(Exception):
-    """A stage whose outputs cannot be kept for another network."""
+class Uncacheable(Exception):
+    """A stage's outputs cannot be reused by another network."""
 
 
 @dataclass(frozen=True)
 class StageTrace:
-    nesting: Any  # Of its outputs.
+    """What the scorer must know of a stage to fuse its layers and cache its outputs."""
+
+    nesting: Any  # The pytree structure of its outputs.
     forms: list[Form]  # Of each output, for `EXAMPLES` examples.
-    handed_on: dict[int, int]  # By an output's place, that of the input which it is.
-    unread: set[int]  # The inputs that are only handed on.
-    chains: list[Chain]
-    in_order: bool  # It cannot run channels-last.
+    passed_through: dict[
+        int, int
+    ]  # For each output that is an unchanged input, that input's index.
+    unread: set[int]  # The inputs that are only passed through.
+    chains: list[Chain]  # The layers that can be fused.
+    default_layout: bool  # It cannot run channels-last.
     writes: bool  # It changes its input.
     has_weights: bool
     has_norms: bool  # Any that calibration changes.
@@ -45,7 +49,7 @@ class StageTrace:
     @property
     def size(self) -> float:
         """The bytes that it makes for one example."""
-        made = [form for place, form in enumerate(self.forms) if place not in self.handed_on]
+        made = [form for place, form in enumerate(self.forms) if place not in self.passed_through]
         return sum(shape.numel() * dtype.itemsize for shape, dtype in made) / EXAMPLES
 
 
@@ -58,7 +62,7 @@ def lay_out(module: nn.Module, ordered: bool) -> nn.Module:
 
 @torch.no_grad()
 def examine(stage: Stage, nesting: Any, forms: Sequence[Form]) -> StageTrace:
-    """It depends on the stage's recipe and its inputs' shapes, never on weights or data."""
+    """The trace depends on the stage's recipe and input shapes, never on weights or data."""
     with seeded(0):
         module = stage.build()
         for norm in norms_of(module):  # Or a batch norm that was left out would go unnoticed.
@@ -69,16 +73,16 @@ def examine(stage: Stage, nesting: Any, forms: Sequence[Form]) -> StageTrace:
             for shape, dtype in forms
         ]
         try:
-            anatomy, expected = _watch(module, nesting, inputs, ordered=False)
+            trace, expected = _watch(module, nesting, inputs, ordered=False)
         except RuntimeError as error:
             if not is_layout_fault(error):
                 raise
-            anatomy, expected = _watch(module, nesting, inputs, ordered=True)
-        # Compiled code reads tensors unseen, so what was seen is put to the test.
+            trace, expected = _watch(module, nesting, inputs, ordered=True)
+        # The watcher misses reads by compiled code, so check the trace against a second run.
         with contextlib.suppress(Exception):
-            if _holds(anatomy, module, nesting, inputs, expected):
-                return anatomy
-    return replace(anatomy, handed_on={}, unread=set(), chains=[])
+            if _reproduces(trace, module, nesting, inputs, expected):
+                return trace
+    return replace(trace, passed_through={}, unread=set(), chains=[])
 
 
 def _fresh(inputs: Sequence[Tensor], ordered: bool) -> list[Tensor]:
@@ -90,24 +94,26 @@ def _watch(
 ) -> tuple[StageTrace, list[Tensor]]:
     given = _fresh(inputs, ordered)
     before = [*map(_identity, given)], [*map(_identity, lay_out(module, ordered).buffers())]
-    chance = torch.get_rng_state()
+    random_state = torch.get_rng_state()
     with _Watcher() as watcher, watcher.hooked(module):
         outputs, nested = pytree.tree_flatten(module(nesting.unflatten(given)))
     if not all(isinstance(output, Tensor) for output in outputs):
-        raise Unfit("it hands on something other than tensors")
-    if not chance.equal(torch.get_rng_state()) or before[1] != [*map(_identity, module.buffers())]:
-        raise Unfit("it draws random numbers or keeps a state")
+        raise Uncacheable("it hands on something other than tensors")
+    if not random_state.equal(torch.get_rng_state()) or before[1] != [
+        *map(_identity, module.buffers())
+    ]:
+        raise Uncacheable("it draws random numbers or keeps a state")
     writes = before[0] != [*map(_identity, given)] or not all(map(torch.equal, given, inputs))
     if writes and len(given) > 1:
-        raise Unfit("it changes one of several inputs, which may share their memory")
+        raise Uncacheable("it changes one of several inputs, which may share their memory")
     places = {} if writes or watcher.branches else {id(x): at for at, x in enumerate(given)}
-    handed_on = {at: places[id(y)] for at, y in enumerate(outputs) if id(y) in places}
-    unread = {at for at in handed_on.values() if not watcher.reads[_identity(given[at])]}
+    passed_through = {at: places[id(y)] for at, y in enumerate(outputs) if id(y) in places}
+    unread = {at for at in passed_through.values() if not watcher.reads[_identity(given[at])]}
     watcher.reads.update(map(_identity, outputs))
-    anatomy = StageTrace(
+    trace = StageTrace(
         nested,
         [(output.shape, output.dtype) for output in outputs],
-        handed_on,
+        passed_through,
         unread,
         [] if watcher.branches else list(watcher.chains()),
         ordered,
@@ -116,45 +122,48 @@ def _watch(
         has_norms=bool(norms_to_calibrate(module)),
         work=watcher.work / EXAMPLES,
     )
-    return anatomy, outputs
+    return trace, outputs
 
 
-def _holds(
-    anatomy: StageTrace,
+def _reproduces(
+    trace: StageTrace,
     module: nn.Module,
     nesting: Any,
     inputs: list[Tensor],
     expected: list[Tensor],
 ) -> bool:
-    for fused in [] if anatomy.in_order else fuse(module, anatomy.chains):
-        fused.validate()
-    given = _fresh(inputs, anatomy.in_order)
-    for place in anatomy.unread:
+    if not trace.default_layout:
+        for fused in fuse(module, trace.chains):
+            fused.validate()
+    given = _fresh(inputs, trace.default_layout)
+    for place in trace.unread:
         given[place] = UNREAD
     outputs = pytree.tree_leaves(module(nesting.unflatten(given)))
     return all(
-        place in anatomy.handed_on or torch.allclose(found, wanted, 1e-3, 1e-4, equal_nan=True)
+        place in trace.passed_through or torch.allclose(found, wanted, 1e-3, 1e-4, equal_nan=True)
         for place, (found, wanted) in enumerate(zip(outputs, expected, strict=True))
     )
 
 
 _Identity = tuple[int, int]
-_LOOKS = {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"}
-_LOOKS |= {"item", "tolist", "numpy", "equal", "allclose", "nonzero", "is_nonzero"}
+_VALUE_READS = {"__bool__", "__int__", "__float__", "__index__", "__array__", "__contains__"}
+_VALUE_READS |= {"item", "tolist", "numpy", "equal", "allclose", "nonzero", "is_nonzero"}
 
 
 def _identity(tensor: Tensor) -> _Identity:
-    """A tensor that is changed in place becomes another."""
+    """It changes when the tensor is modified in place."""
     with torch._C.DisableTorchFunction():
         return id(tensor), tensor._version
 
 
 class _Watcher(TorchFunctionMode):
+    """Counts the reads of each tensor and the work done, and finds chains of layers to fuse."""
+
     def __init__(self) -> None:
         super().__init__()
         self.reads: Counter[_Identity] = Counter()
         self.work = 0
-        self.branches = False  # It looks at values, so other inputs may take another way.
+        self.branches = False  # It reads values, so its control flow may depend on its inputs.
         self._calls: dict[str, list[Any]] = {}  # Of layers that can be fused: kind, input, output.
         self._refused: set[str] = set()
         self._alive: list[Any] = []  # So that no id is given out twice.
@@ -164,7 +173,7 @@ class _Watcher(TorchFunctionMode):
         tensors = [x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         if not self._is_inside:
             self.reads.update(map(_identity, tensors))
-        self.branches |= getattr(func, "__name__", "") in _LOOKS
+        self.branches |= getattr(func, "__name__", "") in _VALUE_READS
         result = func(*args, **kwargs or {})
         self._alive += tensors, result
         if isinstance(result, Tensor):
@@ -219,6 +228,6 @@ def _role(layer: nn.Module) -> str | None:
     """By the exact class: a subclass may do anything."""
     if type(layer) is nn.BatchNorm2d:
         return "norm" if layer.track_running_stats else None
-    return (
-        "conv" if type(layer) is nn.Conv2d else "activation" if type(layer) in ACTIVATIONS else None
-    )
+    if type(layer) is nn.Conv2d:
+        return "conv"
+    return "activation" if type(layer) in ACTIVATIONS else None

@@ -15,11 +15,11 @@ from trials.scoring.stage_trace import UNREAD, lay_out
 from trials.training.batch_norm import norms_to_calibrate, start_averaging
 from trials.training.channels_last import in_order
 
-Outputs = list[Tensor]  # `UNREAD` in place of an input that is handed on.
+Outputs = list[Tensor]  # `UNREAD` in place of an input that is passed through.
 
 
 def built(stage: Stage, weights: Mapping[str, Tensor], device: torch.device) -> nn.Module:
-    """The same whatever stages come before it, also in tensors that are random and not saved."""
+    """The stage's module on its slices. It is seeded, as random tensors may not be saved."""
     with seeded(0), torch.no_grad():
         module = stage.build()
         module.to(device)
@@ -29,10 +29,12 @@ def built(stage: Stage, weights: Mapping[str, Tensor], device: torch.device) -> 
 
 
 class Unit:
+    """A stage's module with fused layers, which can switch between calibration and validation."""
+
     def __init__(self, module: nn.Module, call: Call) -> None:
         self._norms = norms_to_calibrate(module)
-        self._module = lay_out(module, call.anatomy.in_order)
-        self._fused = [] if call.anatomy.in_order else fuse(module, call.anatomy.chains)
+        self._module = lay_out(module, call.trace.default_layout)
+        self._fused = [] if call.trace.default_layout else fuse(module, call.trace.chains)
         self._statistics = [
             tensor
             for norm in self._norms
@@ -60,12 +62,16 @@ class Unit:
             fused.validate()
 
     def __call__(self, call: Call, values: Mapping[Key, Outputs]) -> Outputs:
-        anatomy = call.anatomy
+        trace = call.trace
         inputs = [values[value[0]][value[1]] if value else UNREAD for value in call.inputs]
-        if anatomy.in_order or anatomy.writes:
-            inputs = [in_order(x) if anatomy.in_order else x.clone() for x in inputs]
+        if trace.default_layout:
+            inputs = [in_order(x) for x in inputs]
+        elif trace.writes:
+            inputs = [x.clone() for x in inputs]
         outputs = pytree.tree_leaves(self._module(call.nesting.unflatten(inputs)))
-        return [UNREAD if at in anatomy.handed_on else _compact(y) for at, y in enumerate(outputs)]
+        return [
+            UNREAD if at in trace.passed_through else _compact(y) for at, y in enumerate(outputs)
+        ]
 
 
 def _compact(tensor: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Fitting weights that a user gives to a family of networks, whose classes may be others."""
+"""Fitting a user's weights to a family of networks, with a new head for other classes."""
 
 from collections.abc import Mapping
 
@@ -15,7 +15,7 @@ from trials.supernet.shared_weights import initial_weights
 def fitted(
     given: Mapping[str, Tensor], family: Family, source: str, trains: bool, announce: bool
 ) -> dict[str, Tensor]:
-    """The weights as a super-net of the family. Only if it `trains` on can it get a new head."""
+    """The weights as a super-net of the family. A new head is allowed only if it `trains`."""
     weights = family.pretrained.translated(given) if family.pretrained else dict(given)
     weights = {
         name: x.float() if x.dtype in (torch.half, torch.bfloat16) else x
@@ -46,7 +46,7 @@ def fitted(
 
 
 def _other_head(weights: Mapping[str, Tensor], family: Family) -> list[str]:
-    """The tensors with a row for each class, if other classes are all that is wrong."""
+    """The tensors with a row for each class, if only the number of classes differs."""
     wanted = {name: slot.shape for name, slot in family.trace.layout.slots.items()}
     wrong = [n for n, shape in wanted.items() if n in weights and weights[n].shape != shape]
     found = {tuple(weights[name].shape[:1]) for name in wrong}

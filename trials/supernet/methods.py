@@ -2,8 +2,9 @@
 
 import math
 import random
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,104 +14,102 @@ from raynas.spaces.choices import Options
 from raynas.spaces.family import Decide, Family
 from trials.data.data import Data
 from trials.supernet.shared_weights import SharedWeights
-from trials.supernet.within_limits import Within
+from trials.supernet.within_limits import LimitedSampler
 
 RANDOM_NETWORKS = 2  # Between the two ends of the sandwich.
 MOST_FAIR = 12  # Networks in a fair step, unless one choice has more options.
 DISTILLED = 0.5  # The share of a smaller network's loss that comes from the largest one's outputs.
 
 
-class Method(Protocol):
+class Method(ABC):
+    def __init__(self, family: Family, data: Data, within: LimitedSampler | None = None) -> None:
+        self.data, self.within = data, within
+
+    @abstractmethod
     def backward(
         self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
     ) -> Tensor:
         """Add one batch's gradients to the shared tensors, and return the loss to show."""
 
 
-class Uniform:
+class Uniform(Method):
     """One uniformly drawn network a step (Guo et al., 2020)."""
-
-    def __init__(self, family: Family, data: Data, within: Within | None = None) -> None:
-        self.data, self.within = data, within
 
     def backward(
         self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
     ) -> Tensor:
         outputs = shared.forward(drawn(rng, self.within), inputs)
-        return descend(self.data.loss(outputs, targets))
+        return backpropagate(self.data.loss(outputs, targets))
 
 
-class Fair:
+class Fair(Method):
     """The networks of a step hold each option equally often (Chu et al., 2021)."""
 
-    def __init__(self, family: Family, data: Data, within: Within | None = None) -> None:
-        self.data, self.choices = data, family.trace.choices
+    def __init__(self, family: Family, data: Data, within: LimitedSampler | None = None) -> None:
+        super().__init__(family, data, within)
+        self.choices = family.trace.choices
         sizes = [choice.size for choice in self.choices.values()]
         self.networks = math.lcm(*sizes) if math.lcm(*sizes) <= MOST_FAIR else max(sizes)
 
-    def dealt(self, rng: random.Random) -> list[Decide]:
-        hands = {}
+    def draw(self, rng: random.Random) -> list[Decide]:
+        columns = {}
         for name, choice in self.choices.items():
             rounds, rest = divmod(self.networks, choice.size)
             genes = [*range(choice.size)] * rounds + rng.sample(range(choice.size), rest)
-            hands[name] = rng.sample(genes, len(genes))
-        return [_Fixed({k: hand[at] for k, hand in hands.items()}) for at in range(self.networks)]
+            columns[name] = rng.sample(genes, len(genes))
+        return [_Fixed({k: xs[at] for k, xs in columns.items()}) for at in range(self.networks)]
 
     def backward(
         self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
     ) -> Tensor:
-        outputs = (shared.forward(d, inputs.clone()) for d in self.dealt(rng))
-        return torch.stack([descend(self.data.loss(x, targets)) for x in outputs]).mean()
+        outputs = (shared.forward(d, inputs.clone()) for d in self.draw(rng))
+        return torch.stack([backpropagate(self.data.loss(x, targets)) for x in outputs]).mean()
 
 
-class Sandwich:
+class Sandwich(Method):
     """The largest network teaches the smallest and random ones (Yu and Huang, 2019).
 
     Only class scores are distilled: under another loss, all learn from the targets.
     """
 
-    def __init__(self, family: Family, data: Data, within: Within | None = None) -> None:
-        self.data, self.within = data, within
+    def __init__(self, family: Family, data: Data, within: LimitedSampler | None = None) -> None:
+        super().__init__(family, data, within)
         self.largest, self.smallest = extreme(family, max), extreme(family, min)
         if within:
-            by_macs = sorted(within.spares, key=lambda c: within.space.counts(c)["macs"])
+            by_macs = sorted(within.fallbacks, key=lambda c: within.space.counts(c)["macs"])
             self.smallest = _Fixed(by_macs[0].genes)
-            if not family.pretrained:  # There, the model itself is the best teacher.
+            if not family.pretrained:  # A pretrained model stays the teacher.
                 self.largest = _Fixed(by_macs[-1].genes)
 
     def backward(
         self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
     ) -> Tensor:
         outputs = shared.forward(self.largest, inputs.clone())
-        shown = descend(self.data.loss(outputs, targets))
-        taught = outputs.detach()
+        shown = backpropagate(self.data.loss(outputs, targets))
+        teacher = outputs.detach()
         statistics = {k: x.clone() for k, x in shared.tensors.items() if k not in shared.parameters}
         for decide in (self.smallest, *(drawn(rng, self.within) for _ in range(RANDOM_NETWORKS))):
             outputs = shared.forward(decide, inputs.clone())
             loss = self.data.loss(outputs, targets)
             if self.data.has_default_loss:
-                soft = functional.cross_entropy(outputs, taught.softmax(1))
+                soft = functional.cross_entropy(outputs, teacher.softmax(1))
                 loss = torch.lerp(loss, soft, DISTILLED)
-            descend(loss)
+            backpropagate(loss)
         for name, tensor in statistics.items():  # The stored ones stay the largest network's.
             shared.tensors[name].copy_(tensor)
         return shown
 
 
-METHODS: dict[str, Callable[[Family, Data, Within | None], Method]] = {
-    "uniform": Uniform,
-    "fair": Fair,
-    "sandwich": Sandwich,
-}
+METHODS: dict[str, type[Method]] = {"uniform": Uniform, "fair": Fair, "sandwich": Sandwich}
 
 
-def descend(loss: Tensor) -> Tensor:
+def backpropagate(loss: Tensor) -> Tensor:
     if loss.requires_grad:
         loss.backward()
     return loss.detach()
 
 
-def drawn(rng: random.Random, within: Within | None = None) -> Decide:
+def drawn(rng: random.Random, within: LimitedSampler | None = None) -> Decide:
     if within:
         return _Fixed(within.draw(rng).genes)
     options: dict[str, Any] = {}

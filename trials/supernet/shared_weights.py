@@ -17,10 +17,7 @@ MOST_MODULES = 512
 
 
 def initial_weights(family: Family, names: Collection[str] = ()) -> dict[str, Tensor]:
-    """Each tensor as its own layer starts it, in the network where that layer is largest.
-
-    Given `names`, only those.
-    """
+    """Each tensor, or those in `names`, as initialised by its layer at that layer's largest."""
     trace = family.trace
     wanted = {name: trace.layout.slots[name] for name in names or trace.layout.slots}
     stages = {name.partition(".")[0] for name in wanted}
@@ -42,7 +39,10 @@ def initial_weights(family: Family, names: Collection[str] = ()) -> dict[str, Te
 
 
 class SharedWeights:
-    """Gradients and batch-norm updates of a network land in the shared tensors."""
+    """A super-net's tensors. `forward` runs one network of the family on slices of them.
+
+    The slices are views, so gradients and batch-norm updates go to the shared tensors.
+    """
 
     def __init__(self, family: Family, weights: dict[str, Tensor], device: torch.device) -> None:
         self.family, self.device = family, device
@@ -65,23 +65,20 @@ class SharedWeights:
         views = {p: part_of(self.tensors, f"{stage.name}.{p}", slot) for p, slot in parts.items()}
         # Other networks may train a tensor that this one has frozen.
         views |= {p: views[p].detach() for p, slot in parts.items() if not slot.is_trained}
-        return self._call(stage.recipe, module, views, x)
-
-    def _call(self, recipe: Hashable, module: nn.Module, views: dict[str, Tensor], x: Any) -> Any:
-        if recipe not in self._in_order:
+        if stage.recipe not in self._in_order:
             try:
                 return torch.func.functional_call(module, views, (x,))
             except RuntimeError as error:
                 if not is_layout_fault(error):
                     raise
-                self._in_order.add(recipe)
+                self._in_order.add(stage.recipe)
         kernels = {path: in_order(view) for path, view in views.items() if view.ndim == 4}
         return torch.func.functional_call(module, views | kernels, (in_order(x),))
 
     def _module(self, stage: Stage) -> tuple[nn.Module, dict[str, Slot]]:
         recipe = stage.recipe
         if recipe not in self._modules:
-            # Whether it was cached must not show in the random numbers of a resumed training.
+            # A resumed training builds other modules, and must draw the same random numbers.
             with torch.random.fork_rng(devices=[]):
                 module = stage.build()
             module.to(self.device)

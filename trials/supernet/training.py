@@ -27,7 +27,7 @@ from trials.supernet.methods import METHODS, Method
 from trials.supernet.shared_weights import SharedWeights, initial_weights
 from trials.supernet.store import SupernetStore
 from trials.supernet.supernet import FILE, Supernet
-from trials.supernet.within_limits import Within, limits_of
+from trials.supernet.within_limits import LimitedSampler, limits_of
 from trials.training import parallel
 from trials.training.loop import EpochSteps, TrainingLoop, epoch_seed, parameter_groups
 
@@ -66,8 +66,8 @@ class Training:
         return METHODS[str(self.recipe.method)](self.family, self.data, self._within)
 
     @cached_property
-    def _within(self) -> Within | None:
-        return Within(self.job) if self.recipe.within_limits else None
+    def _within(self) -> LimitedSampler | None:
+        return LimitedSampler(self.job) if self.recipe.within_limits else None
 
     @cached_property
     def settings(self) -> dict[str, str]:
@@ -96,9 +96,6 @@ class Training:
         data = {k: x for k, x in self.data.identity.items() if not k.startswith(unused)}
         parts = {"weights": self.settings, "space": self.family.widest.identity, "data": data}
         return SupernetStore(self.path, parts | {"only": self.narrowed}, self.job)
-
-    def find(self) -> Path | None:
-        return self.store.find()
 
     def ensure(self) -> Path:
         """Leave the finished weights in the run directory, training them only if need be."""
@@ -197,8 +194,13 @@ class Training:
     def _epoch(self, shared: SharedWeights, loop: TrainingLoop, epoch: int) -> EpochSteps:
         seed, train = epoch_seed(self.seed, epoch), self.data.train.to(shared.device)
         batches = shuffled(len(train), seed).tensor_split(self.steps)
-        backward = partial(self._method.backward, shared, rng=random.Random(seed))
+        backward = partial(self._backward, shared, rng=random.Random(seed))
         return loop.steps(train, batches, epoch, seed, backward)
+
+    def _backward(
+        self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
+    ) -> Tensor:
+        return self._method.backward(shared, inputs, targets, rng)
 
     def _rate(self, step: int, steps: int) -> float:
         """A linear warm-up times a cosine decay."""

@@ -19,6 +19,8 @@ Given = Supernet | Path | str | Mapping[str, Tensor]
 
 
 class WeightSource:
+    """Gives `Subnet(weights=...)` and `Train(inherit=...)` their tensors, training if need be."""
+
     def __init__(self, given: Given, data: Data, argument: str) -> None:
         self.data, self._name = data, argument
         self._is_trained_on = argument == "inherit"  # Then the head may be made anew.
@@ -66,5 +68,5 @@ class WeightSource:
         """Weights without a long training, and the seconds that it would take."""
         if (training := self.training(job)) is None:
             return self._fitted(job.space.network), 0.0
-        found = training.find()
+        found = training.store.find()
         return (read_weights(found), 0.0) if found else training.dry_run()

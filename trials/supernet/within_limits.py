@@ -10,7 +10,7 @@ from raynas.spaces.space import Space
 from raynas.trial import Job
 
 TRIES = 50
-SPARE = 200
+MOST_FALLBACKS = 200
 
 
 def limits_of(job: Job) -> Goal:
@@ -26,20 +26,20 @@ def limits_of(job: Job) -> Goal:
     return Goal(at_most=at_most, at_least=at_least)
 
 
-class Within:
-    """Uniform by rejection. Where few networks are within, a search for them gives the spares."""
+class LimitedSampler:
+    """Draws by rejection sampling or, if that fails, from `fallbacks` found by a local search."""
 
     def __init__(self, job: Job) -> None:
         self.space, goal = Space(job.space.network), limits_of(job)
         costs = {name: cost for name, cost in job.costs.items() if name in goal.limited}
         self._problem, finder = (Problem(self.space, goal, costs, 0) for _ in range(2))
-        self.spares: list[Candidate] = []
+        self.fallbacks: list[Candidate] = []
         found: Candidate | None = finder.example()
-        while found and len(self.spares) < SPARE:
+        while found and len(self.fallbacks) < MOST_FALLBACKS:
             finder.take(found)
-            self.spares.append(found)
-            found = finder.draw() if len(self.spares) < 10 else finder.near(found)
+            self.fallbacks.append(found)
+            found = finder.draw() if len(self.fallbacks) < 10 else finder.near(found)
 
     def draw(self, rng: random.Random) -> Candidate:
         drawn = (self.space.sample(rng) for _ in range(TRIES))
-        return next(filter(self._problem.admits, drawn), None) or rng.choice(self.spares)
+        return next(filter(self._problem.admits, drawn), None) or rng.choice(self.fallbacks)

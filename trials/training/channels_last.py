@@ -21,9 +21,9 @@ def in_order(value: Any) -> Any:
     """In torch's default layout. `.contiguous()` would leave one channel as it is."""
     if isinstance(value, tuple):
         return tuple(map(in_order, value))
-    return (
-        value.clone(memory_format=torch.contiguous_format) if isinstance(value, Tensor) else value
-    )
+    if isinstance(value, Tensor):
+        return value.clone(memory_format=torch.contiguous_format)
+    return value
 
 
 def _inputs_in_order(_: nn.Module, inputs: tuple[Any, ...]) -> Any:
@@ -51,7 +51,7 @@ def lay_out(network: nn.Module, example: Tensor) -> nn.Module:
 
 
 def standalone(network: nn.Module) -> nn.Module:
-    """The network on the CPU, with nothing of raynas about it."""
+    """The network on the CPU, in the default layout and without raynas's hooks."""
     hooks = network._forward_pre_hooks
     for key in [key for key, hook in hooks.items() if hook is _inputs_in_order]:
         del hooks[key]
@@ -64,9 +64,9 @@ def standalone(network: nn.Module) -> nn.Module:
 
 def for_training(network: nn.Module) -> nn.Module:
     """A copy that computes the same, and is safe to take gradients of."""
-    learner = copy_module(network)
-    prepare_training(learner)
-    return learner
+    copy = copy_module(network)
+    prepare_training(copy)
+    return copy
 
 
 def prepare_training(network: nn.Module) -> None:
@@ -93,7 +93,7 @@ def subsample_first(layer: nn.Module) -> None:
 def spare_padding(layer: nn.Module) -> None:
     """Where a convolution's output is one pixel, leave out the taps that see only padding.
 
-    An ImageNet model comes to that on small images, and on a CPU those layers' backward pass would
+    That happens to ImageNet models on small images, and on a CPU those layers' backward pass would
     take longer than all the rest.
     """
     if type(layer) is nn.Conv2d and layer.groups == 1 and layer.in_channels >= WIDE:

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 
 from raynas.errors import InputError, one_of, require_number
 
-# The learning rate and weight decay that each starts from.
+# The learning rate and weight decay that each has by default.
 OPTIMIZERS = {"sgd": (0.1, 5e-4), "adamw": (1e-3, 0.01)}
 SCHEDULES = ("cosine", "step", "constant")
 
 
 @dataclass(frozen=True)
 class Recipe:
+    """The arguments of `Train` that a choice of the same name can replace."""
+
     epochs: int
     optimizer: str = "sgd"
     lr: float | None = None
@@ -55,7 +57,7 @@ class Recipe:
         return OPTIMIZERS[self.optimizer][1] if self.weight_decay is None else self.weight_decay
 
     def rate(self, step: int, steps: int) -> float:
-        """At that step, counted from 0, where an epoch has `steps`."""
+        """The learning rate at that step, counted from 0, where an epoch has `steps`."""
         peak = OPTIMIZERS[self.optimizer][0] if self.lr is None else self.lr
         epoch, schedule = step / steps, self.schedule or ("step" if self.milestones else "cosine")
         if epoch < self.warmup:

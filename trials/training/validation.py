@@ -17,12 +17,14 @@ from trials.training.parallel import device_for
 
 # The most examples and input values in a batch. On a CPU, activations then stay in its cache.
 VALIDATION_BATCH = {"cpu": (100, 300_000), "cuda": (1000, 40_000_000)}
-LUCK, MOST_TRIES = 0.02, 20  # The best of so many guessing networks escapes a warning that often.
+LUCK, MOST_TRIES = 0.02, 20  # The p-value of `at_chance`, and its largest Bonferroni factor.
 
 T = TypeVar("T")
 
 
 class Validator(NetworkEvaluator):
+    """Holds the validation split on a worker's device, and computes a network's metrics on it."""
+
     def __init__(self, data: Data) -> None:
         self.metrics, self._notes, self.device = data.metrics, data.input_notes(), CPU
         self.valid = data.valid.fixed()
@@ -31,7 +33,7 @@ class Validator(NetworkEvaluator):
     def start(self, gpu: bool) -> None:
         self.device, self._probe = device_for(gpu), None
         self.valid = self.valid.to(self.device)
-        if self.device.type == "cuda":  # Or an exported file would not earn the same score.
+        if self.device.type == "cuda":  # Or an exported file would get another score.
             torch.backends.cudnn.allow_tf32 = False
 
     @property

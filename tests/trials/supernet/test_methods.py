@@ -17,7 +17,7 @@ from trials.supernet.shared_weights import SharedWeights
 )
 def test_a_fair_step_holds_each_option_equally_often(data, family, networks):
     method, rng = Fair(family.family, data), random.Random(0)
-    steps = [method.dealt(rng) for _ in range(5)]
+    steps = [method.draw(rng) for _ in range(5)]
     for step in steps:
         for choice in family.choices:
             counts = Counter(decide(choice) for decide in step)

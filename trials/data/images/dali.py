@@ -1,7 +1,7 @@
 """Decoding, cropping and flipping with NVIDIA DALI, on the device that the batches are for.
 
-raynas chooses each batch's rows, and a worker's share of them, so the pipelines are fed and have no
-reader of their own. They give bytes, which `Augmentation.finish` normalises for either loader.
+raynas chooses each batch's rows, and a worker's share of them, so the pipelines use external
+sources, not readers. They give bytes, which `Augmentation.finish` normalises for either loader.
 """
 
 import io
@@ -20,7 +20,7 @@ from trials.data.images import pillow
 from trials.data.images.augmentation import ASPECTS, ATTEMPTS, Augmentation
 from trials.data.images.prefetch import ahead
 
-BatchedExecutor = dict[str, Any]  # One batch for each of a pipeline's sources.
+Inputs = dict[str, Any]  # One batch for each of a pipeline's sources.
 
 ORIENTATION = 0x0112  # The EXIF tag.
 END_OF_JPEG = b"\xff\xd9"
@@ -67,34 +67,27 @@ def from_files(
         images = fn.resize(fn.decoders.image(files, **decoding), **resizing, **box)
         return _moved(images, augmentation, size)
 
-    def read(paths: list[str]) -> tuple[list[str], BatchedExecutor]:
+    def read(paths: list[str]) -> tuple[list[str], Inputs]:
         files = [_encoded(path, size) for path in paths]
-        feed: BatchedExecutor = {
-            "files": [np.frombuffer(content, np.uint8) for content, _ in files]
-        }
+        inputs: Inputs = {"files": [np.frombuffer(content, np.uint8) for content, _ in files]}
         if files and not area:
             boxes = np.array([pillow.centre_box(*sides, size) for _, sides in files], np.float32)
-            feed |= {"roi_start": boxes[:, [1, 0]].copy(), "roi_end": boxes[:, [3, 2]].copy()}
-        return paths, feed
+            inputs |= {"roi_start": boxes[:, [1, 0]].copy(), "roi_end": boxes[:, [3, 2]].copy()}
+        return paths, inputs
 
     run = _pipeline(graph, most, size, device, rng)
 
-    def decode(batch: tuple[list[str], BatchedExecutor]) -> Tensor:
+    def decode(batch: tuple[list[str], Inputs]) -> Tensor:
         try:
             return run(batch[1])
-        except RuntimeError:  # DALI does not say which file it was, and its pipeline is spent.
+        except RuntimeError:  # DALI does not say which file it was, and the pipeline is unusable.
             alone = _pipeline(graph, 1, size, device, rng)
             for path in batch[0]:
                 try:
                     alone(read([path])[1])
                 except RuntimeError as error:
-                    cause = (
-                        str(error)
-                        .rpartition("encountered:")[2]
-                        .strip()
-                        .splitlines()[0]
-                        .rstrip(" :")
-                    )
+                    detail = str(error).rpartition("encountered:")[2].strip()
+                    cause = detail.splitlines()[0].rstrip(" :")
                     raise InputError(
                         f"{path} cannot be read by DALI ({cause}). Replace or remove it"
                     ) from None
@@ -120,8 +113,8 @@ def from_pixels(
             images = fn.random_resized_crop(images, size=[size, size], **_random_box(area))
         return _moved(images, augmentation, size)
 
-    feeds = ({"images": images.permute(0, 2, 3, 1).contiguous().numpy()} for images in batches)
-    return ahead(_pipeline(graph, most, size, device, rng), feeds, threads=1, depth=2)
+    inputs = ({"images": images.permute(0, 2, 3, 1).contiguous().numpy()} for images in batches)
+    return ahead(_pipeline(graph, most, size, device, rng), inputs, threads=1, depth=2)
 
 
 def _random_box(area: float) -> dict[str, Any]:
@@ -144,7 +137,7 @@ def _moved(images: Any, augmentation: Augmentation, size: int) -> Any:
 
 def _pipeline(
     graph: Callable[[], Any], most: int, size: int, device: torch.device, rng: Generator
-) -> Callable[[BatchedExecutor], Tensor]:
+) -> Callable[[Inputs], Tensor]:
     """It runs one batch at a time, so that a failure belongs to a known batch."""
     gpu = None
     if device.type == "cuda":
@@ -160,10 +153,10 @@ def _pipeline(
         pipeline.set_outputs(graph())
     pipeline.build()
 
-    def run(feed: BatchedExecutor) -> Tensor:
-        if not any(map(len, feed.values())):  # A worker's share of a short batch.
+    def run(inputs: Inputs) -> Tensor:
+        if not any(map(len, inputs.values())):  # A worker's share of a short batch.
             return torch.empty(0, 3, size, size, dtype=torch.uint8, device=device)
-        (images,) = pipeline.run(**feed)
+        (images,) = pipeline.run(**inputs)
         return torch.from_dlpack(images.as_tensor()).permute(0, 3, 1, 2).clone()
 
     return run

@@ -29,7 +29,7 @@ def read(name: str, folder: Path) -> list[tuple[Tensor, Tensor]]:
     if not files:
         _download(name, folder)
     files = files or find(folder / name / "raw")
-    for missing in sorted(set(IDX_FILES) - files.keys()):
+    if missing := min(set(IDX_FILES) - files.keys(), default=None):
         raise InputError(f"{folder} has no {missing} or {missing}.gz", argument="root")
     splits = []
     for images_name, labels_name in (IDX_FILES[:2], IDX_FILES[2:]):

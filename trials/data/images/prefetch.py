@@ -1,4 +1,4 @@
-"""Working in threads, ahead of a consumer."""
+"""Prefetching in threads."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator

@@ -33,9 +33,6 @@ class Augmented(Tensors):
     def plain(self) -> Split:
         return Tensors(self.inputs, self.labels, self.scale)
 
-    def fixed(self) -> Split:
-        return self.plain()
-
     def to(self, device: torch.device) -> Split:
         return self if self.loader == "dali" else super().to(device)  # DALI copies for itself.
 

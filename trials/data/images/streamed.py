@@ -16,8 +16,8 @@ from trials.data.images.augmentation import Augmentation, generator
 from trials.data.images.folders import Files
 from trials.data.split import CPU, Batch, Scale, Split, Tensors, formula
 
-# Decoded images stay in memory within the first bound, or within the second if there are no more
-# than a calibration takes. So a larger folder does not take more memory.
+# Decoded images stay in memory up to RESIDENT_BYTES. As few as a batch-norm calibration takes may
+# use FEW_IMAGES_BYTES. So a larger folder does not take more memory.
 RESIDENT_BYTES = 64 << 20
 FEW_IMAGES, FEW_IMAGES_BYTES = 2048, 512 << 20
 PROBED_FILES, PROBED_BYTES = 2000, 32 << 20
