@@ -102,7 +102,7 @@ def test_averaged_weights_are_scored_and_follow_the_last(data):
 def test_going_on_from_a_checkpoint_ends_with_the_very_same_weights(data, settings):
     trial = Train(data, 3, model=lambda config: mlp({"dropout": 0.2}), **settings)
     first, _, last = steps_of(trial)
-    assert steps_of(trial, ResumePoint(1, 1, first.state))[-1] == last
+    assert vars(steps_of(trial, ResumePoint(1, 1, first.state))[-1]) == vars(last)
     assert load(last.state).keys() == mlp({}).state_dict().keys()
 
 
