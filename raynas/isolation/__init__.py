@@ -5,6 +5,5 @@
 
 from raynas.isolation.configs import copied
 from raynas.isolation.directory import remove_abandoned_mirrors
-from raynas.tracking.collectors import is_collector
 
-__all__ = ["copied", "is_collector", "remove_abandoned_mirrors"]
+__all__ = ["copied", "remove_abandoned_mirrors"]

@@ -23,6 +23,8 @@ active: "CopyOnWrite | None" = None  # Set while a trial's code runs.
 
 
 class CopyOnWrite:
+    """Handles audit events. Each public method takes the arguments of those in `_HANDLERS`."""
+
     def __init__(self, mirror: Mirror) -> None:
         _install()
         self._mirror, self._process = mirror, os.getpid()

@@ -31,7 +31,11 @@ _CLOCK_TICK_NS = 50_000_000  # A file may change again within this time and keep
 
 
 class WorkingDirectory:
-    """A mirror of the current directory. It serves one trial after another."""
+    """A mirror of the current directory, in which one trial after another runs.
+
+    `keep` copies what a trial has written to its folder in the run directory, `bring_back` does
+    the reverse for a resumed trial, and `reset` readies the mirror for the next.
+    """
 
     def __init__(self) -> None:
         import filelock
@@ -54,8 +58,10 @@ class WorkingDirectory:
 
     def bring_back(self, folder: str) -> None:
         """Give a trial that goes on the files that it wrote before."""
+        if not os.path.isdir(folder):
+            return
         with unwatched():
-            for kept in list(_tree(folder)) if os.path.isdir(folder) else ():
+            for kept in list(_tree(folder)):
                 names = os.path.relpath(kept, folder).split("/")
                 relative = "/".join(".." if name == ABOVE else name for name in names)
                 path = self._mirror.locate(f"{self.path}/{relative}", writing=True)
@@ -79,7 +85,10 @@ class WorkingDirectory:
                 if not os.path.lexists(root + path):
                     with contextlib.suppress(OSError):
                         kept = self._place(path, folder)
-                        (os.rmdir if is_directory(kept) else os.unlink)(kept)
+                        if is_directory(kept):
+                            os.rmdir(kept)
+                        else:
+                            os.unlink(kept)
             for path in written:
                 now = signature(root + path)
                 if now is None or now != self._kept.get(path):
@@ -178,8 +187,7 @@ def _close_log_files(folders: tuple[str, ...]) -> None:
     """A handler that stayed on its logger would write later trials' lines to this one's file."""
     for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
         for handler in list(getattr(logger, "handlers", ())):
-            if isinstance(handler, logging.FileHandler) and handler.baseFilename.startswith(
-                folders
-            ):
+            is_file = isinstance(handler, logging.FileHandler)
+            if is_file and handler.baseFilename.startswith(folders):
                 logger.removeHandler(handler)  # type: ignore[union-attr]
                 handler.close()

@@ -6,39 +6,22 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from raynas.system.imports import AfterImport
 from raynas.tracking import reads
 from raynas.tracking.user_code import is_users_module
 
 
-class ImportWatcher:
-    """On `sys.meta_path`, it notes each import, and calls back after those of some modules."""
+class ImportWatcher(AfterImport):
+    """While on `sys.meta_path`, it also notes the name of each module that is imported."""
 
     def __init__(self, names: Collection[str], imported: Callable[[ModuleType], None]) -> None:
-        self._names, self._imported = names, imported
+        super().__init__(names, imported)
         self._new: set[str] = set()
-        self._finding: set[str] = set()
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         if name not in sys.modules:
             self._new.add(name)
-        if name not in self._names or name in self._finding:
-            return None
-        self._finding.add(name)
-        try:
-            specs = (finder.find_spec(name, path, target) for finder in list(sys.meta_path))
-            spec = next(filter(None, specs), None)
-        finally:
-            self._finding.discard(name)
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def exec_module(module: ModuleType) -> None:
-                execute(module)
-                if module.__name__ == name:  # A loader may serve several modules.
-                    self._imported(module)
-
-            spec.loader.exec_module = exec_module  # type: ignore[method-assign]
-        return spec
+        return super().find_spec(name, path, target)
 
     def forget_users_modules(self) -> None:
         """The next trial imports them afresh. Packages with compiled modules do not allow that."""

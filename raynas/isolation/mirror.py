@@ -16,6 +16,8 @@ from raynas.isolation.watcher import Watcher
 
 BYTECODE = "__pycache__"
 MOST_NEIGHBOURS = 1000  # In a directory above the project. Others are linked when opened.
+_TOOLS_FOLDERS = ".git", ".cache", "node_modules", BYTECODE
+_TOOLS_FILES = "journal.jsonl", "pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"
 
 Signature = tuple[int, int, int, int]
 
@@ -29,6 +31,12 @@ class Budget:
 
 
 class Mirror:
+    """A tree under `root` in which the project's files can be read, and written without harm.
+
+    It starts as links to the real entries. The `make_*` methods replace links with copies before
+    a write, `changes` lists what a trial has changed, and `reset` undoes that.
+    """
+
     def __init__(self, root: str, project: str) -> None:
         self.root, self.project = root, project
         self._directories: dict[str, set[str]] = {}  # With the names of their entries.
@@ -53,7 +61,7 @@ class Mirror:
         for entry in _entries(self.project):
             if entry.is_file():
                 files.append(entry)
-            elif entry.is_dir(follow_symlinks=False) and not _is_tools(entry.path):
+            elif _is_users_folder(entry):
                 with contextlib.suppress(OverflowError):
                     folders.append([entry, *_below(entry.path, budget.entries // 2)])
         left = budget.entries
@@ -63,7 +71,7 @@ class Mirror:
             for entry in entries:
                 if entry.is_file():
                     files.append(entry)
-                elif entry.is_dir(follow_symlinks=False) and not _is_tools(entry.path):
+                elif _is_users_folder(entry):
                     self.make_directory(entry.path)
         sizes = sorted((_size(entry), entry.path) for entry in files)
         left = min(budget.size, shutil.disk_usage(self.root).free // 50)
@@ -92,8 +100,9 @@ class Mirror:
                 found = found.rpartition("/")[0]
                 continue
             names, found = self._directories.get(found), f"{found}/{name}"
-            is_new = names is not None and name not in names and os.path.lexists(found)
-            if names is not None and is_new and self._holds(found):
+            if names is None or name in names:
+                continue
+            if os.path.lexists(found) and self._has_real_parents(found):  # It has no link yet.
                 with contextlib.suppress(FileExistsError, FileNotFoundError):
                     os.symlink(found, self.root + found)
                     names.add(name)
@@ -113,9 +122,9 @@ class Mirror:
             self._expand(path)
 
     def make_subdirectories(self, path: str) -> None:
-        """For a walk, which would not enter links."""
-        for entry in _entries(path) if path in self._directories else ():
-            if entry.is_dir(follow_symlinks=False) and not _is_tools(entry.path):
+        """Replace the links to subdirectories, which `os.walk` would not enter."""
+        if path in self._directories:
+            for entry in filter(_is_users_folder, _entries(path)):
                 self.make_directory(entry.path)
 
     def make_file(self, path: str, empty: bool = False) -> None:
@@ -186,9 +195,9 @@ class Mirror:
 
     def _is_link(self, path: str) -> bool:
         """Whether the mirror itself holds a link here, and the link leads to the real entry."""
-        return is_link_to(self.root + path, path) and self._holds(path)
+        return is_link_to(self.root + path, path) and self._has_real_parents(path)
 
-    def _holds(self, path: str) -> bool:
+    def _has_real_parents(self, path: str) -> bool:
         """Whether no link is on the way to the entry."""
         directory = os.path.dirname(self.root + path)
         return os.path.realpath(directory) == directory
@@ -276,18 +285,16 @@ def _below(path: str, most: int) -> list[os.DirEntry[str]]:
     for entry in found:
         if len(found) > most:
             raise OverflowError
-        if entry.is_dir(follow_symlinks=False) and not _is_tools(entry.path):
+        if _is_users_folder(entry):
             found += _entries(entry.path, most + 1 - len(found))
     return found
 
 
-def _is_tools(directory: str) -> bool:
-    """Whether it is a run directory, a virtual environment or some tool's cache."""
-    name = os.path.basename(directory)
-    marks = "journal.jsonl", "pyvenv.cfg", "conda-meta", "CACHEDIR.TAG"
-    return name in (".git", ".cache", "node_modules", BYTECODE) or any(
-        os.path.exists(f"{directory}/{mark}") for mark in marks
-    )
+def _is_users_folder(entry: os.DirEntry[str]) -> bool:
+    """Whether it is a directory, and no run directory, virtual environment or tool's cache."""
+    if not entry.is_dir(follow_symlinks=False) or entry.name in _TOOLS_FOLDERS:
+        return False
+    return not any(os.path.exists(f"{entry.path}/{name}") for name in _TOOLS_FILES)
 
 
 def _size(entry: os.DirEntry[str]) -> int:

@@ -22,6 +22,8 @@ from raynas.tracking.user_code import is_in_library
 
 @dataclass(frozen=True, eq=False)
 class Setting:
+    """One setting of the process, as a getter and a setter."""
+
     get: Callable[[], Any]
     set: Callable[[Any], Any]
     is_comparable: bool = True  # If not, it is set each time.
@@ -32,7 +34,7 @@ _UNKNOWN = object()
 
 
 def current() -> Settings:
-    found = _read(_OF_PYTHON)
+    found = {setting: _value(setting) for setting in _OF_PYTHON}
     for name in LIBRARIES:
         if module := sys.modules.get(name):
             found |= of_library(module)
@@ -40,17 +42,13 @@ def current() -> Settings:
 
 
 def of_library(module: ModuleType) -> Settings:
-    return _read(_listed(module))
+    return {setting: _value(setting) for setting in _listed(module)}
 
 
 def apply(settings: Settings) -> None:
     for setting, value in settings.items():
         if value is not _UNKNOWN and (not setting.is_comparable or _value(setting) != value):
             setting.set(value)
-
-
-def _read(settings: list[Setting]) -> Settings:
-    return {setting: _value(setting) for setting in settings}
 
 
 def _value(setting: Setting) -> Any:
@@ -138,7 +136,7 @@ def _of_torch(torch: Any) -> Iterator[Setting]:
 
     def default_device() -> Any:  # `get_default_device` cannot tell the CPU from none.
         context = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-        return context and context.device
+        return context.device if context else None
 
     def precision(*where: str) -> Setting:
         def put(value: str) -> None:

@@ -18,6 +18,7 @@ from raynas.isolation.buffers import Backups, Restore
 from raynas.isolation.configs import PLAIN
 from raynas.isolation.containers import KINDS, Containers
 from raynas.isolation.libraries import attributes, is_left_alone, is_users_class
+from raynas.system.imports import is_instance
 from raynas.tracking import collectors
 from raynas.tracking.user_code import (
     instructions,
@@ -43,6 +44,12 @@ _HOLDERS: dict[Any, tuple[str, ...]] = {
 
 
 class Snapshot:
+    """Records the state of objects, and restores it in place so that references stay valid.
+
+    `add` follows attributes, items, closures and the globals of the user's functions. For each
+    mutable object it keeps a function that undoes any change, and `restore` calls them all.
+    """
+
     def __init__(self) -> None:
         collectors.forget_unused()
         self.reached: dict[int, Any] = {}  # By id. Holding the objects keeps their ids unique.
@@ -94,11 +101,9 @@ class Snapshot:
             return self._class(value)
         if issubclass(kind, PurePath | np.generic | np.dtype) or is_left_alone(value):
             return ()
+        if _is_table(value):
+            return [kind, *self._table(value)]
         return [kind, *self._instance(value), *self._contents(value)]
-
-    def _container(self, value: Any) -> list[Any]:
-        kind = next(base for base in KINDS if issubclass(type(value), base))
-        return self._containers[kind].add(value)
 
     def _variables(self, namespace: dict[str, Any], names: Iterable[str]) -> None:
         saved = {name: namespace.get(name, _MISSING) for name in names}
@@ -122,8 +127,12 @@ class Snapshot:
                 return _MISSING
 
         def restore() -> None:
-            if read() is not saved:
-                member.__delete__(owner) if saved is _MISSING else member.__set__(owner, saved)
+            if read() is saved:
+                return
+            if saved is _MISSING:
+                member.__delete__(owner)
+            else:
+                member.__set__(owner, saved)
 
         saved = read()
         self._restores.append(restore)
@@ -165,7 +174,7 @@ class Snapshot:
 
         def restore() -> None:
             now = vars(kind)
-            if not _same(now.values(), list(saved.values())):
+            if len(now) != len(saved) or not all(map(operator.is_, now.values(), saved.values())):
                 for name in now.keys() - saved.keys():
                     type.__delattr__(kind, name)
                 for name, value in saved.items():
@@ -177,8 +186,6 @@ class Snapshot:
 
     def _instance(self, value: Any) -> Iterator[Any]:
         kind = type(value)
-        if _is(value, "pandas", "DataFrame") or _is(value, "pandas", "Series"):
-            return
         if (names := attributes(value)) is attributes(value):  # Else it has no `__dict__`.
             yield names
         for base in kind.__mro__:
@@ -201,23 +208,22 @@ class Snapshot:
     def _contents(self, value: Any) -> Iterable[Any]:
         """What objects hold outside their attributes."""
         kind = type(value)
-        if issubclass(kind, KINDS):
-            return self._container(value)
+        for base in KINDS:
+            if issubclass(kind, base):
+                return self._containers[base].add(value)
         if issubclass(kind, tuple | frozenset):
             return list(value)
         if issubclass(kind, np.ndarray):
             return self._array(value)
-        if _is(value, "torch", "Tensor"):
+        if is_instance(value, "torch", "Tensor"):
             return self._tensor(value)
-        if _is(value, "pandas", "DataFrame") or _is(value, "pandas", "Series"):
-            return self._table(value)
         if kind is _CACHED:
             return self._cache(value)
         if kind is types.MappingProxyType:
             return list(value.values())
         if issubclass(kind, np.random.Generator):
             return [value.bit_generator]
-        if _is(value, "torch", "UntypedStorage") and value.data_ptr():
+        if is_instance(value, "torch", "UntypedStorage") and value.data_ptr():
             self._restores.append(self._backups.of_storage(value))
         elif issubclass(kind, bytearray | array.array):
             self._put_back(functools.partial(value.__setitem__, slice(None)), value[:])
@@ -225,7 +231,7 @@ class Snapshot:
             self._put_back(functools.partial(setattr, value, "state"), value.state)
         elif issubclass(kind, np.random.RandomState):
             self._put_back(value.set_state, value.get_state(legacy=False))
-        elif _is(value, "torch", "Generator"):
+        elif is_instance(value, "torch", "Generator"):
             self._put_back(value.set_state, value.get_state())
         elif issubclass(kind, random.Random) and not issubclass(kind, random.SystemRandom):
             self._put_back(value.setstate, value.getstate())
@@ -242,7 +248,7 @@ class Snapshot:
                 value.resize(shape, refcheck=False)
 
         self._restores.append(restore_shape)
-        if isinstance(value.base, np.ndarray) or _is(value.base, "torch", "Tensor"):
+        if isinstance(value.base, np.ndarray) or is_instance(value.base, "torch", "Tensor"):
             return [value.base]
         if isinstance(value, np.memmap) or not (value.flags.writeable and value.size):
             return ()  # A mapped file is shared, like any file with an absolute path.
@@ -340,10 +346,5 @@ def _assigned_and_imported(function: types.FunctionType) -> tuple[set[str], set[
     return assigned, imported
 
 
-def _same(now: Any, saved: list[Any]) -> bool:
-    return len(now) == len(saved) and all(map(operator.is_, now, saved))
-
-
-def _is(value: Any, module: str, name: str) -> bool:
-    """`isinstance` for a class of a library that may not have been imported."""
-    return module in sys.modules and issubclass(type(value), getattr(sys.modules[module], name))
+def _is_table(value: Any) -> bool:
+    return is_instance(value, "pandas", "DataFrame") or is_instance(value, "pandas", "Series")

@@ -12,6 +12,8 @@ _EVENT = struct.Struct("iIII")
 
 
 class Watcher:
+    """Spares a scan of the whole mirror after each step. Without inotify it knows nothing."""
+
     def __init__(self) -> None:
         self._names: dict[int, str] = {}
         self._file = -1

@@ -1,15 +1,18 @@
 """Settings of the whole process, changed for a while. torch counts only once it is imported."""
 
 import contextlib
-import importlib.abc
+import logging
 import os
 import random
+import signal
 import sys
-from collections.abc import Iterator
-from importlib.machinery import ModuleSpec, PathFinder
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
+
+from raynas.system.imports import AfterImport
 
 
 def seed_all(seed: int) -> None:
@@ -24,23 +27,17 @@ def seed_all(seed: int) -> None:
             sys.meta_path.insert(0, _late_torch)
 
 
-class _SeedOnImport(importlib.abc.MetaPathFinder):
+class _SeedOnImport(AfterImport):
     """Importing torch only to seed it would cost seconds in searches that do not use it."""
 
     seed: int | None = None
 
-    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == "torch" else None
-        if spec and spec.loader:
-            load = spec.loader.exec_module
+    def __init__(self) -> None:
+        super().__init__(["torch"], self._seed_torch)
 
-            def load_and_seed(torch: Any) -> None:
-                load(torch)
-                if self.seed is not None:
-                    torch.default_generator.manual_seed(self.seed % 2**63)
-
-            spec.loader.exec_module = load_and_seed  # type: ignore[assignment]
-        return spec
+    def _seed_torch(self, torch: Any) -> None:
+        if self.seed is not None:
+            torch.default_generator.manual_seed(self.seed % 2**63)
 
 
 _late_torch = _SeedOnImport()
@@ -73,7 +70,7 @@ def threads(count: int) -> Iterator[None]:
 
 @contextlib.contextmanager
 def environment(**values: str) -> Iterator[None]:
-    """Set variables for a while. Unlike `mock.patch.dict`, it leaves the others alone."""
+    """Set environment variables for a while. Changes to other variables stay."""
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
@@ -84,3 +81,36 @@ def environment(**values: str) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+@contextlib.contextmanager
+def patched(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Replace an attribute of a module or class for a while. It must exist."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def log_level(level: int, *names: str) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, names):
+            stack.callback(logger.setLevel, logger.level)
+            logger.setLevel(level)
+        yield
+
+
+@contextlib.contextmanager
+def signal_handler(number: int, handler: Callable[..., None]) -> Iterator[bool]:
+    """Handle a signal for a while. Off the main thread that cannot be done, and it gives False."""
+    if threading.current_thread() is not threading.main_thread():
+        yield False
+        return
+    before = signal.signal(number, handler)
+    try:
+        yield True
+    finally:
+        signal.signal(number, before)

@@ -1,4 +1,4 @@
-"""Running one trial after another in a process, so that each finds it as the first did."""
+"""Running one trial after another in a process, so that each starts from the same state."""
 
 import contextlib
 import os
@@ -18,7 +18,7 @@ from raynas.trial_result import TrialResult
 
 
 class Isolation:
-    """Isolates the trials that run `code`, which is any object that leads to the user's code.
+    """Undoes each trial's changes to the process's settings and to all that `code` refers to.
 
     With `run`, the run directory, they also get a working directory of their own. If it is
     empty, their files are removed with the mirror.
@@ -87,7 +87,7 @@ class Isolation:
                     with trial.running():
                         steps.close()
             finally:
-                _whatever_interrupts(trial.end)
+                _despite_interrupt(trial.end)
 
     @contextlib.contextmanager
     def call(self, config: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -97,7 +97,7 @@ class Isolation:
             with trial.running():
                 yield trial.config
         finally:
-            _whatever_interrupts(trial.end)
+            _despite_interrupt(trial.end)
 
     def _begin(self, config: dict[str, Any], folder: str, keeps_modules: bool = False) -> "_Trial":
         if self._trial:
@@ -116,13 +116,16 @@ class Isolation:
             step.metrics = {key: metric_value(x) for key, x in flatten(step.metrics).items()}
         if self._directory:
             _keep(self._directory, folder)
-            for key, value in step.metrics.items() if type(step.metrics) is dict else ():
+        if self._directory and isinstance(step.metrics, dict):
+            for key, value in step.metrics.items():
                 if isinstance(value, str):
                     step.metrics[key] = self._directory.kept_path(value, folder)
         return step
 
 
 class _Trial:
+    """One trial's settings, swapped in while its code runs, and the clean-up after it."""
+
     def __init__(
         self,
         config: dict[str, Any],
@@ -146,7 +149,7 @@ class _Trial:
             self._enter()
             yield
         finally:
-            _whatever_interrupts(self._leave)
+            _despite_interrupt(self._leave)
 
     def _enter(self) -> None:
         self._outer = copy_on_write.active  # A trial may run a search of its own.
@@ -154,9 +157,7 @@ class _Trial:
         if self._own is not None:
             settings.apply(self._own)
         elif self._directory:
-            sys.path[:] = [
-                entry if os.path.isabs(entry) else os.path.abspath(entry) for entry in sys.path
-            ]
+            sys.path[:] = [x if os.path.isabs(x) else os.path.abspath(x) for x in sys.path]
             os.chdir(self._directory.path)
         sys.meta_path.insert(0, self._imports)
         if self._directory:
@@ -196,15 +197,15 @@ class _Trial:
 
 
 def _keep(directory: WorkingDirectory, folder: str) -> None:
-    """Its scores stand, also on a node where the run directory cannot be made."""
+    """Keep the trial's files. A node that cannot write the run directory only warns."""
     try:
         directory.keep(folder)
     except OSError as error:
         print(f"warning: a trial's files were not kept in {folder}: {error}", file=sys.stderr)
 
 
-def _whatever_interrupts(tidy: Callable[[], None]) -> None:
-    """Ctrl-C or the alarm of `trial_seconds` may come while the process is being put back."""
+def _despite_interrupt(tidy: Callable[[], None]) -> None:
+    """Run `tidy` to its end, even if Ctrl-C or the alarm of `trial_seconds` interrupts it."""
     try:
         tidy()
     except BaseException:

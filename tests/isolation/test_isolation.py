@@ -25,8 +25,9 @@ from sklearn.linear_model import SGDRegressor
 from torch import nn
 
 from raynas import PBT, Grid, Search
-from raynas.isolation import buffers, directory, is_collector, watcher
+from raynas.isolation import buffers, directory, watcher
 from raynas.isolation.mirror import Budget
+from raynas.tracking.collectors import is_collector
 from raynas.tracking.reads import project_path
 from raynas.trainables.isolated import Isolation
 from trials import Train
