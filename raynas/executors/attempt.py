@@ -2,7 +2,6 @@
 
 import contextlib
 import signal
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator, Mapping
@@ -16,6 +15,7 @@ from raynas.goal import RESERVED
 from raynas.plain import flatten, metric_value
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.space import Space
+from raynas.system.scoped import signal_handler
 from raynas.system.signals import raise_if_interrupted
 from raynas.tracking.reads import Watcher
 from raynas.trial import Evaluator, HasSteps, StepEvaluator, Steps
@@ -35,6 +35,8 @@ def overtime(seconds: float) -> str:
 def attempt(
     evaluator: Evaluator, candidate: Candidate, limit: float | None, watcher: Watcher
 ) -> TrialResult:
+    """Score a candidate. An exception or a time-out becomes the result's `error`."""
+
     def evaluate() -> TrialResult:
         try:
             returned = evaluator(candidate)
@@ -83,7 +85,7 @@ class StepwiseAttempt:
         if isinstance(seconds := result.metrics["seconds"], int | float):
             self._spent = seconds
         if (storage := self._task.storage) and result.state is not None:
-            with contextlib.suppress(SearchError):  # Then it travels with the report.
+            with contextlib.suppress(SearchError):  # Then the state is sent with the result.
                 result.checkpoint = storage.put(self._task.origin.trial, result.step, result.state)
                 result.state = None
         return result
@@ -142,21 +144,18 @@ def _frames(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def _alarm(seconds: float | None) -> Iterator[None]:
-    on_main = threading.current_thread() is threading.main_thread()
-    if seconds is None or not on_main or not hasattr(signal, "setitimer"):
+    if seconds is None or not hasattr(signal, "setitimer"):
         yield
         return
 
     def ring(*_: Any) -> None:
         raise _Overtime
 
-    before = signal.signal(signal.SIGALRM, ring)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
-    try:
+    with signal_handler(signal.SIGALRM, ring) as is_handled, contextlib.ExitStack() as stack:
+        if is_handled:
+            stack.callback(signal.setitimer, signal.ITIMER_REAL, 0)
+            signal.setitimer(signal.ITIMER_REAL, seconds)
         yield
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, before)
 
 
 def _metrics(returned: Any, candidate: Candidate, stepwise: bool = False) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from raynas.engine.spec import SearchSpec
 from raynas.errors import InputError
 from raynas.trial import Trial
 
-LEAST_CPU_SHARE = 0.1  # Each worker is a process, so an unasked-for thinner slice is a mistake.
+LEAST_CPU_SHARE = 0.1  # A smaller share for each worker must be asked for with `cpus`.
 
 
 class Node(NamedTuple):
@@ -19,6 +19,8 @@ class Node(NamedTuple):
 
 @dataclass(frozen=True)
 class Resources:
+    """How many workers run, and the CPUs and GPUs of each."""
+
     workers: int
     cpus: float  # For each worker.
     gpus: float
@@ -35,11 +37,9 @@ class Resources:
 
     def __str__(self) -> str:
         each = f"{self.cpus:g} CPU" + (f" and {self.gpus:g} GPU" if self.gpus else "")
-        return (
-            f"1 worker with {each}"
-            if self.workers == 1
-            else f"{self.workers} workers with {each} each"
-        )
+        if self.workers == 1:
+            return f"1 worker with {each}"
+        return f"{self.workers} workers with {each} each"
 
 
 def divide(search: SearchSpec, cpus: float, gpus: float) -> Resources:
@@ -52,7 +52,7 @@ def divide(search: SearchSpec, cpus: float, gpus: float) -> Resources:
                 "Ask for less, or leave it out",
                 argument=name,
             )
-    on_gpu = gpus and search.gpus != 0
+    on_gpu = gpus > 0 and search.gpus != 0
     workers = search.workers or _fitting(cpus, search.cpus or 1, "cpus") or 1
     if on_gpu and not search.workers:
         on_cards = _fitting(gpus, search.gpus or 1, "gpus")
@@ -73,7 +73,7 @@ def divide(search: SearchSpec, cpus: float, gpus: float) -> Resources:
 def for_trial(
     search: SearchSpec, trial: Trial, most: float | None, nodes: Sequence[Node]
 ) -> Resources:
-    """For a trial with needs of its own, and for `most` trials where they are few."""
+    """The workers for a trial, with the resources that it asks for, for `most` trials at once."""
     asked: dict[str, Any] = {k: x for k, x in trial.needs.items() if getattr(search, k) is None}
     asked = {name: x for name, x in asked.items() if x or name == "gpus"}
     search = replace(search, **asked) if asked else search
@@ -90,13 +90,13 @@ def on_nodes(search: SearchSpec, workers: int | None, nodes: Sequence[Node]) -> 
         nodes = [node for node in nodes if node.gpus] or nodes
     cpus, gpus = sum(node.cpus for node in nodes), sum(node.gpus for node in nodes)
     resources = divide(replace(search, workers=workers), cpus, gpus)
-    if search.cpus is None:  # The largest share with which all fit.
+    if search.cpus is None and len(nodes) > 1:  # The largest share with which all fit.
         shares = {
             node.cpus // k or int(node.cpus / k * 1000) / 1000
             for node in set(nodes)
             for k in range(1, resources.workers + 1)
         }
-        for share in sorted(shares, reverse=True) if len(nodes) > 1 else ():
+        for share in sorted(shares, reverse=True):
             if resources.room(nodes) < resources.workers and 0 < share < resources.cpus:
                 resources = replace(resources, cpus=share)
     room = resources.room(nodes)

@@ -19,6 +19,8 @@ def trial_folder(candidate: Candidate, number: int, finish: str | None) -> str:
 
 
 class UserEvaluator(StepEvaluator):
+    """Runs the user's code, seeded and isolated. `run` turns that kind of code into steps."""
+
     def __init__(
         self,
         code: Any,

@@ -3,16 +3,14 @@
 import contextlib
 import inspect
 import os
-import sys
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from raynas.system import ray_internals
 from raynas.trainables.states import unzipped, zipped
 from raynas.trial import ResumePoint, Steps
 from raynas.trial_result import TrialResult
-
-_SESSIONS = "ray.train._internal.session"
 
 
 def steps(
@@ -40,7 +38,7 @@ def steps(
     session, runner = _Session(origin, folder, getcurrent().switch), greenlet(run)
     try:
         while not runner.dead:
-            with _in_place_of_tunes(session):
+            with ray_internals.as_tune_session(session):
                 step = runner.switch()
             if step is not None:
                 yield step
@@ -51,7 +49,7 @@ def steps(
 
 
 class _Session:
-    """What `tune.report`, `tune.get_checkpoint` and `tune.get_context` turn to."""
+    """Replaces Tune's session, behind `tune.report`, `get_checkpoint` and `get_context`."""
 
     world_rank = None
     experiment_name = "raynas"
@@ -95,13 +93,3 @@ class _Session:
         from ray import tune
 
         return tune.PlacementGroupFactory([{"CPU": int(os.environ.get("OMP_NUM_THREADS", 1))}])
-
-
-@contextlib.contextmanager
-def _in_place_of_tunes(session: _Session) -> Iterator[None]:
-    module = vars(sys.modules[_SESSIONS]) if _SESSIONS in sys.modules else {}
-    before, module["_session"] = module.get("_session"), session
-    try:
-        yield
-    finally:
-        module["_session"] = before

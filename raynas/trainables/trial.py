@@ -10,18 +10,22 @@ from typing import Any
 from raynas.errors import InputError
 from raynas.plain import plain
 from raynas.spaces.candidate import Candidate
+from raynas.system import ray_internals
 from raynas.tracking.fingerprint import parts_of
 from raynas.tracking.user_code import refers_to
-from raynas.trainables import classes, functions, wrappers
+from raynas.trainables import classes, functions
 from raynas.trainables.evaluator import UserEvaluator, trial_folder
 from raynas.trial import Fingerprint, Job, StepEvaluator, Steps, Trial
 
 
 class UserTrial(Trial):
+    """The user's function, generator, class with `step()` or `tune.Trainable`, as a `Trial`."""
+
     can_step = True
 
     def __init__(self, given: Any) -> None:
-        self.code, self.parameters, self.needs = wrappers.unwrapped(given)
+        self.needs = _needs(given)
+        self.code, self.parameters = ray_internals.unwrapped(given)
         self.stepwise = True
         self._run: Callable[..., Steps]
         if classes.is_trainable(self.code):
@@ -53,6 +57,24 @@ class UserTrial(Trial):
     def folder(self, job: Job, candidate: Candidate, number: int) -> str | None:
         name = trial_folder(candidate, number, job.finish)
         return name if os.path.isdir(f"{job.folder}/{name}") else None
+
+
+def _needs(code: Any) -> dict[str, float]:
+    """The CPUs and GPUs that a trainable asks of Tune."""
+    if "ray.tune" not in sys.modules:
+        return {}
+    asked = ray_internals.resources_of(code)
+    try:
+        if hasattr(code, "default_resource_request"):
+            asked = code.default_resource_request({})
+        total = {} if asked is None else asked.required_resources
+    except (LookupError, AttributeError):
+        raise InputError(
+            "trial: its resources depend on the config, and all workers are alike. Give Search "
+            "`cpus` and `gpus` instead",
+            argument="trial",
+        ) from None
+    return {"cpus": total.get("CPU", 0), "gpus": total.get("GPU", 0)} if total else {}
 
 
 def _innermost(function: Any) -> Any:

@@ -6,11 +6,10 @@ from typing import Any
 
 import psutil
 import ray
-from ray._common.network_utils import parse_address
-from ray._private.utils import read_ray_address
 
 from raynas.errors import InputError
 from raynas.system.progress import say
+from raynas.system.ray_internals import parse_address, read_ray_address
 
 CONNECT_SECONDS = 10
 _HTTP2_HELLO, _HTTP2_SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"  # Ray speaks gRPC.
@@ -29,9 +28,9 @@ def found(given: str | None) -> str | None:
         if problem := _unreachable(address):
             raise InputError(f"cannot reach Ray at {address}{source}: {problem}")
         return address
-    running = read_ray_address()  # Only `ray start` leaves one, and a crash leaves it behind.
+    running = read_ray_address()
     if running and not _unreachable(running):
-        return str(running)
+        return running
     if address:
         raise InputError("--address auto: no Ray is running on this machine")
     if running:
@@ -40,13 +39,13 @@ def found(given: str | None) -> str | None:
 
 
 def _unreachable(address: str) -> str | None:
-    """Ray itself would go on trying for minutes."""
+    """Why no Ray answers there, or None if one does. Ray itself would try for minutes."""
     if "://" in address:
         return (
             "a search writes its run directory, so it must run on a node of the cluster. Start it "
             "with `ray job submit` or `ray exec`. On a node, leave the address out"
         )
-    host, port = parse_address(address) or ("", "")
+    host, port = parse_address(address)
     if not (host and port.isdecimal() and int(port) < 2**16):
         return f"it has no port. {_FORM}"
     try:
@@ -69,6 +68,5 @@ def join(address: str, **options: Any) -> None:
     try:
         ray.init(address, **options)
     except Exception as error:
-        ray.shutdown()
         cause = " ".join(str(error).split())
         raise InputError(f"cannot join Ray at {address}: {cause}") from None

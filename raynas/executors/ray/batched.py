@@ -8,7 +8,6 @@ import time
 from typing import Any
 
 from ray import cloudpickle
-from ray.tune.search import Searcher
 
 from raynas.engine.controller import Controller
 from raynas.executors.crashes import Crashes
@@ -28,22 +27,31 @@ def run(controller: Controller, setting: Setting) -> None:
         BatchWorker,
         {"CPU": setting.resources.cpus, "GPU": setting.resources.gpus},
         {},
-        search_alg=_WorkerSearcher(executor),
         trial_name_creator=lambda trial: f"worker_{trial.config['worker']}",
     )
 
 
 class BatchedExecutor(Experiment):
-    """Each Tune trial is a worker. When one reports, its results are told and it gets more."""
+    """Each Tune trial is a worker. Its results go to the controller, and it gets a new batch.
+
+    The batch size adapts, so that a batch takes about `BATCH_SECONDS`.
+    """
 
     def __init__(self, controller: Controller, setting: Setting) -> None:
         super().__init__(controller, setting)
         self._callbacks = PerCandidate(controller.search.callbacks or ())
         self._idle: list[Any] = []
         self._held: dict[Any, tuple[list[Candidate], float]] = {}  # By Tune's trial.
-        self._batch_size = 1
+        self._batch_size, self._started = 1, 0
         self._suspects: set[str] = set()  # They were in a batch when its worker died.
         self._crashes = Crashes(controller.search.trial_seconds)
+
+    def next_config(self, trial_id: str, unfinished: int) -> dict[str, Any] | None:
+        """A worker whenever there are too few, so a dead one is replaced."""
+        if unfinished >= self.workers:
+            return None
+        self._started += 1
+        return {"worker": self._started}
 
     def setup(self, *_: Any, **about: Any) -> None:
         self._callbacks.call("setup", **about)
@@ -104,9 +112,8 @@ class BatchedExecutor(Experiment):
             if self.closed:
                 return
             self.activity.leave(_name(trial))
-            blameless = self._lost_its_node(
-                trial, self._held[trial][0][0].key if trial in self._held else trial
-            )
+            work = self._held[trial][0][0].key if trial in self._held else trial
+            blameless = self._lost_its_node(trial, work)
             if trial in self._held:
                 batch, since = self._held.pop(trial)
                 if not blameless and (error := self._blame(batch, since)):
@@ -150,22 +157,3 @@ class BatchedExecutor(Experiment):
 
 def _name(trial: Any) -> str:
     return f"worker {trial.config['worker']}"
-
-
-class _WorkerSearcher(Searcher):
-    """Suggests a worker whenever one is wanted, so a dead one is replaced."""
-
-    def __init__(self, executor: BatchedExecutor) -> None:
-        super().__init__()
-        self.executor, self.started, self.ended = executor, 0, 0
-
-    def suggest(self, trial_id: str) -> Any:
-        if self.executor.closed:
-            return Searcher.FINISHED
-        if self.started - self.ended >= self.executor.workers:
-            return None
-        self.started += 1
-        return {"worker": self.started}
-
-    def on_trial_complete(self, *_: Any, **__: Any) -> None:
-        self.ended += 1

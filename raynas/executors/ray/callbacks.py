@@ -1,8 +1,7 @@
 """The user's Tune callbacks, where a Tune trial is a worker that scores many candidates."""
 
-import contextlib
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from ray.tune.callback import CallbackList
@@ -21,10 +20,16 @@ class PerCandidate:
         self._trials: list[Trial] = []
 
     def call(self, hook: str, **arguments: Any) -> None:
-        if self._any:
-            trials = {} if hook == "setup" else {"trials": self._trials}
-            with _named(hook):
-                getattr(self._callbacks, hook)(**trials, **arguments)
+        if not self._any:
+            return
+        trials = {} if hook == "setup" else {"trials": self._trials}
+        try:
+            getattr(self._callbacks, hook)(**trials, **arguments)
+        except Exception as error:
+            raise SearchError(
+                f"a callback failed in {hook}: {type(error).__name__}: {error}. The results so far "
+                "are safe, and the same command goes on from them"
+            ) from error
 
     def tell(
         self, result: TrialResult, number: int, goal: Goal, worker: Trial, iteration: int
@@ -51,21 +56,10 @@ class PerCandidate:
             trial.set_status(Trial.ERROR)
             self.call("on_trial_error", iteration=iteration, trial=trial)
             return
-        tunes: Event = {"training_iteration": 1, "done": True, "timestamp": int(time.time())}
-        tunes |= {"trial_id": trial.trial_id, "config": trial.config}
-        seen = {key: value for key, value in row.items() if key not in trial.config} | tunes
+        added: Event = {"training_iteration": 1, "done": True, "timestamp": int(time.time())}
+        added |= {"trial_id": trial.trial_id, "config": trial.config}
+        seen = {key: value for key, value in row.items() if key not in trial.config} | added
         trial.run_metadata.last_result = seen
         self.call("on_trial_result", iteration=iteration, trial=trial, result=dict(seen))
         trial.set_status(Trial.TERMINATED)
         self.call("on_trial_complete", iteration=iteration, trial=trial)
-
-
-@contextlib.contextmanager
-def _named(hook: str) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        raise SearchError(
-            f"a callback failed in {hook}: {type(error).__name__}: {error}. The results so far "
-            "are safe, and the same command goes on from them"
-        ) from error

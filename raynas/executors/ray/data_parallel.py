@@ -1,4 +1,4 @@
-"""One evaluator on other processes: one, or several that Ray Train joins in a process group."""
+"""Training on other processes: on one, or on several that Ray Train joins in a process group."""
 
 import contextlib
 import os
@@ -24,8 +24,8 @@ from raynas.spaces.candidate import Candidate
 from raynas.system.progress import say
 from raynas.trial import ResumePoint, StepEvaluator, Steps
 
-PARTING_SECONDS = 3.0  # For a member to leave in good order, once its group has ended.
-_LEADER = "leader"
+EXIT_SECONDS = 3.0  # For a member to exit by itself, once its group has ended.
+_RESULTS = "results"  # The name of the queue that the members answer to.
 
 
 class _Died(SearchError):
@@ -33,7 +33,11 @@ class _Died(SearchError):
 
 
 class DataParallelGroup(StepEvaluator):
-    """Every member takes each step, and the first one's is reported. It outlasts one trial."""
+    """An evaluator that runs in `size` Ray processes, its members, which share each batch.
+
+    Every member takes each step, and the result of rank 0 is reported. The group serves one trial
+    after another, and is started again if a member dies.
+    """
 
     def __init__(
         self, payload: Payload, size: int, resources: Resources, tick: Callable[[bool], Any] = bool
@@ -53,7 +57,7 @@ class DataParallelGroup(StepEvaluator):
                 self._ask("ready")
 
     def steps(self, candidate: Candidate, origin: ResumePoint) -> Steps:
-        """Only a step with a state counts as one, and after a death it goes on from the last."""
+        """After a member's death, training continues from the last step that saved a state."""
         crashes = Crashes()
         while True:
             try:
@@ -75,7 +79,7 @@ class DataParallelGroup(StepEvaluator):
             pickled = cloudpickle.dumps(message)
             for rank in range(self._size):
                 self._queue.put.remote(str(rank), pickled)
-            coming = self._queue.get.remote(_LEADER)
+            coming = self._queue.get.remote(_RESULTS)
             while not ray.wait([coming], timeout=1)[0]:
                 self._tick(message != "ready")
             answer = ray.get(coming)
@@ -92,7 +96,7 @@ class DataParallelGroup(StepEvaluator):
             queue.close.remote()
             if self._task is not None:  # It may still be waiting for a node.
                 ray.cancel(self._task, force=True)
-            self._thread.join(10 * PARTING_SECONDS)
+            self._thread.join(10 * EXIT_SECONDS)
             ray.kill(queue)
 
     def _fit(self, queue: Any) -> None:
@@ -104,13 +108,13 @@ class DataParallelGroup(StepEvaluator):
                 self._task = task.options(name="raynas training").remote(given)
                 ray.get(self._task)
             else:
-                _together(given, self._size)
+                _fit_with_ray_train(given, self._size)
         except Exception as error:
             cause = str(error).strip().splitlines()[-1][:200]
-            queue.put.remote(_LEADER, _Died(f"a worker of the training has died ({cause})"))
+            queue.put.remote(_RESULTS, _Died(f"a worker of the training has died ({cause})"))
 
 
-def _together(given: dict[str, Any], size: int) -> None:
+def _fit_with_ray_train(given: dict[str, Any], size: int) -> None:
     from ray import train
     from ray.train.torch import TorchConfig, TorchTrainer
 
@@ -131,15 +135,15 @@ def _together(given: dict[str, Any], size: int) -> None:
 def _member(given: dict[str, Any]) -> None:
     import torch
 
-    together = torch.distributed.is_initialized()
-    queue, rank = given["queue"], torch.distributed.get_rank() if together else 0
-    threading.Thread(target=_leave_with_the_group, args=[queue, rank], daemon=True).start()
+    is_distributed = torch.distributed.is_initialized()
+    queue, rank = given["queue"], torch.distributed.get_rank() if is_distributed else 0
+    threading.Thread(target=_exit_with_the_group, args=[queue, rank], daemon=True).start()
     torch.set_num_threads(max(int(given["cpus"]), 1))
     given["payload"].log_output()
     try:
         space, evaluator = given["payload"].unpack(given["cpus"])
         gpu = given["gpus"] > 0 and torch.cuda.is_available()
-        if gpu and together:  # Ray Train shows each member all the cards of its node.
+        if gpu and is_distributed:  # Ray Train shows each member all the cards of its node.
             from ray.train.torch import get_device
 
             torch.cuda.set_device(get_device())
@@ -150,18 +154,18 @@ def _member(given: dict[str, Any]) -> None:
                 steps = evaluator.steps(space.from_genes(message[0]), message[1])
             step = next(steps, None)
             if rank == 0:
-                queue.put.remote(_LEADER, step)
+                queue.put.remote(_RESULTS, step)
     except Exception as error:
         if "torch/distributed" in traceback.extract_tb(error.__traceback__)[-1].filename:
             error = _Died("a worker of the training has lost the others")
         elif not isinstance(error, InputError | SearchError):
             error = SearchError(describe(error))
-        ray.get(queue.put.remote(_LEADER, error))
+        ray.get(queue.put.remote(_RESULTS, error))
 
 
-def _leave_with_the_group(queue: Any, rank: int) -> None:
+def _exit_with_the_group(queue: Any, rank: int) -> None:
     """A member in the midst of an epoch would otherwise hold its processors until the end."""
     with contextlib.suppress(ray.exceptions.RayError):
-        ray.get(queue.get.remote(f"parting {rank}"))
-    time.sleep(PARTING_SECONDS)
+        ray.get(queue.get.remote(f"exit {rank}"))
+    time.sleep(EXIT_SECONDS)
     os._exit(1)

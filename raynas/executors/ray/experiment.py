@@ -1,29 +1,28 @@
-"""What both ways onto Tune share: a quiet experiment that ends cleanly after any fault."""
+"""What the batched and stepwise executors share: a Tune experiment that always ends cleanly."""
 
 import contextlib
 import logging
-import signal
-import threading
 import warnings
 from abc import abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from signal import SIGINT
 from typing import Any
 
 import ray
 from ray import tune
+from ray.tune.search import Searcher
 
 from raynas.engine.controller import Controller
-from raynas.engine.stepwise_controller import StepwiseController
 from raynas.errors import SearchError
 from raynas.executors.ray import task_queue
 from raynas.executors.ray.cluster import Cluster
 from raynas.executors.ray.payload import LOG, Payload
-from raynas.executors.ray.tensorboard_logger import Board
+from raynas.executors.ray.tensorboard_logger import TensorBoardLogger
 from raynas.executors.resources import Resources
-from raynas.system import activity
-from raynas.system.scoped import environment
+from raynas.system import activity, ray_internals
+from raynas.system.scoped import environment, log_level, signal_handler
 
 FALSE_STARTS = 3  # For each worker, in a row.
 FORGIVEN_NODES = 3
@@ -46,7 +45,11 @@ class Setting:
 
 
 class Experiment(tune.Callback):
-    """Runs in the driver's loop, so it is the controller's only caller and needs no lock."""
+    """Runs a `tune.Tuner` for a controller, and is that Tuner's callback.
+
+    Tune calls it from one loop in the driver, so the controller needs no lock. It follows the
+    cluster's size, and holds back any error or Ctrl-C until Tune has released its actors.
+    """
 
     def __init__(self, controller: Controller, setting: Setting) -> None:
         self.controller, self.setting, self.activity = controller, setting, activity.current()
@@ -58,7 +61,7 @@ class Experiment(tune.Callback):
         self._losses: defaultdict[Hashable, set[str]] = defaultdict(set)
         self._nodes: dict[str, tuple[str, str]] = {}  # The id and address, by Tune's trial.
         self._path = controller.job.folder / ("tune/finish" if controller.job.finish else "tune")
-        self._board = Board(controller, self._path)
+        self._board = TensorBoardLogger(controller, self._path)
 
     def __getstate__(self) -> dict[str, Any]:
         return {}  # Tune pickles its callbacks, but a search resumes from the journal.
@@ -77,12 +80,14 @@ class Experiment(tune.Callback):
         trainable = tune.with_parameters(worker, queue=self.queue, trial_seconds=limit, **given)
         trainable = tune.with_resources(trainable, tune.PlacementGroupFactory([needs]))
         settings = _TUNE | {"TUNE_MAX_PENDING_TRIALS_PG": "100000"}  # `workers` is the limit.
+        name = f"Raynas{worker.__name__}"  # For Ray's dashboard.
         try:
-            with environment(**settings), silenced(), self._catching_interrupts():
+            with environment(**settings), silenced(), signal_handler(SIGINT, self._interrupt):
                 tune.Tuner(
-                    _as_actor(trainable, f"Raynas{worker.__name__}"),
+                    type(name, (trainable,), {}),
                     tune_config=tune.TuneConfig(
                         num_samples=-1,
+                        search_alg=_Searcher(self),
                         trial_dirname_creator=lambda trial: f"{trial}_{trial.trial_id}",
                         **tuning,
                     ),
@@ -105,9 +110,7 @@ class Experiment(tune.Callback):
         finally:
             ray.kill(self.queue)
             with contextlib.suppress(OSError):  # The journal has it all.
-                self._board.close(
-                    hyper_parameters=not isinstance(self.controller, StepwiseController)
-                )
+                self._board.close()
         if self.fault is not None:
             raise self.fault
 
@@ -118,30 +121,27 @@ class Experiment(tune.Callback):
                 group_size, asked = self.controller.trial.workers, self.controller.search.workers
                 most = max(min(left, asked or left), 1) * group_size
                 started = bool(self._nodes)
-                self.workers = (
-                    setting.cluster.autoscale(setting.resources, most, group_size, started)
-                    // group_size
-                )
+                processes = setting.cluster.autoscale(setting.resources, most, group_size, started)
+                self.workers = processes // group_size
                 self._most_workers = max(self._most_workers, self.workers)
 
     def on_trial_start(self, iteration: int, trials: Any, trial: Any, **_: Any) -> None:
         with self._guarded():
-            self._nodes[trial.trial_id] = self.setting.cluster.home_of(
-                trial.temporary_state.ray_actor
-            )
+            self._nodes[trial.trial_id] = ray_internals.node_of(trial.temporary_state.ray_actor)
 
     def _node(self, trial: Any) -> str:
         return self._nodes.get(trial.trial_id, ("", ""))[1]
 
     def _lost_its_node(self, trial: Any, work: Hashable) -> bool:
-        """If so, that work is not to blame, unless it is what takes down node after node."""
+        """Whether the worker died with its node. Work that loses many nodes counts as the cause."""
         node = self._nodes.pop(trial.trial_id, ("", ""))[0]
-        if not node or self.setting.cluster.has(node):
+        if not node or self.setting.cluster.is_reachable(node):
             return False
         self._losses[work].add(node)
         return len(self._losses[work]) <= FORGIVEN_NODES
 
     def _false_start(self) -> None:
+        """Count a worker that died before it had any work."""
         self._false_starts += 1
         if self._false_starts >= FALSE_STARTS * self._most_workers:
             raise SearchError(
@@ -155,6 +155,10 @@ class Experiment(tune.Callback):
             self._board.update()
             if self.fault is not None:
                 self._close()
+
+    @abstractmethod
+    def next_config(self, trial_id: str, unfinished: int) -> dict[str, Any] | None:
+        """The config of a new Tune trial, or None if `unfinished` trials are enough for now."""
 
     @abstractmethod
     def _busy(self) -> list[Any]:
@@ -181,35 +185,10 @@ class Experiment(tune.Callback):
         finally:
             self._inside = False
 
-    @contextlib.contextmanager
-    def _catching_interrupts(self) -> Iterator[None]:
-        def interrupt(*_: Any) -> None:
-            if self._inside or self.fault is not None:  # A second Ctrl-C does not wait.
-                raise KeyboardInterrupt
-            self.fault = KeyboardInterrupt()
-
-        if threading.current_thread() is not threading.main_thread():
-            yield
-            return
-        before = signal.signal(signal.SIGINT, interrupt)
-        try:
-            yield
-        finally:
-            signal.signal(signal.SIGINT, before)
-
-
-def _as_actor(trainable: Any, name: str) -> type:
-    """The trainable under a name for the dashboard, in a process that SIGTERM ends at once.
-
-    Ray's handler raises `SystemExit` inside the trial, which would fail the candidate.
-    """
-
-    def setup(self: Any, config: dict[str, Any]) -> None:
-        with contextlib.suppress(ValueError):  # Only the main thread can set a handler.
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        trainable.setup(self, config)
-
-    return type(name, (trainable,), {"setup": setup})
+    def _interrupt(self, *_: Any) -> None:
+        if self._inside or self.fault is not None:  # A second Ctrl-C does not wait.
+            raise KeyboardInterrupt
+        self.fault = KeyboardInterrupt()
 
 
 def cannot_start(problem: str) -> SearchError:
@@ -217,6 +196,23 @@ def cannot_start(problem: str) -> SearchError:
         f"a worker could not load the trial: {problem}\nMend that, and the same command goes on. "
         "--inline runs without workers"
     )
+
+
+class _Searcher(Searcher):
+    def __init__(self, experiment: Experiment) -> None:
+        super().__init__()
+        self.experiment, self.unfinished = experiment, 0
+
+    def suggest(self, trial_id: str) -> Any:
+        if self.experiment.closed:
+            return Searcher.FINISHED
+        config = self.experiment.next_config(trial_id, self.unfinished)
+        if config is not None:
+            self.unfinished += 1
+        return config
+
+    def on_trial_complete(self, *_: Any, **__: Any) -> None:
+        self.unfinished -= 1
 
 
 class _Stop(tune.Stopper):
@@ -232,14 +228,6 @@ class _Stop(tune.Stopper):
 
 @contextlib.contextmanager
 def silenced() -> Iterator[None]:
-    loggers = [logging.getLogger(name) for name in ("ray", "ray.tune", "ray.train")]
-    levels = [logger.level for logger in loggers]
-    for logger in loggers:
-        logger.setLevel(logging.CRITICAL)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module=r"ray\b")
-            yield
-    finally:
-        for logger, level in zip(loggers, levels, strict=True):
-            logger.setLevel(level)
+    with log_level(logging.CRITICAL, "ray", "ray.tune", "ray.train"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"ray\b")
+        yield

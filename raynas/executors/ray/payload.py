@@ -31,7 +31,10 @@ _SETTINGS = (bool, int, float, str, Path, tuple, list, dict, set, type(None))
 
 @dataclass
 class Payload:
-    """Plain data only, so that it opens before the user's modules can be imported."""
+    """What a worker needs to make the space and the evaluator: their pickle, or the config.
+
+    It holds plain data only, so that it unpickles before the user's modules can be imported.
+    """
 
     path: list[str]
     cwd: str

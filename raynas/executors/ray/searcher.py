@@ -54,7 +54,7 @@ class TuneSearcher(Searcher):
 
     def _set_goal(self) -> None:
         self._goal = checked_goal(**self._asked)
-        self._metric, self._mode = self._goal.objectives[0], "max" if self._goal.maximize else "min"
+        super().__init__(self._goal.objectives[0], "max" if self._goal.maximize else "min")
 
     def set_search_properties(
         self, metric: str | None, mode: str | None, config: dict[str, Any], **_: Any
@@ -116,10 +116,8 @@ class TuneSearcher(Searcher):
         candidate = problem.space.from_genes(genes)
         problem.take(candidate)
         known = (metrics or {}) | problem.costs(candidate)
-        strategy.tell(
-            candidate,
-            problem.judged(TrialResult(known, error="failed" if metrics is None else None)),
-        )
+        result = TrialResult(known, error="failed" if metrics is None else None)
+        strategy.tell(candidate, problem.judged(result))
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_live": None}

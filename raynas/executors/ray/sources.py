@@ -33,7 +33,7 @@ def gather(path: list[str]) -> Sources:
 
 
 def _importable(root: Path, loaded: set[str]) -> Iterator[Path]:
-    """Not every folder: a script in the home folder has all the user's files beside it."""
+    """Top-level modules, packages and imported folders. `root` may be a whole home folder."""
     if not (root.is_dir() and is_users_file(f"{root}/_.py")):
         return
     yield from filter(Path.is_file, root.glob("*.py"))

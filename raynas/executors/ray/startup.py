@@ -1,7 +1,6 @@
 """Changes to how `ray.init` starts a private Ray, for which it has no arguments."""
 
 import contextlib
-import functools
 import os
 import signal
 import socket
@@ -9,23 +8,14 @@ import sys
 import time
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import psutil
-from ray._private import services
-from ray._private.node import Node
-from ray._raylet import persist_port  # type: ignore[attr-defined]
 
 from raynas.executors.ray import launcher
+from raynas.system import ray_internals
 from raynas.system.scoped import environment
 
 WAIT_SECONDS = 120  # For each of Ray's processes. Ray's own limits are 20 to 60 s.
-_AGENT_PORTS = (
-    "metrics_agent_port",
-    "metrics_export_port",
-    "dashboard_agent_listen_port",
-    "runtime_env_agent_port",
-)
 
 
 @contextlib.contextmanager
@@ -38,8 +28,7 @@ def patient() -> Iterator[None]:
         "RAY_worker_register_timeout_seconds": WAIT_SECONDS * 5,
     }
     unset = {name: str(value) for name, value in limits.items() if name not in os.environ}
-    waiting = functools.partial(_wait_for_node, services.get_node)
-    with environment(**unset), mock.patch.object(services, "get_node", waiting):
+    with environment(**unset), ray_internals.wrapping_node_lookup(_wait_for_node):
         yield
 
 
@@ -64,25 +53,18 @@ def _has_raylet() -> bool:
     return False
 
 
-@contextlib.contextmanager
-def without_waiting_for_agents() -> Iterator[None]:
+def without_waiting_for_agents() -> contextlib.AbstractContextManager[None]:
     """The raylet aborts unless its agents report their ports within a fixed 15 s.
 
     Given the ports, it does not wait. Another program may take one first, so this is a fallback.
     """
-    start_raylet = Node.start_raylet
+    return ray_internals.with_agent_ports(_free_ports)
 
-    def start(node: Any, *arguments: Any, **options: Any) -> Any:
-        servers = [socket.create_server(("127.0.0.1", 0)) for _ in _AGENT_PORTS]
-        for name, server in zip(_AGENT_PORTS, servers, strict=True):
-            with server:
-                port = server.getsockname()[1]
-            setattr(node._ray_params, name, port)
-            persist_port(node.get_session_dir_path(), node.node_id, name, port)
-        return start_raylet(node, *arguments, **options)
 
-    with mock.patch.object(Node, "start_raylet", start):
-        yield
+def _free_ports(count: int) -> list[int]:
+    with contextlib.ExitStack() as stack:
+        servers = (socket.create_server(("127.0.0.1", 0)) for _ in range(count))
+        return [stack.enter_context(server).getsockname()[1] for server in servers]
 
 
 @contextlib.contextmanager
@@ -95,23 +77,18 @@ def shielded() -> Iterator[None]:
     if sys.platform == "win32":
         yield
         return
-    popen, start_raylet = services.ConsolePopen, Node.start_raylet
-
-    def start_process(*arguments: Any, **options: Any) -> Any:
-        mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
-        try:
-            process: Any = popen(*arguments, **options)  # It inherits the mask.
-        finally:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        process.terminate = process.kill  # Or `ray.shutdown` would wait a second for each.
-        return process
-
-    def start(node: Any, *arguments: Any, **options: Any) -> Any:
-        node._ray_params.setup_worker_path = launcher.__file__
-        return start_raylet(node, *arguments, **options)
-
     with (
-        mock.patch.object(services, "ConsolePopen", start_process),
-        mock.patch.object(Node, "start_raylet", start),
+        ray_internals.wrapping_popen(_start_with_signals_blocked),
+        ray_internals.with_worker_script(launcher.__file__, launcher.RAYS_SCRIPT),
     ):
         yield
+
+
+def _start_with_signals_blocked(popen: Any, /, *arguments: Any, **options: Any) -> Any:
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
+    try:
+        process = popen(*arguments, **options)  # It inherits the mask.
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    process.terminate = process.kill  # Or `ray.shutdown` would wait a second for each.
+    return process

@@ -10,26 +10,28 @@ from raynas.executors.ray.cluster import on_node
 
 
 def opened() -> Any:
-    """On this node, so that it does not leave with a worker's."""
+    """Start the actor on the driver's node, so that it outlives any worker's node."""
     return ray.remote(**on_node())(RaynasQueue).remote()
 
 
 class RaynasQueue:
+    """A queue of messages for each worker. Ray's dashboard shows this class's name."""
+
     def __init__(self) -> None:
-        self._boxes: defaultdict[str, asyncio.Queue[Any]] = defaultdict(asyncio.Queue)
+        self._queues: defaultdict[str, asyncio.Queue[Any]] = defaultdict(asyncio.Queue)
         self._closed = False
 
-    async def put(self, worker: str, batch: Any) -> None:
-        self._boxes[worker].put_nowait(batch)
+    async def put(self, worker: str, message: Any) -> None:
+        self._queues[worker].put_nowait(message)
 
     async def get(self, worker: str) -> Any:
-        """The next batch, or None when there will be no more."""
-        batch = None if self._closed else await self._boxes[worker].get()
-        if worker in self._boxes and self._boxes[worker].empty():
-            del self._boxes[worker]  # Each stepwise trial has a box.
-        return batch
+        """The next message, or None when there will be no more."""
+        message = None if self._closed else await self._queues[worker].get()
+        if worker in self._queues and self._queues[worker].empty():
+            del self._queues[worker]  # Each stepwise trial has a queue.
+        return message
 
     async def close(self) -> None:
         self._closed = True
-        for box in self._boxes.values():
-            box.put_nowait(None)
+        for queue in self._queues.values():
+            queue.put_nowait(None)

@@ -12,6 +12,7 @@ from tensorboardX.record_writer import RecordWriter
 
 from raynas import pareto
 from raynas.engine.controller import Controller
+from raynas.engine.stepwise_controller import StepwiseController
 from raynas.goal import Row
 from raynas.plain import to_text
 
@@ -22,7 +23,9 @@ MOST_RUNS = 500  # TensorBoard reads a folder for each candidate.
 SCALE_ROWS = 20
 
 
-class Board:
+class TensorBoardLogger:
+    """Writes the best objectives and the hypervolume over time, and candidates' choices."""
+
     def __init__(self, controller: Controller, folder: Path) -> None:
         self._controller, self._goal, self._folder = controller, controller.goal, folder
         shutil.rmtree(folder / "search", ignore_errors=True)  # The goal may be another by now.
@@ -72,14 +75,14 @@ class Board:
         for tag, value in values.items():
             self._writer.add_scalar(tag, value, place + 1)
 
-    def close(self, hyper_parameters: bool) -> None:
+    def close(self) -> None:
         self.update(last=True)
         self._writer.close()
-        if hyper_parameters:
+        if not isinstance(self._controller, StepwiseController):  # Tune logs those trials.
             self._hyper_parameters()
 
     def _hyper_parameters(self) -> None:
-        """A run for each of the front, then for the newest others."""
+        """A run for each candidate of the front, then for the newest others."""
         results, rows = self._controller.history.results, self._controller.history.rows()
         front = set(map(id, self._goal.front([row for row in rows if row["status"] == "ok"])))
         scored = (place for place in reversed(range(len(rows))) if "error" not in rows[place])

@@ -7,7 +7,7 @@ Found = tuple[str, str] | None  # The version, and a digest of the source.
 
 
 def reader() -> Callable[[], Found]:
-    """A function that travels whole, and so runs where raynas is missing or different."""
+    """A nested function is pickled by value, so it runs where raynas is missing or different."""
 
     def read() -> "tuple[str, str] | None":
         import hashlib

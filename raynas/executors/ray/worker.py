@@ -1,8 +1,9 @@
-"""The workers: Tune trials whose steps score batches of candidates, or are those of one."""
+"""The Tune trainables that run on workers: one scores batches, and one runs stepwise trials."""
 
 import contextlib
 import faulthandler
 import os
+import signal
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -17,35 +18,43 @@ from raynas.executors.resources import Resources
 from raynas.storage.shared import SharedStorage
 from raynas.tracking.reads import Watcher
 
-GRACE_SECONDS = 2.0  # For a trial that is deaf to the alarm, before its process is ended.
+GRACE_SECONDS = 2.0  # How long after an ignored alarm the trial's process is ended.
 LONGEST_BATCH_SECONDS = 1.0
 
 
-class _Unpacking(tune.Trainable):
+class _Worker(tune.Trainable):
+    """Unpacks the payload in its first step, and takes its work from the task queue."""
+
+    _label = "raynas"
+    _evaluator: Any = None
+
     def __repr__(self) -> str:  # Ray's dashboard and logs show it.
-        return str(getattr(self, "_label", "raynas"))
+        return self._label
 
     def setup(self, config: dict[str, Any], **given: Any) -> None:
+        # Ray's handler would raise `SystemExit` inside the trial, and so fail the candidate.
+        with contextlib.suppress(ValueError):  # Only the main thread can set a handler.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self._queue = given["queue"]
         self._payload: Payload | None = given["payload"]
         self._limit: float | None = given["trial_seconds"]
         self._resources: Resources = given["resources"]
         self._group_size: int = given.get("group_size", 1)
         self._storage_given: SharedStorage | None = given.get("storage")
-        self._label = f"{self._payload.folder.name} {self._role(config)}" if self._payload else ""
+        self._label = f"{given['payload'].folder.name} {self._role(config)}"
 
     def _role(self, config: dict[str, Any]) -> str:
         return "trials"
 
     def _unpack(self, payload: Payload) -> str | None:
-        """Get ready, or say what stands in the way."""
+        """Load and start the evaluator. If that fails, give the reason."""
         self._payload = None
         payload.log_output()
         os.environ["RAY_CHDIR_TO_TRIAL_DIR"] = "0"  # Or a reused actor loses relative paths.
         try:
             self._space, evaluator = payload.unpack(self._resources.cpus)
             if self._storage_given and not self._storage_given.is_reached():
-                return f"the node {self._local_ip} does not reach `storage`"
+                return f"the node {self.get_current_ip_pid()[0]} does not reach `storage`"
             if self._group_size > 1:
                 from raynas.executors.ray.data_parallel import DataParallelGroup
 
@@ -53,21 +62,21 @@ class _Unpacking(tune.Trainable):
             evaluator.start(self._resources.gpus > 0)
         except Exception as error:
             return describe(error)
-        self._evaluator: Any = evaluator
+        self._evaluator = evaluator
         self._watcher = Watcher()
         return None
 
     def cleanup(self) -> None:
-        if hasattr(self, "_evaluator"):
+        if self._evaluator is not None:
             self._evaluator.close()
 
     def _receive(self) -> Any:
         pickled = ray.get(self._queue.get.remote(self.trial_id))
-        return pickled and ray.cloudpickle.loads(pickled)
+        return None if pickled is None else ray.cloudpickle.loads(pickled)
 
 
-class BatchWorker(_Unpacking):
-    """Lives as long as the search."""
+class BatchWorker(_Worker):
+    """Scores one batch of candidates in each step, for the whole search."""
 
     def _role(self, config: dict[str, Any]) -> str:
         return f"worker {config['worker']}"
@@ -87,11 +96,11 @@ class BatchWorker(_Unpacking):
                 candidate.hint = hint
                 reports.append(attempt(self._evaluator, candidate, self._limit, self._watcher))
             if time.monotonic() - started > LONGEST_BATCH_SECONDS:
-                break  # Slower than foreseen; the rest is shared out anew.
+                break  # The batch is too slow, so the driver hands out the rest again.
         return {"reports": reports, "batch_seconds": time.monotonic() - started}
 
 
-class StepwiseWorker(_Unpacking):
+class StepwiseWorker(_Worker):
     """Runs one stepwise trial. Tune then hands its actor, data and all, to the next."""
 
     _stepping: StepwiseAttempt | None = None
