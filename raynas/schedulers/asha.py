@@ -38,7 +38,7 @@ class ASHA(FIFOScheduler):
         return f"ASHA(steps={self.steps}, grace={self.grace}, factor={self.factor:g})"
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
-        passed = [step for step in self.rungs if step <= trial.trial_state.step]
+        passed = [step for step in self.rungs if step <= trial.state.step]
         if not passed or trial.trial_id in (rung := self.rungs[passed[-1]]):
             return self.CONTINUE
         rung[trial.trial_id] = own = standing(self.problem.goal, result)

@@ -1,7 +1,7 @@
-"""Driving any Tune scheduler from the ledger, in place of Tune's own controller.
+"""Calling any Tune scheduler from the stepwise controller, in place of Tune's own controller.
 
-So a scheduler works with and without Ray, can be told a journal again, and its verdicts are
-recorded before they take effect.
+A scheduler therefore works with and without Ray, can be told a journal again, and has its
+decisions recorded before they take effect.
 """
 
 from __future__ import annotations
@@ -17,9 +17,11 @@ from typing import Any
 
 from raynas.errors import InputError, listing, suggestion
 from raynas.problem import Problem
-from raynas.schedulers import adapter
+from raynas.schedulers.adapter import adapter_for, clipped
+from raynas.schedulers.tune_internals import CheckpointManager, ControllerHooks
 from raynas.spaces.candidate import Candidate
 from raynas.storage.history import History, TrialState
+from raynas.system.scoped import log_level
 
 PENDING, RUNNING, PAUSED, TERMINATED, ERROR = "PENDING RUNNING PAUSED TERMINATED ERROR".split()  # noqa: SIM905
 
@@ -30,25 +32,22 @@ class TrialView:
     candidate: Candidate
     successor: Candidate | None = None  # Our PBT's mutation. Tune's gives only a new config.
 
-    def __init__(self, trial_state: TrialState) -> None:
-        self.trial_state, self.status, self.is_saving = trial_state, PENDING, False
-        self.trial_id = self.experiment_tag = str(trial_state.trial)
+    def __init__(self, state: TrialState) -> None:
+        self.number, self.state = state.trial, state
+        self.status, self.is_saving = PENDING, False
+        self.trial_id = self.experiment_tag = str(state.trial)
         self.config: Any = {}
         self.last_result: dict[str, Any] = {}
         self.evaluated_params: dict[str, Any] = {}
         self.temporary_state = SimpleNamespace(saving_to=None)
-        # PBT leaves here the checkpoint that the trial is to go on from.
-        self.inbox = SimpleNamespace(
-            _latest_checkpoint_result=None, checkpoint_config=SimpleNamespace(num_to_keep=None)
-        )
-        self.run_metadata = SimpleNamespace(checkpoint_manager=self.inbox)
+        self.run_metadata = SimpleNamespace(checkpoint_manager=CheckpointManager())
 
     def __repr__(self) -> str:
         return f"trial {self.trial_id}"
 
     @property
     def checkpoint(self) -> TrialState:
-        return self.trial_state
+        return self.state
 
     def is_finished(self) -> bool:
         return self.status in (TERMINATED, ERROR)
@@ -60,8 +59,12 @@ class TrialView:
         pass
 
 
-class SchedulerDriver:
-    """Calls a Tune scheduler as Tune's controller would, and collects what it decides."""
+class SchedulerDriver(ControllerHooks):
+    """Calls a Tune scheduler as Tune's controller would, and collects what it decides.
+
+    The stepwise controller adds trials, asks which to run with `choose`, and passes each step to
+    `report`. It then reads the decisions from `is_running`, `stopped` and `exploits`.
+    """
 
     def __init__(
         self,
@@ -71,7 +74,8 @@ class SchedulerDriver:
         seed: int,
         expects_more: Callable[[], bool],
     ) -> None:
-        self._scheduler = adapter.started(scheduler, problem, mutated)
+        self._adapter = adapter_for(scheduler)
+        self._adapter.start(problem, mutated)
         self._problem, self._seed = problem, seed
         self._all: list[TrialView] = []
         self._live: dict[int, TrialView] = {}
@@ -79,109 +83,104 @@ class SchedulerDriver:
         searcher = SimpleNamespace(on_pause=lambda _: None, on_unpause=lambda _: None)
         self.search_alg = SimpleNamespace(searcher=searcher, is_finished=lambda: not expects_more())
 
-    def add(self, trial_state: TrialState, candidate: Candidate) -> None:
-        self._live[trial_state.trial] = self._seated(trial_state)
-        self.become(trial_state, candidate)
-        self._call("on_trial_add", self._live[trial_state.trial])
+    def add(self, state: TrialState, candidate: Candidate) -> None:
+        self._live[state.trial] = trial = TrialView(state)
+        self._all.append(trial)
+        self.become(state, candidate)
+        self._call("on_trial_add", trial)
 
-    def _seated(self, trial_state: TrialState) -> TrialView:
-        self._all.append(TrialView(trial_state))
-        return self._all[-1]
-
-    def become(self, trial_state: TrialState, candidate: Candidate) -> None:
-        seat = self._live[trial_state.trial]
-        seat.trial_state, seat.candidate, seat.config = (
-            trial_state,
-            candidate,
-            copy.copy(candidate.config),
-        )
+    def become(self, state: TrialState, candidate: Candidate) -> None:
+        """Give a live trial that state and those choices, as after it has copied another."""
+        trial = self._live[state.trial]
+        trial.state, trial.candidate, trial.config = state, candidate, copy.copy(candidate.config)
 
     def recall(
         self, history: History, running: Mapping[int, Candidate], known: Callable[[int], Any]
     ) -> None:
-        """Seat the unfinished trials, and tell the past to a scheduler that can take it."""
+        """Add the unfinished trials. A scheduler that only stops is told all recorded steps."""
         for number, candidate in running.items():
             self.add(history.trial_states[number], candidate)
-        if adapter.is_ours(self._scheduler, "PBT"):
-            self._scheduler.go_on()
-        if not adapter.only_stops(self._scheduler):
+        self._adapter.resume()
+        if not self._adapter.only_stops:
             return
-        seats, costs = dict(self._live), {number: known(number) for number in running}
+        trials, costs = dict(self._live), {number: known(number) for number in running}
         for result in history.results:
             if result.trial is None or result.stale:
                 continue
-            seats[result.trial] = seat = self._seated(TrialState(result.trial, {}, []))
+            trials[result.trial] = trial = TrialView(TrialState(result.trial, {}, []))
+            self._all.append(trial)
             costs[result.trial] = {
                 k: v for k, v in result.metrics.items() if k in self._problem.known
             }
-            seat.status = TERMINATED
-            self._call("on_trial_add", seat)
-        past = {number: TrialState(number, {}, []) for number in seats}
+            trial.status = TERMINATED
+            self._call("on_trial_add", trial)
+        past = {number: TrialState(number, {}, []) for number in trials}
         for event in history.steps:
             number = event["trial"]
-            if number not in seats:  # It is outside the space, or has been tried again.
+            if number not in trials:  # It is outside the space, or has been tried again.
                 continue
             if number not in running or event["step"] < history.trial_states[number].step:
-                seats[number].trial_state = past[number] = past[number].after(event)
-                self._tell(seats[number], past[number].metrics | costs[number])
-        for number, seat in self._live.items():
-            seat.trial_state = history.trial_states[number]
+                trials[number].state = past[number] = past[number].after(event)
+                self._tell(trials[number], past[number].metrics | costs[number])
+        for number, trial in self._live.items():
+            trial.state = history.trial_states[number]
 
     def choose(self, begin: Callable[[], None]) -> int | None:
         """The trial to run next. `begin` adds a new one, if there is any."""
-        waits = not adapter.only_stops(self._scheduler)
-        if not self._with(PENDING):
+        if not self._having(PENDING):
             begin()
-        seat = self._chosen()
-        if seat is None and self._live and not self._with(RUNNING):
-            # All wait for a trial that has failed since, or the scheduler has shelved them.
-            seat = next(iter(self._live.values()))
-            if adapter.is_pbt(self._scheduler):
-                self._call("on_trial_result", seat, seat.last_result)
-            seat = self._chosen() or seat
-        if seat is None:
+        trial = self._chosen()
+        if trial is None and self._live and not self._having(RUNNING):
+            # All wait for a trial that has failed since, or the scheduler has paused them all.
+            trial = next(iter(self._live.values()))
+            if self._adapter.has_barriers:
+                self._call("on_trial_result", trial, trial.last_result)
+            trial = self._chosen() or trial
+        if trial is None:
             return None
-        seat.status = RUNNING
-        if waits and not self._with(PENDING):
-            begin()  # As in Tune: while one waits, a barrier or bracket is not taken for full.
-        return seat.trial_state.trial
+        trial.status = RUNNING
+        if not self._adapter.only_stops and not self._having(PENDING):
+            begin()  # As in Tune: a barrier or bracket stays open while a trial is pending.
+        return trial.number
 
     def _chosen(self) -> TrialView | None:
-        if adapter.only_stops(self._scheduler):
-            return next(iter(self._with(PENDING) + self._with(PAUSED)), None)
+        if self._adapter.only_stops:
+            return next(iter(self._having(PENDING) + self._having(PAUSED)), None)
         return self._call("choose_trial_to_run")
 
-    def _with(self, status: str) -> list[TrialView]:
-        return [seat for seat in self._live.values() if seat.status == status]
+    def _having(self, status: str) -> list[TrialView]:
+        return [trial for trial in self._live.values() if trial.status == status]
 
-    def report(self, trial_state: TrialState, metrics: dict[str, Any], replayed: bool) -> None:
+    def report(self, state: TrialState, metrics: dict[str, Any], replayed: bool) -> None:
         """`replayed`: the step is from the journal, and the trial is on no worker."""
-        seat, scheduler = self._live[trial_state.trial], self._scheduler
-        seat.trial_state = trial_state
-        if replayed and not (adapter.only_stops(scheduler) or adapter.is_ours(scheduler, "PBT")):
+        trial = self._live[state.trial]
+        trial.state = state
+        if replayed and not self._adapter.is_resumable:
             return
-        seat.status = RUNNING
-        verdict = self._tell(seat, metrics)
-        if verdict == "STOP":
-            self.stop_trial(seat)
-        elif seat.status == RUNNING and (replayed or verdict == "PAUSE"):
-            seat.status = PAUSED if verdict == "PAUSE" else PENDING
+        trial.status = RUNNING
+        decision = self._tell(trial, metrics)
+        if decision == "STOP":
+            self.stop_trial(trial)
+        elif trial.status == RUNNING and (replayed or decision == "PAUSE"):
+            trial.status = PAUSED if decision == "PAUSE" else PENDING
 
-    def _tell(self, seat: TrialView, metrics: dict[str, Any]) -> Any:
-        if self._scheduler is None or self._problem.goal.invalid_reason(metrics):
+    def _tell(self, trial: TrialView, metrics: dict[str, Any]) -> Any:
+        if self._adapter.is_idle or self._problem.goal.invalid_reason(metrics):
             return "CONTINUE"
-        seat.last_result = self._result(seat, metrics)
-        return self._call("on_trial_result", seat, seat.last_result)
+        trial.last_result = self._result(trial, metrics)
+        return self._call("on_trial_result", trial, trial.last_result)
 
-    def _result(self, seat: TrialView, metrics: dict[str, Any]) -> dict[str, Any]:
-        step = seat.trial_state.step
-        tunes = {"training_iteration": step, "time_total_s": metrics.get("seconds")}
-        return tunes | metrics | {"step": step, "trial_id": seat.trial_id, "config": seat.config}
+    def _result(self, trial: TrialView, metrics: dict[str, Any]) -> dict[str, Any]:
+        step = trial.state.step
+        defaults = {"training_iteration": step, "time_total_s": metrics.get("seconds")}
+        fixed = {"step": step, "trial_id": trial.trial_id, "config": trial.config}
+        return defaults | metrics | fixed
 
     def is_running(self, number: int) -> bool:
         return number in self._live and self._live[number].status == RUNNING
 
     def vacate(self, number: int) -> None:
+        """The trial has lost its worker, and waits for another."""
         self._live[number].status = PENDING
 
     def withdraw(self, number: int) -> None:
@@ -190,21 +189,22 @@ class SchedulerDriver:
 
     def remove(self, number: int, metrics: dict[str, Any] | None) -> None:
         """The trial has ended: with those metrics, or in failure."""
-        seat = self._live.pop(number, None)
-        if seat is None:  # The scheduler stopped it, and knows.
+        trial = self._live.pop(number, None)
+        if trial is None:  # The scheduler stopped it, and knows.
             return
-        seat.status = ERROR if metrics is None else TERMINATED
+        trial.status = ERROR if metrics is None else TERMINATED
         if metrics is None or self._problem.goal.invalid_reason(metrics):
-            self._call("on_trial_error", seat)
+            self._call("on_trial_error", trial)
             return
-        result = self._result(seat, metrics)
-        for name in adapter.metrics_read(self._scheduler) - result.keys():
+        result = self._result(trial, metrics)
+        if missing := self._adapter.metrics_read() - result.keys():
+            name = min(missing)
             raise InputError(
                 f"the scheduler reads {name!r}, and the trial gives only {listing(metrics)}."
                 + suggestion(name, metrics),
                 argument="scheduler",
             )
-        self._call("on_trial_complete", seat, result)
+        self._call("on_trial_complete", trial, result)
 
     def stopped(self) -> Iterator[tuple[int, bool]]:
         """The trials that the scheduler has stopped, and whether that was early."""
@@ -212,26 +212,25 @@ class SchedulerDriver:
             yield self._stopped.popitem()
 
     def exploits(self) -> Iterator[tuple[int, TrialState, Candidate]]:
-        """The trials that are to go on from another's course, each with its new choices."""
-        for number, seat in self._live.items():
-            if given := seat.inbox._latest_checkpoint_result:
-                seat.inbox._latest_checkpoint_result = None
-                candidate = seat.successor or adapter.clipped(self._problem.space, seat.config)
-                yield number, given.checkpoint, candidate
+        """The trials that are to continue from another's state, each with its new choices."""
+        for number, trial in self._live.items():
+            if parent := trial.run_metadata.checkpoint_manager.take():
+                yield number, parent, trial.successor or clipped(self._problem.space, trial.config)
 
     def checkpoints(self) -> list[str | None]:
-        """Those that Tune's asynchronous PBT has set aside to be copied later."""
-        if not adapter.is_pbt(self._scheduler) or self._scheduler._synch:
-            return []
-        states = (self._scheduler._trial_state[seat] for seat in self._live.values())
-        return [state.last_checkpoint.checkpoint for state in states if state.last_checkpoint]
+        """The checkpoints that the scheduler may still give to other trials."""
+        return self._adapter.checkpoints(self._live.values())
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        if self._scheduler is None:
+        if self._adapter.is_idle:
             return None
-        step = arguments[0].trial_state.step if arguments else 0
-        with _seeded_and_quiet(f"{self._seed} {step}", self._scheduler):
-            return getattr(self._scheduler, method)(self, *arguments)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(log_level(logging.ERROR, "ray.tune.schedulers"))
+            stack.enter_context(warnings.catch_warnings(action="ignore"))  # PB2's fits warn.
+            if self._adapter.is_seeded:
+                stack.callback(random.setstate, random.getstate())
+                random.seed(f"{self._seed} {arguments[0].state.step if arguments else 0}")
+            return getattr(self._adapter.scheduler, method)(self, *arguments)
 
     # What schedulers ask of Tune's controller.
 
@@ -245,33 +244,10 @@ class SchedulerDriver:
         trial.status = PAUSED
 
     def stop_trial(self, trial: TrialView) -> None:
-        if self._live.pop(trial.trial_state.trial, None):
-            self._stopped[trial.trial_state.trial] = not adapter.is_through(self._scheduler, trial)
+        if self._live.pop(trial.number, None):
+            self._stopped[trial.number] = not self._adapter.has_finished(trial)
             if trial.status == RUNNING:
                 self._call("on_trial_complete", trial, trial.last_result)
             else:
                 self._call("on_trial_remove", trial)
             trial.status = TERMINATED
-
-    def _set_trial_status(self, trial: TrialView, status: str) -> None:
-        trial.status = status
-
-    def _schedule_trial_save(self, trial: TrialView, result: Any = None) -> TrialState:
-        return trial.trial_state
-
-
-@contextlib.contextmanager
-def _seeded_and_quiet(seed: str, scheduler: Any) -> Iterator[None]:
-    """Our PBT decides at barriers, so a seed for each step makes it the same on any workers."""
-    state, logger = random.getstate(), logging.getLogger("ray.tune.schedulers")
-    level = logger.level
-    logger.setLevel(logging.ERROR)
-    if seeded := adapter.is_ours(scheduler, "PBT"):
-        random.seed(seed)
-    try:
-        with warnings.catch_warnings(action="ignore"):  # PB2's fits seldom converge.
-            yield
-    finally:
-        logger.setLevel(level)
-        if seeded:
-            random.setstate(state)

@@ -1,4 +1,4 @@
-"""Population based training (Jaderberg et al., 2017), on Tune's barriers and exploits."""
+"""Population based training (Jaderberg et al., 2017), built on Tune's synchronous PBT."""
 
 import math
 import random
@@ -10,13 +10,18 @@ from ray.tune.schedulers import PopulationBasedTraining
 from raynas.errors import InputError, require_number
 from raynas.problem import Problem
 from raynas.schedulers.ranking import ranks, standing
+from raynas.schedulers.tune_internals import PBTHooks
 from raynas.spaces.candidate import Candidate
-from raynas.spaces.choices import Choice, Options, Range
+from raynas.spaces.choices import Choice, Range
 
 TRIES = 20  # To find a mutation within the limits on known costs.
+# These three are Tune's defaults.
+REPLACED_FRACTION = 0.25
+RESAMPLE_PROBABILITY = 0.25
+FACTORS = 1.2, 0.8
 
 
-class PBT(PopulationBasedTraining):
+class PBT(PBTHooks, PopulationBasedTraining):
     """Trains a population, whose worst quarter copies and mutates its best every few steps.
 
     `mutate` names the choices that change; by default, all but the architecture's.
@@ -24,7 +29,6 @@ class PBT(PopulationBasedTraining):
 
     problem: Problem
     mutated: Sequence[str]
-    _trial_state: dict[Any, Any]
 
     def __init__(
         self, population: int, steps: int, every: int = 1, mutate: str | Sequence[str] | None = None
@@ -43,7 +47,7 @@ class PBT(PopulationBasedTraining):
         super().__init__(
             time_attr="step",
             perturbation_interval=every,
-            custom_explore_fn=dict,  # Tune insists on one, and `_get_new_config` replaces it.
+            custom_explore_fn=dict,  # Tune insists on one, and `explore` replaces it.
             log_config=False,
             synch=True,
         )
@@ -53,30 +57,28 @@ class PBT(PopulationBasedTraining):
     def __repr__(self) -> str:
         return f"PBT(population={self.population}, steps={self.steps}, every={self.every})"
 
-    def go_on(self) -> None:
-        """Find the last barrier that the members, as a journal has them, are through."""
-        trial_states = [trial.trial_state for trial in self._trial_state]
-        behind = [(trial_state.step - 1) // self.every * self.every for trial_state in trial_states]
-        barrier = max(
-            [0, *behind, *(trial_state.schedule[-1]["step"] for trial_state in trial_states)]
-        )
-        self._next_perturbation_sync = barrier + self.every
-        for state in self._trial_state.values():
-            state.last_perturbation_time = state.last_train_time = barrier
+    def resume(self) -> None:
+        """Continue after the last barrier that the members have passed, by the journal."""
+        barrier = 0
+        for member in self.members:
+            passed = (member.state.step - 1) // self.every * self.every
+            barrier = max(barrier, passed, member.state.schedule[-1]["step"])
+        self.set_barriers(barrier, barrier + self.every)
 
-    def _quantiles(self) -> tuple[list[Any], list[Any]]:
-        """The worst and the best. No member of the front is replaced, and none by its equal."""
-        members = [t for t, s in self._trial_state.items() if s.last_result and not t.is_finished()]
-        standings = [standing(self.problem.goal, self._trial_state[t].last_result) for t in members]
+    def worst_and_best(self, results: dict[Any, Any]) -> tuple[list[Any], list[Any]]:
+        """Who is replaced, and by whom: never a member of the front, and none by its equal."""
+        members = [trial for trial, result in results.items() if result and not trial.is_finished()]
+        standings = [standing(self.problem.goal, results[trial]) for trial in members]
         places = ranks(standings)
         order = sorted(range(len(members)), key=lambda i: (places[i], standings[i]))
-        count = min(math.ceil(len(members) * self._quantile_fraction), len(members) // 2)
+        count = min(math.ceil(len(members) * REPLACED_FRACTION), len(members) // 2)
         best = order[: max(count, (places == 0).sum())]
         worst = [i for i in order[len(order) - count :] if i not in best]
         best = [i for i in best if all(places[i] < places[other] for other in worst)]
         return [members[i] for i in worst], [members[i] for i in best]
 
-    def _get_new_config(self, trial: Any, trial_to_clone: Any) -> tuple[Any, dict[str, str]]:
+    def explore(self, trial: Any, trial_to_clone: Any) -> Any:
+        """The config of `trial` from here on: a mutation of that of `trial_to_clone`."""
         parent: Candidate = trial_to_clone.candidate
 
         def pick(choice: Choice) -> Any:
@@ -85,15 +87,15 @@ class PBT(PopulationBasedTraining):
 
         children = (self.problem.space.walk(pick) for _ in range(TRIES))
         trial.successor = next((c for c in children if not self.problem.violation(c)), parent)
-        return trial.successor.config, {}
+        return trial.successor.config
 
     def _mutation(self, choice: Choice, gene: Any) -> Any:
-        if random.random() < self._resample_probability:
+        if random.random() < RESAMPLE_PROBABILITY:
             return choice.gene(random.random())
-        factor = random.choice(self._perturbation_factors)
+        factor = random.choice(FACTORS)
         if isinstance(choice, Range) and (moved := choice.snap(gene * factor)) != gene:
             return moved
-        if choice.ordered and choice.size:  # A neighbour, as a fifth may be less than a step.
+        if choice.ordered and choice.size:  # The next value, as 20% may not reach it.
             unit = choice.unit(gene)
             neighbours = (
                 unit + math.copysign(k / choice.size / 4, factor - 1) for k in range(1, 9)
@@ -101,8 +103,3 @@ class PBT(PopulationBasedTraining):
             genes = (choice.gene(min(max(unit, 0), 1)) for unit in neighbours)
             return next((other for other in genes if other != gene), gene)
         return gene
-
-
-def is_mutable(choice: Choice) -> bool:
-    """Another branch would have other choices, and a computed value has no range."""
-    return isinstance(choice, Range) or type(choice) is Options

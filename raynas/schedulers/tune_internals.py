@@ -1,0 +1,85 @@
+"""Every private name of Tune's schedulers that raynas reads, overrides or imitates.
+
+Nothing here imports Ray. `tests/system/test_ray_internals.py` checks each name against its source.
+"""
+
+from collections.abc import Callable, Iterable
+from types import SimpleNamespace
+from typing import Any
+
+
+def mode(scheduler: Any) -> str | None:
+    return getattr(scheduler, "_mode", None)
+
+
+def time_metric(scheduler: Any) -> str | None:
+    return getattr(scheduler, "_time_attr", None)
+
+
+def has_reached_max_t(asha: Any, trial: Any) -> bool:
+    return bool(trial.last_result[asha._time_attr] >= asha._max_t)
+
+
+def has_finished_bracket(hyperband: Any, trial: Any) -> bool:
+    return hyperband._trial_info[trial][0].finished()
+
+
+def mutations(pbt: Any) -> dict[str, Any]:
+    """The `hyperparam_mutations` of Tune's PBT, or the `hyperparam_bounds` of PB2."""
+    return pbt._hyperparam_mutations or getattr(pbt, "_hyperparam_bounds", {})
+
+
+def disable_config_log(pbt: Any) -> None:
+    pbt._log_config = False
+
+
+def saved_for_later(pbt: Any, trials: Iterable[Any]) -> list[Any]:
+    """The checkpoints of those trials that an asynchronous PBT may copy to others later."""
+    if pbt._synch:
+        return []
+    states = (pbt._trial_state[trial] for trial in trials)
+    return [state.last_checkpoint for state in states if state.last_checkpoint]
+
+
+class CheckpointManager:
+    """Imitates a trial's checkpoint manager, where PBT leaves the checkpoint to continue from."""
+
+    def __init__(self) -> None:
+        self.checkpoint_config = SimpleNamespace(num_to_keep=None)
+        self._latest_checkpoint_result: Any = None
+
+    def take(self) -> Any:
+        """The checkpoint that PBT has left since the last call, or None."""
+        given, self._latest_checkpoint_result = self._latest_checkpoint_result, None
+        return given.checkpoint if given else None
+
+
+class ControllerHooks:
+    """The private method that Tune's PBT calls on Tune's controller."""
+
+    def _schedule_trial_save(self, trial: Any, result: Any = None) -> Any:
+        return trial.checkpoint  # Each step is saved already.
+
+
+class PBTHooks:
+    """A base class, to go before Tune's PBT, that leaves its two decisions to public methods."""
+
+    worst_and_best: Callable[..., tuple[list[Any], list[Any]]]  # Of each member's last result.
+    explore: Callable[..., Any]  # The config of a trial that copies another.
+    _trial_state: dict[Any, Any]
+
+    @property
+    def members(self) -> list[Any]:
+        return list(self._trial_state)
+
+    def set_barriers(self, passed: int, coming: int) -> None:
+        """Set the last step at which all members were compared, and the next."""
+        self._next_perturbation_sync = coming
+        for state in self._trial_state.values():
+            state.last_perturbation_time = state.last_train_time = passed
+
+    def _quantiles(self) -> tuple[list[Any], list[Any]]:
+        return self.worst_and_best({t: state.last_result for t, state in self._trial_state.items()})
+
+    def _get_new_config(self, trial: Any, trial_to_clone: Any) -> tuple[Any, dict[str, str]]:
+        return self.explore(trial, trial_to_clone), {}
