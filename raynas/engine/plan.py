@@ -13,7 +13,7 @@ from raynas.errors import InputError, listing, suggestion
 from raynas.goal import RESERVED, Goal, Row, argument_naming, bounds
 from raynas.latency.cost import Latency
 from raynas.problem import COUNTS, Cost, Problem
-from raynas.schedulers import adapter
+from raynas.schedulers.adapter import adapter_for
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.space import as_space
 from raynas.spaces.uncounted import refuse_uncounted_macs
@@ -140,7 +140,8 @@ class Plan:
             self.costs[metric] = cost
 
     def _schedule(self, scheduler: Any) -> None:
-        trial, scheduled = self.trial, not adapter.is_idle(scheduler)
+        adapter = adapter_for(scheduler)
+        trial, scheduled = self.trial, not adapter.is_idle
         if scheduled and not (trial.stepwise or trial.can_step):
             raise InputError(
                 f"a scheduler acts between a trial's steps, and {type(trial).__name__} scores in "
@@ -148,11 +149,10 @@ class Plan:
                 argument="scheduler",
             )
         self.stepwise = trial.stepwise or scheduled
-        self.mutated = adapter.mutated(scheduler, self.space, trial)
+        self.mutated = adapter.mutated(self.space, trial)
         self.prunes = scheduled and not self.mutated
-        is_ours = adapter.is_ours(scheduler, "ASHA") or adapter.is_ours(scheduler, "PBT")
-        self.steps: int | None = scheduler.steps if is_ours else None
-        self.population: int | None = scheduler.population if is_ours and self.mutated else None
+        self.steps: int | None = adapter.steps
+        self.population: int | None = adapter.population
         if self.population:
             if self.search.samples not in (None, self.population):
                 self.notes.append(f"`samples` is unused: PBT has its {self.population} members")

@@ -12,7 +12,7 @@ from raynas import config
 from raynas.errors import InputError, require_number
 from raynas.goal import Goal, bounds, checked_goal
 from raynas.latency.cost import Latency
-from raynas.schedulers import adapter
+from raynas.schedulers.adapter import adapter_for
 from raynas.spaces.candidate import Arch
 from raynas.spaces.space import Space, as_space
 from raynas.strategies.strategy import Strategy, checked_strategy
@@ -60,8 +60,8 @@ class SearchSpec:
         if self.finish is not None:
             as_trial(self.finish, "finish")
         checked_strategy(self.strategy)
-        adapter.check(self.scheduler)
-        if self.strategy is not None and adapter.is_ours(self.scheduler, "PBT"):
+        scheduler = adapter_for(self.scheduler)
+        if self.strategy is not None and scheduler.population:
             raise InputError(
                 "PBT draws its own members, so leave `strategy` out; `first` can name some",
                 argument="strategy",
