@@ -7,6 +7,7 @@ import inspect
 import re
 from pathlib import Path
 
+import grimp
 import pytest
 
 import raynas
@@ -78,31 +79,49 @@ def test_every_export_loads_and_is_in_the_docs(name):
 
 @pytest.fixture(scope="module")
 def imports():
-    """Each folder with each name that it imports, inside functions too."""
+    """Each file with each name that it imports, inside functions too."""
     found = set()
     for file in (file for name in PACKAGES for file in (ROOT / name).rglob("*.py")):
-        folder = "/".join(file.relative_to(ROOT).parent.parts[:2])
+        path = file.relative_to(ROOT).with_suffix("").as_posix()
         for node in ast.walk(ast.parse(file.read_bytes())):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 assert not getattr(node, "level", 0), f"{file} has a relative import"
                 parent = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
-                found |= {(folder, f"{parent}{alias.name}.") for alias in node.names}
+                found |= {(path, f"{parent}{alias.name}.") for alias in node.names}
     return found
 
 
 @pytest.mark.parametrize(
     ("imported", "allowed"),
     [
-        (r"trials\.", "trials.*|raynas/cli"),
-        (r"searchspaces\.", "searchspaces.*|raynas/cli"),
-        (r"raynas\.cli\.", "raynas|raynas/cli"),  # `__main__`, and `stats` in `__init__`.
-        (r"raynas\.runtime\.", "raynas|raynas/(cli|runtime)"),
         (r"ray\.", "raynas.*"),
-        # Tune's domains, schedulers and reports need no running Ray.
-        (r"ray\.(?!tune\.|train\._internal\.session\.)", "raynas/runtime"),
+        # Tune's domains, schedulers and reports need no running Ray. The rest is for executors.
+        (r"ray\.(?!tune\.)", r"raynas/(executors/ray|system/ray_internals).*"),
+        (r"ray\.tune\.", r"raynas/(executors/ray|schedulers|trainables|spaces|engine/spec).*"),
+        (r"raynas\.executors\.ray\.", r"raynas/(executors/(ray/.*|executor)|cli/.*)"),
+        (r"raynas\.system\.ray_internals\.", r"raynas/(executors/ray|trainables)/.*"),
+        (r"raynas\.schedulers\.tune_internals\.", r"raynas/schedulers/.*"),
     ],
 )
 def test_import_rules(imports, imported, allowed):
-    folders = {folder for folder, name in imports if re.match(imported, name)}
-    assert folders
-    assert {folder for folder in folders if not re.fullmatch(allowed, folder)} == set()
+    """import-linter holds the layers (`pyproject.toml`). These are the rules about Ray."""
+    paths = {path for path, name in imports if re.match(imported, name)}
+    assert paths
+    assert {path for path in paths if not re.fullmatch(allowed, path)} == set()
+
+
+def test_no_source_file_imports_unittest(imports):
+    assert {path for path, name in imports if name.startswith("unittest.")} == set()
+
+
+def test_no_import_cycle_has_more_than_three_files():
+    """Imports inside functions and under `TYPE_CHECKING` count."""
+    graph = grimp.build_graph(*PACKAGES, cache_dir=None)
+    for module in graph.modules:
+        cycle = graph.find_upstream_modules(module) & graph.find_downstream_modules(module)
+        assert len(cycle | {module}) <= 3, sorted(cycle | {module})
+
+
+@pytest.mark.parametrize(("package", "most"), [("raynas", 16), ("trials", 8)])
+def test_few_files_are_loose(package, most):
+    assert len(list((ROOT / package).glob("*.py"))) <= most
