@@ -67,6 +67,7 @@ class PBTHooks:
     worst_and_best: Callable[..., tuple[list[Any], list[Any]]]  # Of each member's last result.
     explore: Callable[..., Any]  # The config of a trial that copies another.
     _trial_state: dict[Any, Any]
+    _next_perturbation_sync: float
 
     @property
     def members(self) -> list[Any]:

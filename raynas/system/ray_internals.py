@@ -41,7 +41,7 @@ def read_ray_address() -> str | None:
     return read_ray_address()
 
 
-def local_cpus_and_gpus() -> tuple[int, int]:
+def local_cpus_and_gpus() -> tuple[float, int]:
     """What Ray would count on this machine."""
     from ray._private.accelerators import NvidiaGPUAcceleratorManager as Gpus
     from ray._private.utils import get_num_cpus
