@@ -22,7 +22,7 @@ from raynas import (
     Search,
 )
 from raynas.schedulers.ranking import ranks
-from raynas.tracking.reads import project_path
+from raynas.tracking.reads import project_path, unwatched
 from trials import Lookup
 
 
@@ -33,9 +33,10 @@ def shared(name):
 
 def curve(config):
     for step in range(1, 100):
-        if shared("stop").exists() and shared("stop").read_text() == f"{config['x']} {step}":
-            shared("stop").unlink()
-            raise KeyboardInterrupt
+        with unwatched():  # Or a change to this file would count as a change to the trial.
+            if shared("stop").exists() and shared("stop").read_text() == f"{config['x']} {step}":
+                shared("stop").unlink()
+                raise KeyboardInterrupt
         yield {"loss": config["x"] + 1 / step, "size": config.get("y", 0) - config["x"]}
 
 

@@ -9,7 +9,7 @@ from ray import tune
 from ray.tune.schedulers import PopulationBasedTraining
 
 from raynas import PBT, InputError, Random, Search
-from raynas.tracking.reads import project_path
+from raynas.tracking.reads import project_path, unwatched
 
 
 def shared(name):
@@ -25,10 +25,11 @@ class Climb:
         self.config, self.total, self.count = config, 0.0, 0
 
     def step(self):
-        if shared("fuse").exists():
-            shared("fuse").write_text(str(left := int(shared("fuse").read_text()) - 1))
-            if left == 0:
-                raise KeyboardInterrupt
+        with unwatched():  # Or a change to this file would count as a change to the trial.
+            if shared("fuse").exists():
+                shared("fuse").write_text(str(left := int(shared("fuse").read_text()) - 1))
+                if left == 0:
+                    raise KeyboardInterrupt
         real = self.optimizer.param_groups[0]["momentum"]
         assert real == self.config["momentum"]
         self.total, self.count = self.total + real, self.count + 1

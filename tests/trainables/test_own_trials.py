@@ -16,7 +16,7 @@ import torch
 from ray import tune
 
 from raynas import ASHA, Grid, InputError, Results, Search, SearchError
-from raynas.tracking.reads import project_path
+from raynas.tracking.reads import project_path, unwatched
 
 SPACE = {"x": tune.choice([1, 2, 3])}
 
@@ -28,9 +28,10 @@ def shared(name):
 
 def note(config, step):
     """Logs the step, and stands in for Ctrl-C at the one that the file `stop` names."""
-    if shared("stop").exists() and shared("stop").read_text() == f"{config['x']} {step}":
-        shared("stop").unlink()
-        raise KeyboardInterrupt
+    with unwatched():  # Or a change to this file would count as a change to the trial.
+        if shared("stop").exists() and shared("stop").read_text() == f"{config['x']} {step}":
+            shared("stop").unlink()
+            raise KeyboardInterrupt
     with open(shared("calls"), "a") as calls:
         print(config["x"], step, file=calls)
     return {"score": config["x"] * step}
