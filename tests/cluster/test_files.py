@@ -29,7 +29,7 @@ def test_a_cluster_file_is_valid_and_brings_its_own_commands(name):
 
 
 def test_the_cloud_gets_a_ray_that_raynas_accepts():
-    floor = (ROOT / "pyproject.toml").read_text().split("default]>=")[1].split('"')[0]
+    floor = (ROOT / "pyproject.toml").read_text().split("default]>=")[1].split(",")[0]
     assert f"ray=={floor}." in (ROOT / "cluster.yaml").read_text()
     assert tuple(map(int, ray.__version__.split(".")[:2])) >= tuple(map(int, floor.split(".")))
 
