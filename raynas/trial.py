@@ -59,7 +59,7 @@ class Job:
 class ResumePoint:
     """Where a stepwise trial starts: afresh, or from the state that it had after `step`."""
 
-    trial: int = 0
+    trial: int = 0  # Its number, or 0 if it is run in one go.
     step: int = 0
     state: bytes | None = None
 

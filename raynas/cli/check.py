@@ -93,7 +93,7 @@ def _try(
     # As many threads as a worker has.
     with contextlib.closing(evaluator), threads(max(1, int(resources.cpus))):
         if (plan.stepwise or plan.trial.can_step) and isinstance(evaluator, StepEvaluator):
-            task = StepwiseTask(candidate.genes, ResumePoint(), 0, 0.0)
+            task = StepwiseTask(candidate.genes, ResumePoint(trial=1), 0, 0.0)
             stepping = StepwiseAttempt(
                 plan.space, evaluator, task, plan.search.trial_seconds, Watcher()
             )

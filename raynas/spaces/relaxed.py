@@ -10,7 +10,7 @@ Factor = list[tuple[float, dict[str, Any]]]  # Ways to set some choices, with th
 
 
 class RelaxedSpace(NamedTuple):
-    """Such as DARTS's cell with all 14 edges. It is the attribute `twin` of a space's generator."""
+    """Such as DARTS's cell with all 14 edges. It is attribute `relaxed` of a space's generator."""
 
     generator: Callable[..., Iterator[Stage]]  # It takes the space's own arguments.
     factors: Callable[[LogChances], list[Factor]]  # From its choices back to the space's.

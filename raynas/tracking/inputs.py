@@ -182,6 +182,8 @@ class Inputs:
     def _expanded(self, reads: Reads) -> Iterator[tuple[tuple[str, str], int | None]]:
         """A folder that was listed stands for its files too, and a tree for those at any depth."""
         for (kind, name), modified in sorted(reads.items(), key=lambda x: x[0][0] != "written"):
+            if kind == "written" and name.startswith(self._cwd + os.sep):
+                yield (kind, os.path.relpath(name, self._cwd)), None  # It may be read by this name.
             if kind not in ("folder", "tree"):
                 yield (kind, name), modified
                 continue

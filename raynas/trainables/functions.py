@@ -9,7 +9,7 @@ from typing import Any
 
 from raynas.system import ray_internals
 from raynas.trainables.states import unzipped, zipped
-from raynas.trial import ResumePoint, Steps
+from raynas.trial import HasSteps, ResumePoint, Steps
 from raynas.trial_result import TrialResult
 
 
@@ -27,6 +27,8 @@ def steps(
     def run() -> TrialResult | None:
         returned = function(config, **parameters)
         if inspect.isgenerator(returned):
+            if not origin.trial:  # It is being run in one go, and has done nothing yet.
+                raise HasSteps
             with contextlib.closing(returned):
                 for metrics in returned:
                     session.report(metrics)

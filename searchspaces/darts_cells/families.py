@@ -131,7 +131,7 @@ def _node_factors(logs: LogChances) -> list[Factor]:
     return [list(ways(kind, node)) for kind in Genotype._fields for node in NODES]
 
 
-darts.__wrapped__.twin = RelaxedSpace(darts_edges, _node_factors)
+darts.__wrapped__.relaxed = RelaxedSpace(darts_edges, _node_factors)
 
 
 def _fields(cells: int) -> Fields:

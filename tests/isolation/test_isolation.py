@@ -575,7 +575,8 @@ def test_a_model_function_reaches_no_other_trial_and_its_network_is_handed_over(
         return nn.Sequential(nn.Flatten(), nn.Linear(64, 10), Scale())
 
     results = run(Train(data, 2, model=model), SPACE | {"layers": [1]}, maximize="accuracy")
-    assert found == [(2, 2, 0.0, False)] * 3
+    assert len(found) > 3  # It also builds the networks that get a snapshot.
+    assert set(found) == {(2, 2, 0.0, False)}
     found.clear()
     assert min(row["accuracy"] for row in results.rows) > 0.7
     try:

@@ -136,10 +136,11 @@ def test_a_population_larger_than_the_space_is_filled():
     assert len(run(space={"momentum": tune.choice([0.5, 0.9])}, scheduler=PBT(5, 3)).rows) == 5
 
 
-def test_until_ends_every_member_where_it_is():
+def test_until_leaves_every_member_where_it_is():
     rows = run(until={"score": 5}).rows
     assert (len(rows), rows[0]["score"] >= 5) == (4, True)
-    assert all(row["status"] == "ok" and row["step"] < 10 for row in rows)
+    assert [row["status"] for row in rows] == ["ok", *["unfinished"] * 3]
+    assert all(row["step"] < 10 for row in rows)
 
 
 def test_show_prints_the_winners_schedule(cli):

@@ -287,7 +287,7 @@ def test_until_and_seconds_end_a_running_trial():
     (row,) = run(endless, until={"score": 7}).rows
     assert (row["step"], row["status"], Path("tidied").exists()) == (7, "ok", True)
     search = Search(SPACE, endless, maximize="score", seconds=0.2)
-    assert [row["status"] for row in search.run("timed", inline=True).rows] == ["ok"]
+    assert [row["status"] for row in search.run("timed", inline=True).rows] == ["unfinished"]
 
 
 def test_a_class_without_an_end_draws_a_note(cli, write):

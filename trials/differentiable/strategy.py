@@ -63,7 +63,7 @@ class Differentiable(Strategy):
         if self.problem.space.family is None:
             raise InputError("Differentiable needs a space of networks", argument="strategy")
         family = self.data.fitted(self.problem.space.family)
-        if relaxed := getattr(family.generator, "twin", None):
+        if relaxed := getattr(family.generator, "relaxed", None):
             family = type(family)(relaxed.generator, family.arguments)
         self._relaxed, self._mixture = relaxed, Mixture(family)
         self._mixture.check_shapes(torch.zeros(2, *self.data.shape, dtype=family.input_type))
