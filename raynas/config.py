@@ -30,6 +30,8 @@ loading = contextvars.ContextVar("loading", default=False)
 
 @dataclass(frozen=True)
 class Config:
+    """A Python file of the user's, with its text as it was when it was read."""
+
     path: Path
     source: bytes
     cwd: Path  # Relative paths in the config start here.
@@ -97,10 +99,10 @@ class Config:
 
     def _line(self, argument: str | None, call: int | None) -> int | None:
         """Where that keyword is passed, in the call at the given line or else in any."""
-        for node in ast.walk(ast.parse(self.source)) if argument else ():
+        for node in ast.walk(ast.parse(self.source)):
             if isinstance(node, ast.Call) and call in (None, node.lineno):
                 for keyword in node.keywords:
-                    if keyword.arg == argument:
+                    if argument and keyword.arg == argument:
                         return keyword.lineno
         return call
 

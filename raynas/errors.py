@@ -56,8 +56,9 @@ def require_number(
 def one_of(name: str, value: Any, options: Collection[str]) -> str:
     """The option that a user has named, in any letter case."""
     if not (isinstance(value, str) and value.lower() in options):
-        hint = suggestion(value, options)
-        message = f"{name}: {value!r} is not one of {listing(options)}{'.' * bool(hint)}{hint}"
+        message = f"{name}: {value!r} is not one of {listing(options)}"
+        if hint := suggestion(value, options):
+            message += f".{hint}"
         raise InputError(message, argument=name)
     return value.lower()
 

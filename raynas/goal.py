@@ -127,10 +127,10 @@ class Goal:
             [*self.minimize, *(name for name in free if name in self.at_most)],
         )
         kept = self.front([row for row in rows if row["status"] == "ok"])
-        # A network that is measured over a latency limit hides none of the others.
-        timed = [row for row in rows if not any(measured(k) in row for k in self.at_most)]
-        for among in (rows, timed) if self.limited else ():
-            kept += unlimited.front(among)
+        if self.limited:
+            # Timing may put a member over a latency limit, so those behind it are kept too.
+            untimed = [row for row in rows if not any(measured(k) in row for k in self.at_most)]
+            kept += [*unlimited.front(rows), *unlimited.front(untimed)]
         return list({id(row): row for row in kept}.values())
 
     def front(self, rows: Sequence[Row]) -> list[Row]:

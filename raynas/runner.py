@@ -158,7 +158,7 @@ def _train_finalists(
         journal.write({"event": "finalists", "of": name if chosen else None, "choices": choices})
     if name and chosen:
         finish = finish_plan(plan, chosen, name)
-        title = "Training 1 finalist" if len(chosen) == 1 else f"Training {len(chosen)} finalists"
+        title = f"Training {counted(len(chosen), 'finalist')}"
         _train(finish, journal, executor, terms.keeps, title)
         _warn(finish, [row for _, row in history.final()])
 

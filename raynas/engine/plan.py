@@ -209,8 +209,10 @@ class Plan:
                     f"have {name}. Use {name.removeprefix('test_')}, and add finish=Train(...)",
                     argument=asked[name],
                 )
-        for name in set(known) & set(RESERVED):
-            raise InputError(f"costs: {name!r} is a key of every row; rename it", argument="costs")
+        for name in RESERVED:
+            if name in known:
+                message = f"costs: {name!r} is a key of every row; rename it"
+                raise InputError(message, argument="costs")
         for choice in self.space.choices:
             if choice.key in (*RESERVED, *asked, *given):
                 kind = "a key of every row" if choice.key in RESERVED else "a metric"

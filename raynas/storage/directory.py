@@ -30,6 +30,8 @@ Parts = Mapping[str, Mapping[str, str]]
 
 
 class RunDirectory:
+    """The paths of a run's files, its lock, and `run.json`, which says what it was made from."""
+
     def __init__(self, path: Path | str) -> None:
         if "working_dir_files" in Path.cwd().parts:  # `ray job submit` deletes its copy later.
             path = Path.home() / Path(path).expanduser()

@@ -98,7 +98,9 @@ class Journal:
         self.history.part(finish).add(result)
 
     def _append(self, event: Event) -> None:
-        line = b"\n" * self._unfinished_line + json.dumps(event, allow_nan=False).encode() + b"\n"
+        line = json.dumps(event, allow_nan=False).encode() + b"\n"
+        if self._unfinished_line:
+            line = b"\n" + line
         try:
             written = 0
             while written < len(line):

@@ -1,4 +1,4 @@
-"""A shared folder or bucket, which takes the checkpoints of unfinished trials past the driver."""
+"""A shared folder or bucket, where workers write the checkpoints of unfinished trials."""
 
 import contextlib
 import functools
@@ -21,7 +21,7 @@ def is_shared(checkpoint: str | None) -> bool:
 
 @dataclass(frozen=True)
 class SharedStorage:
-    """The journal holds names within it and never its URI, which may have a password."""
+    """A search's `storage`. The journal holds names within it, as its URI may have a password."""
 
     uri: str
     folder: str

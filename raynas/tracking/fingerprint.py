@@ -265,7 +265,7 @@ def _class(kind: type) -> Iterator[Any]:
 
 
 def _enclosed(function: Any) -> Iterator[Any]:
-    for cell in function.__closure__ or () if isinstance(function, FunctionType) else ():
+    for cell in getattr(function, "__closure__", None) or ():
         with contextlib.suppress(ValueError):  # The variable has no value yet.
             yield cell.cell_contents
 

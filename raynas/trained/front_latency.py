@@ -1,4 +1,4 @@
-"""Closing the loop: the front's real files are timed, and members over a limit leave it."""
+"""Timing the exported files of the front. A member that is over a limit leaves it."""
 
 import contextlib
 import math
@@ -10,7 +10,7 @@ from torch import nn
 
 from raynas.engine.finish import finalists
 from raynas.engine.plan import Plan
-from raynas.errors import InputError, SearchError, figure
+from raynas.errors import InputError, SearchError, counted, figure
 from raynas.goal import Row, measured
 from raynas.latency import timing
 from raynas.latency.predictor import Predictor
@@ -25,8 +25,8 @@ from raynas.trained.loader import NetworkLoader
 from raynas.trial_result import Event
 
 FILE_SECONDS = 1.0
-APPEAL_SECONDS = 10.0  # A slow spell of the machine must not put a network over its limit.
-CLEARLY = 1.2  # So far over a limit, a network's fate does not hang on its exporter.
+RETIMING_SECONDS = 10.0  # A slow spell of the machine must not put a network over its limit.
+CLEARLY = 1.2  # So far over a limit, a quick timing without the real export is enough.
 FAR_OFF = 1.25
 
 
@@ -61,7 +61,7 @@ def measure_front(plan: Plan, journal: Journal, folder: RunDirectory) -> None:
     while any([timer.time(_wanted(plan, history)) for timer in timers]):  # noqa: C419
         pass
     for predictor in local:
-        _doubt(predictor.metric, _fresh(history))
+        _warn_if_far_off(predictor.metric, _fresh(history))
 
 
 def _fresh(history: History) -> list[Row]:
@@ -107,7 +107,7 @@ class _Timer:
         if not new:
             return False
         if not self._rounds:
-            say(f"Timing {len(new)} exported file{'s' * (len(new) > 1)}, for {self._name}")
+            say(f"Timing {counted(len(new), 'exported file')}, for {self._name}")
         self._rounds += 1
         ratios = {}
         with Bar("Timing the front") as bar:
@@ -116,7 +116,7 @@ class _Timer:
                 ratios[row["arch"]] = self._ratio(self._network(row))
             longest = max((x for arch, x in ratios.items() if arch != original), default=0)
             if self._rounds == 1 and longest * self._watch.reference_ms > self._limit:
-                self._watch.wait(APPEAL_SECONDS)
+                self._watch.wait(RETIMING_SECONDS)
         if self._rounds == 1:
             self._watch.warn_if_busy()
         for arch, ratio in ratios.items():
@@ -134,7 +134,7 @@ class _Timer:
         return watch.ratio(timing.real(network, shape, self._latency), FILE_SECONDS)
 
 
-def _doubt(metric: str, rows: Sequence[Row]) -> None:
+def _warn_if_far_off(metric: str, rows: Sequence[Row]) -> None:
     ratios = [
         r[measured(metric)] / r[metric] for r in rows if r.get(measured(metric)) and r[metric]
     ]
@@ -165,7 +165,7 @@ def before_export(
             call = timing.real(module, predictor.instances.shape, predictor.latency)
             ms = timing.milliseconds(call, predictor.latency, 2 * FILE_SECONDS)
             if ms > limit:
-                ms = min(ms, timing.milliseconds(call, predictor.latency, APPEAL_SECONDS))
+                ms = min(ms, timing.milliseconds(call, predictor.latency, RETIMING_SECONDS))
         both = "" if ms is None else f"{figure(ms)} measured and "
         both += f"{figure(predicted)} predicted ({known['setting']}, on {known['device']})"
         if ms is not None and ms > limit:
@@ -175,5 +175,5 @@ def before_export(
                 "run the search again"
             )
         check = f". To time the file on that device, run there: {known['check']}"
-        lines.append(f"Its {metric} is {both}{check * (ms is None)}")
+        lines.append(f"Its {metric} is {both}{check if ms is None else ''}")
     return lines

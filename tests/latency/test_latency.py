@@ -78,7 +78,7 @@ def counted(monkeypatch, brief):
 @pytest.fixture
 def brief(monkeypatch):
     monkeypatch.setattr(profiling, "NETWORK_SECONDS", 0.001)
-    monkeypatch.setattr(front_latency, "APPEAL_SECONDS", 0.001)
+    monkeypatch.setattr(front_latency, "RETIMING_SECONDS", 0.001)
     monkeypatch.setattr(profiling, "STAGE_SECONDS", 0.001)
     monkeypatch.setattr(front_latency, "FILE_SECONDS", 0.001)
     monkeypatch.setattr("raynas.cli.profile.FILE_SECONDS", 0.001)
