@@ -92,7 +92,7 @@ def _of_run(arguments: argparse.Namespace) -> None:
     if row.get("status") == "infeasible":
         say(f"warning: you named a network that has {results.goal.broken(row)}")
     shape = ", ".join(map(str, ["N", *example.shape[1:]]))
-    kind = "floats" if example.is_floating_point() else "whole numbers (int64)"
+    kind = "floats" if example.is_floating_point() else "int64"
     print(
         f"It takes {kind} of shape ({shape})" + (f": {notes['input']}" if "input" in notes else "")
     )

@@ -11,9 +11,13 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
+from PIL import Image
 from ray import tune
+from torchvision import datasets, transforms
 
 from raynas import ASHA, PBT, Grid, InputError, Random, Results, Search, SearchError
+from trials import Data, Train
 
 RUN = "runs/config"
 
@@ -692,3 +696,38 @@ def test_a_new_choice_leaves_the_search_able_to_go_on():
     space = {"x": tune.randint(0, 9), "y": tune.randint(0, 9)}
     rows = run(space, rising, samples=3, changed="keep").rows
     assert [row["status"] for row in rows] == ["outside"] * 3 + ["ok"] * 3
+
+
+class Rows:
+    def __init__(self):
+        self.labels = [number % 2 for number in range(500)]
+
+    def __len__(self):
+        return len(self.labels)
+
+    def __getitem__(self, index):
+        return torch.tensor([float(index)]), self.labels[index]
+
+
+@pytest.mark.parametrize("kind", ["tensors", "dataset", "folder"])
+def test_data_that_is_edited_in_place_between_two_searches_is_noticed(kind):
+    inputs, rows = torch.rand(40, 1), Rows()
+    for number in range(200):
+        os.makedirs(f"images/{number % 2}", exist_ok=True)
+        Image.new("L", (1, 1), number).save(f"images/{number % 2}/{number}.png")
+    given = {
+        "tensors": (inputs, torch.arange(40) % 2),
+        "dataset": rows,
+        "folder": datasets.ImageFolder("images", transforms.ToTensor()),
+    }[kind]
+    data = Data(given, given)
+
+    def model(config):
+        return torch.nn.Sequential(torch.nn.Flatten(), torch.nn.LazyLinear(2))
+
+    search = Search({}, Train(data, 1, model=model, lr=1e-4), maximize="accuracy")
+    assert search.run("run", inline=True).rows == search.run("run", inline=True).rows
+    inputs[1], rows.labels[1] = 7, 0
+    Image.new("L", (1, 1), 255).save("images/0/10.png")
+    with pytest.raises(InputError, match="the data has changed"):
+        search.run("run", inline=True)

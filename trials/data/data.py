@@ -21,7 +21,7 @@ from trials.data.alignment import Measure, squeezed
 from trials.data.dataset_parts import check_class_names
 from trials.data.hold_out import copies_in, hold_out
 from trials.data.hold_out import shuffled as shuffled
-from trials.data.reading import as_split
+from trials.data.reading import as_split, reread
 from trials.data.split import Split
 from trials.data.task import Aligned, Binary, Classes, Classification, Regression, Task
 from trials.data.task_detection import detect
@@ -113,9 +113,11 @@ class Data:
         return "" if self.test is None else self.test.digest() + self.test.definition
 
     def forget_identity(self) -> None:
-        """Its arrays may have been edited in place since the last search of this process."""
-        for name in ("identity", "test_identity"):
-            vars(self).pop(name, None)
+        """Its arrays or files may have been edited since the last search of this process."""
+        if vars(self).pop("identity", None):
+            vars(self).pop("test_identity", None)
+            self.train, self.valid = reread(self.train), reread(self.valid)
+            self.test = None if self.test is None else reread(self.test)
 
     @property
     def has_default_loss(self) -> bool:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.data import ConcatDataset, Subset
 
 from raynas.errors import InputError, suggestion
-from trials.data.file_digests import file_digests, stamp
+from trials.data.file_digests import digests_of
 
 
 @dataclass(eq=False)
@@ -55,11 +55,7 @@ class Part:
 
     def file_digests(self) -> Tensor:
         paths = [os.fspath(path) for path, _ in self.dataset.samples]
-        try:
-            stamps = np.array([stamp(os.stat(path)) for path in paths], np.int64)
-        except OSError as error:
-            raise InputError(f"{error.filename} cannot be read ({error.strerror})") from None
-        return file_digests(os.fspath(self.dataset.root), stamps, paths.__getitem__)[self.rows]
+        return digests_of(os.fspath(self.dataset.root), paths)[self.rows]
 
     def definition(self) -> Any:
         """All that its rows depend on. A folder's files count by content, so that it may move."""

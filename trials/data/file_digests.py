@@ -29,6 +29,14 @@ def stamp(status: os.stat_result) -> tuple[int, int, int, int]:
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino % 2**63
 
 
+def digests_of(folder: str, paths: list[str]) -> Tensor:
+    try:
+        stamps = np.array([stamp(os.stat(path)) for path in paths], np.int64)
+    except OSError as error:
+        raise InputError(f"{error.filename} cannot be read ({error.strerror})") from None
+    return file_digests(folder, stamps, paths.__getitem__)
+
+
 def file_digests(folder: str, stamps: np.ndarray, path: Callable[[int], str]) -> Tensor:
     """64 bits of each file's content. `stamps` has a row for each file, and `path` names it."""
     is_cached = len(stamps) >= CACHED_FILES or stamps[:, 0].sum() >= CACHED_BYTES

@@ -12,6 +12,7 @@ from raynas.errors import InputError
 from raynas.tracking.fingerprint import digest
 from trials.data import split as splits
 from trials.data.dataset_parts import Part
+from trials.data.images.streamed import ImageFiles
 from trials.data.split import Split, Streamed, Tensors, as_targets, row_keys
 
 
@@ -51,6 +52,15 @@ def _of_pair(given: Any, name: str) -> Split:
     if not inputs.isfinite().all():
         raise InputError(f"{name} holds NaN or infinite values", argument=name)
     return Tensors(inputs.float() if inputs.is_floating_point() else inputs, as_targets(targets))
+
+
+def reread(split: Split) -> Split:
+    """The split with the digests that its `Dataset` or files have now."""
+    if isinstance(split, Streamed):
+        return _inspected(split)
+    if isinstance(split, ImageFiles):
+        return replace(split, files=split.files.reread())
+    return split
 
 
 def _as_tensor(values: Any, name: str) -> Tensor:

@@ -1,5 +1,6 @@
 """One split of a data set: tensors in memory, or rows of a torch `Dataset` read on demand."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ from raynas.errors import InputError
 from raynas.networks.input_type import input_type
 from raynas.system.scoped import seeded
 from raynas.tracking.fingerprint import digest
+from raynas.tracking.reads import unwatched
 from trials.data.dataset_parts import Part, parts_of
 
 MOST_RESIDENT_BYTES = 2 << 30  # A larger `Dataset` is streamed.
@@ -180,7 +182,11 @@ class Streamed(Split):
         """Inputs of the type that the `Dataset` gives. With a seed, each row has a fixed draw."""
         rows = [self.indices[batch].tolist() for batch in indices]
         dataset = self.dataset if seed is None else _Seeded(self.dataset, seed)
-        for inputs, targets in DataLoader(dataset, batch_sampler=rows, collate_fn=_collate):
+        batches = iter(DataLoader(dataset, batch_sampler=rows, collate_fn=_collate))
+        for _ in rows:
+            # The files of an `ImageFolder` have digests, so the run need not record each of them.
+            with unwatched() if self.is_of_files else contextlib.nullcontext():
+                inputs, targets = next(batches)
             yield inputs.float() if inputs.is_floating_point() else inputs, as_targets(targets)
 
     def batches(self, indices: Sequence[Tensor], device: torch.device) -> Iterator[Batch]:

@@ -15,7 +15,7 @@ from torch import Tensor
 from raynas.errors import InputError, listing, suggestion
 from raynas.system.progress import say
 from trials.data.dataset_parts import folded
-from trials.data.file_digests import file_digests, stamp
+from trials.data.file_digests import digests_of, file_digests, stamp
 
 ENDINGS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
@@ -59,6 +59,10 @@ class Files:
     @property
     def digests(self) -> Tensor:
         return self.table[:, 4].contiguous()
+
+    def reread(self) -> "Files":
+        digests = digests_of(self.root, self.paths())
+        return replace(self, table=torch.column_stack([self.table[:, :4], digests]))
 
 
 def find_splits(path: Path | str) -> dict[str, Path]:
