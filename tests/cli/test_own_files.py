@@ -62,7 +62,10 @@ def test_a_config_in_another_encoding(cli, encoding):
     assert cli("check", "config.py").err.endswith("is not UTF-8 text. Save it as UTF-8\n")
 
 
-def test_a_lambda_counts_by_its_source_which_outlasts_a_change_of_python():
+def test_a_lambda_counts_by_what_it_does_and_is_the_same_in_every_process(write):
     pair = [lambda x: x + 1, lambda x: lambda: x]
     assert digest(pair[0]) == digest(lambda x: (x) + (1)) != digest(pair[1])  # fmt: skip
-    assert digest(pair[1]) == "048fedef2abcf8e2"  # As under Python 3.11, 3.12 and 3.13.
+    write(
+        "from raynas.tracking.fingerprint import digest\nprint(digest(lambda x: lambda: x))", "a.py"
+    )
+    assert subprocess.check_output([sys.executable, "a.py"], text=True).strip() == digest(pair[1])

@@ -226,7 +226,7 @@ def test_an_interrupted_run_has_a_report_and_a_failed_report_fails_no_run(
     assert (reported()["counts"]["ok"], reported()["reason"]) == (2, None)
     monkeypatch.setattr(runner, "write_report", lambda folder: 1 / 0)
     assert search.run("run", inline=True).best["x"] == 3
-    assert "warning: report.html was not written: division by zero" in capsys.readouterr().err
+    assert "warning: report.html was not written: ZeroDivisionError" in capsys.readouterr().err
 
 
 def test_a_run_does_not_overwrite_a_strangers_report():
