@@ -3,10 +3,10 @@
 import contextlib
 import dataclasses
 import re
+from argparse import Namespace
 from pathlib import Path
-from typing import NamedTuple
 
-from raynas.audit.findings import Findings, Truth, findings
+from raynas.audit.findings import Findings, Scores, Truth, findings
 from raynas.engine import changes
 from raynas.engine.plan import Plan
 from raynas.errors import InputError, SearchError
@@ -17,8 +17,8 @@ from raynas.spaces.space import Space
 from raynas.strategies.random_and_grid import Grid
 from raynas.system.files import write_csv
 from raynas.system.progress import say
-from raynas.tables.correlation import arch_key, by_arch
 from raynas.tables.reading import read_table
+from raynas.tables.table import arch_key
 from raynas.tracking.fingerprint import digest
 from raynas.trial import Trial
 from trials import Data, Proxy, Subnet, Supernet, Train
@@ -28,26 +28,14 @@ NETWORKS, REPEATS = 30, 6
 PROXY, MOST_FOR_PROXY = "nwot", 1000
 
 
-class AuditOptions(NamedTuple):
-    """The arguments of `raynas audit`."""
-
-    run: str
-    networks: int | None
-    repeats: int | None
-    epochs: int | None
-    table: str | None
-    column: str | None
-    address: str | None
-    inline: bool
-
-
 class Audit:
     """Measures how well a run's cheap scores, MACs and a zero-cost proxy rank its networks.
 
-    The true scores come from training a sample of the networks alone, or from a table.
+    The true scores come from training a sample of the networks alone, or from a table. `options`
+    are the arguments of `raynas audit`.
     """
 
-    def __init__(self, results: Results, options: AuditOptions) -> None:
+    def __init__(self, results: Results, options: Namespace) -> None:
         self.options, self.folder = options, results.path / "audit"
         self.plan: Plan = results.networks.plan
         inputs = self.plan.job.inputs(changes.SEARCH)
@@ -89,12 +77,12 @@ class Audit:
             )
 
     def _looked_up(self) -> Truth:
-        table = read_table(Path(str(self.options.table)).expanduser(), ["arch"])
+        table = read_table(Path(self.options.table).expanduser(), ["arch"])
         try:
             column = table.column(self.options.column or self.metric)
         except InputError as error:
             raise InputError(f"--column: {error}") from None
-        values, places = table.scores(column), by_arch(table)
+        values, places = table.scores(column), table.by_arch()
         shared = {
             arch: values[places[key]] for arch in self.rows if (key := arch_key(arch)) in places
         }
@@ -118,13 +106,13 @@ class Audit:
             metric = "loss" if is_lower else "accuracy"
         archs = list(self.rows)[: self.options.networks or NETWORKS]
         say(f"Training {len(archs)} networks alone, for {first.steps} epochs each")
-        truth = self._score(first, archs, metric, is_lower, self.options.inline)
+        truth = self._score(first, archs, metric, is_lower)
         if len(truth) < FEWEST:
             raise SearchError(f"only {len(truth)} trainings worked, and an audit takes {FEWEST}")
         repeats = REPEATS if self.options.repeats is None else self.options.repeats
         if again := list(truth)[:repeats]:
             say(f"Training {len(again)} of them again, with another seed")
-        twice = self._score(second, again, metric, is_lower, self.options.inline) if again else {}
+        twice = self._score(second, again, metric, is_lower) if again else {}
         gaps = [value - truth[arch] for arch, value in twice.items()]
         return Truth(f"{metric} when trained alone", is_lower, truth, gaps)
 
@@ -156,15 +144,13 @@ class Audit:
             return {}
         say(f"Scoring them by {name}")
         with contextlib.suppress(SearchError):
-            scores = self._score(Proxy(self.data, name), archs, name, False, inline=True)
+            scores = self._score(Proxy(self.data, name), archs, name, is_lower=False)
             if len(scores) == len(archs):
                 return {name: list(scores.values())}
         say(f"warning: {name} is left out, as it fails on these networks")
         return {}
 
-    def _score(
-        self, trial: Trial, archs: list[str], metric: str, is_lower: bool, inline: bool
-    ) -> dict[str, float]:
+    def _score(self, trial: Trial, archs: list[str], metric: str, is_lower: bool) -> Scores:
         """Score the networks in a search inside the run's folder, so that it can be resumed."""
         ours, listed = self.plan.search, self.folder / "networks.csv"
         self.folder.mkdir(exist_ok=True)
@@ -179,6 +165,7 @@ class Audit:
             seed=self.plan.job.seed,
         )
         name = f"{type(trial).__name__.lower()}-{digest(Plan(search, self.folder).fingerprint())}"
+        inline = self.options.inline or isinstance(trial, Proxy)
         address = None if inline else self.options.address
         rows = search.run(self.folder / name, address, inline, changed="rescore").rows
         found = {row["arch"]: row[metric] for row in rows if row["status"] == "ok"}

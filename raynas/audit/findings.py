@@ -7,19 +7,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raynas.audit import agreement, verdict
-from raynas.report import picture, scatter
+from raynas.report import picture
 from raynas.storage.directory import RunDirectory
 from raynas.system.files import replacing
 
 MOST_DRAWN = 2000
 
 Findings = dict[str, Any]
+Scores = dict[str, float]  # By text form.
 
 
 class Truth(NamedTuple):
     name: str
     is_lower: bool  # Whether less is better.
-    scores: dict[str, float]  # By text form.
+    scores: Scores
     gaps: Sequence[float] | None  # Between two trainings of one network. None for a table.
 
 
@@ -70,5 +71,5 @@ def save(found: Findings, folder: RunDirectory) -> None:
         title = "Kendall {value:.2f} ({low:.2f} to {high:.2f})"
         title = title.format(**found["kendall"][name]["overall"])
         label = f"{name} in the search" if name == found["score"] else name
-        panels.append(scatter.Panel(title, label, found["truth"], values, points["truth"]))
-    picture.save(scatter.draw(panels), folder.audit.with_suffix(".png"))
+        panels.append(picture.Panel(title, label, found["truth"], values, points["truth"]))
+    picture.save(picture.scatter(panels), folder.audit.with_suffix(".png"))

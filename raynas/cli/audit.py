@@ -5,25 +5,21 @@ import contextlib
 import json
 import sys
 
-from raynas.audit.audit import FEWEST, Audit, AuditOptions
+from raynas.audit.audit import FEWEST, Audit
 from raynas.audit.findings import save
+from raynas.cli.configured import load_run
 from raynas.cli.show import print_table
-from raynas.config import Config
-from raynas.engine.spec import load_search
 from raynas.errors import InputError, require_number
 from raynas.report.audit import worded
 from raynas.report.page import write_report
-from raynas.results import Results
 from raynas.system.progress import say
 
 
 def main(arguments: argparse.Namespace) -> None:
     _check(arguments)
-    search = load_search(Config.read(arguments.config)) if arguments.config else None
-    results = Results.load(arguments.run, search=search)
+    results = load_run(arguments.run, arguments.config)
     with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints is not a result.
-        options = AuditOptions(*(getattr(arguments, name) for name in AuditOptions._fields))
-        found = Audit(results, options).make()
+        found = Audit(results, arguments).make()
     save(found, results.directory)
     write_report(results.directory)
     if arguments.json:

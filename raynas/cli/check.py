@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import functools
 import math
 import sys
 from collections.abc import Callable
@@ -28,11 +29,7 @@ DRAWS = 200
 
 
 def main(arguments: argparse.Namespace) -> None:
-    stdout = sys.stdout
-
-    def report(line: str) -> None:
-        print(line, file=stdout, flush=True)
-
+    report = functools.partial(print, file=sys.stdout, flush=True)
     with configured(arguments) as (config, search, out):
         folder = RunDirectory(out)
         if folder.has_begun:

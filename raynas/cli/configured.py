@@ -9,6 +9,7 @@ from pathlib import Path
 from raynas.config import Config
 from raynas.engine.spec import SearchSpec, load_search
 from raynas.errors import InputError, SearchError
+from raynas.results import Results
 
 
 @contextlib.contextmanager
@@ -26,3 +27,8 @@ def configured(arguments: argparse.Namespace) -> Iterator[tuple[Config, SearchSp
         if message := config.explain(error):
             raise InputError(message) from error
         raise
+
+
+def load_run(path: str, config: str | None) -> Results:
+    """A run, with the search of `--config` if that is given."""
+    return Results.load(path, search=load_search(Config.read(config)) if config else None)

@@ -8,11 +8,9 @@ import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from raynas.cli.configured import load_run
 from raynas.cli.flags import input_shape, limit
-from raynas.config import Config
-from raynas.engine.spec import load_search
 from raynas.errors import InputError, figure
-from raynas.results import Results
 from raynas.system.progress import say
 
 if TYPE_CHECKING:
@@ -40,10 +38,8 @@ def _of_name(arguments: argparse.Namespace) -> None:
     if arguments.at_most or arguments.config:
         raise InputError(f"--at-most and --config are for a run, and {name[:60]} is not one")
     export.check_path(path)
-    network, shape = (
-        named_networks.network(name, arguments.arch, given, arguments.classes),
-        given or shape,
-    )
+    network = named_networks.network(name, arguments.arch, given, arguments.classes)
+    shape = given or shape
     example = torch.randn(7, *shape)
     try:
         with torch.no_grad():
@@ -62,8 +58,7 @@ def _of_run(arguments: argparse.Namespace) -> None:
     if arguments.shape or arguments.classes:
         raise InputError("--shape and --classes are for a named network; a run has its data's")
     at_most = dict(map(limit, arguments.at_most or ()))
-    search = load_search(Config.read(arguments.config)) if arguments.config else None
-    results = Results.load(arguments.run, search=search)
+    results = load_run(arguments.run, arguments.config)
     wanted = results.best_network(at_most) if arguments.arch is None else arguments.arch
     from raynas.networks import export
     from raynas.trained.front_latency import before_export
@@ -77,14 +72,9 @@ def _of_run(arguments: argparse.Namespace) -> None:
     latencies = before_export(plan, results.history, network.module, network.name, at_most)
     forward, gap = export.export(network.module, example, path, notes, results.path)
     counted = row if row or plan is None else plan.space.cost(network.name)
-    about = ", ".join(
-        f"{name} {figure(counted[name])}" for name in ("macs", "params") if name in counted
-    )
-    print(
-        f"Wrote {path}"
-        + (f": {network.name}" if network.name else "")
-        + (f" ({about})" if about else "")
-    )
+    costs = [f"{name} {figure(counted[name])}" for name in ("macs", "params") if name in counted]
+    written = f"Wrote {path}: {network.name}" if network.name else f"Wrote {path}"
+    print(f"{written} ({', '.join(costs)})" if costs else written)
     print(f"Its outputs are within {gap:.1g} of the network's.", end=" ")
     _print_scores(network, forward, results.goal.metrics)
     for line in latencies:
@@ -93,9 +83,8 @@ def _of_run(arguments: argparse.Namespace) -> None:
         say(f"warning: you named a network that has {results.goal.broken(row)}")
     shape = ", ".join(map(str, ["N", *example.shape[1:]]))
     kind = "floats" if example.is_floating_point() else "int64"
-    print(
-        f"It takes {kind} of shape ({shape})" + (f": {notes['input']}" if "input" in notes else "")
-    )
+    note = f": {notes['input']}" if "input" in notes else ""
+    print(f"It takes {kind} of shape ({shape}){note}")
 
 
 def _print_scores(network: Network, forward: Forward, wanted: list[str]) -> None:

@@ -3,15 +3,13 @@
 import argparse
 import shlex
 import sys
-from collections.abc import Callable
-from pathlib import Path
+from functools import partial
 from typing import TextIO
 
 from raynas import runner
 from raynas.cli.configured import configured
 from raynas.cli.show import print_front
 from raynas.engine.spec import SearchSpec
-from raynas.storage.directory import RunDirectory
 from raynas.storage.run import Run
 from raynas.system.progress import say
 from raynas.trainables.trial import as_trial
@@ -21,18 +19,14 @@ def main(arguments: argparse.Namespace) -> None:
     stdout = sys.stdout
     with configured(arguments) as (config, search, out):
         address, inline, changed = arguments.address, arguments.inline, arguments.changed
-        finished = printer(search, out, stdout)
+        finished = partial(print_outcome, search, stdout)
         runner.run(search, out, address, inline, config, finished, changed, arguments.retry_failed)
 
 
-def printer(search: SearchSpec, out: Path, file: TextIO) -> Callable[[Run], None]:
-    """The callback that prints a finished run's front, and how to export its best network."""
-
-    def finished(results: Run) -> None:
-        print_front(results, file)
-        has_failed = results.final and all(row["status"] == "failed" for row in results.final)
-        if as_trial(search.finish or search.trial).keeps_weights and not has_failed:
-            name = RunDirectory(out).name
-            say(f"To get the best as a file: raynas export {shlex.quote(name)} -o best.onnx")
-
-    return finished
+def print_outcome(search: SearchSpec, file: TextIO, results: Run) -> None:
+    """Print a finished run's front, and how to export its best network."""
+    print_front(results, file)
+    has_failed = results.final and all(row["status"] == "failed" for row in results.final)
+    if as_trial(search.finish or search.trial).keeps_weights and not has_failed:
+        name = shlex.quote(results.directory.name)
+        say(f"To get the best as a file: raynas export {name} -o best.onnx")

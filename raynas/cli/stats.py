@@ -6,11 +6,9 @@ import json
 import sys
 from typing import Any
 
+from raynas.cli.configured import load_run
 from raynas.cli.flags import input_shape, limit
-from raynas.config import Config
-from raynas.engine.spec import load_search
 from raynas.errors import InputError, listing, require_number
-from raynas.results import Results
 from raynas.statistics import tables
 from raynas.statistics.stats import stats
 from raynas.system.progress import say
@@ -22,9 +20,7 @@ def main(arguments: argparse.Namespace) -> None:
     counts: Any = dict(map(_count, arguments.count or ()))
     shape = None if arguments.shape is None else input_shape(arguments.shape)
     with contextlib.redirect_stdout(sys.stderr):  # What the user's code prints is not a result.
-        model = arguments.model
-        if arguments.config:
-            model = Results.load(model, search=load_search(Config.read(arguments.config)))
+        model = load_run(arguments.model, arguments.config) if arguments.config else arguments.model
         found = stats(
             model,
             shape,

@@ -17,7 +17,7 @@ from raynas.storage.run import Run
 from raynas.system.files import write_csv
 from raynas.system.progress import say
 from raynas.tables.reading import read_table
-from raynas.tables.table import Table, loose
+from raynas.tables.table import Table, arch_key, loose
 
 MOST_PANELS = 30
 
@@ -99,8 +99,6 @@ def _get(arguments: argparse.Namespace) -> None:
 
 
 def _find(table: Table, text: str) -> int:
-    from raynas.tables.correlation import arch_key
-
     archs, names = table.columns[table.column("arch")], {loose(k): k for k in table.columns}
     if text in archs:
         return archs.index(text)
@@ -157,16 +155,16 @@ def _correlate(arguments: argparse.Namespace) -> None:
     if is_named:
         names = [(a.column(arguments.x or arguments.y), b.column(arguments.y or arguments.x))]
     else:
-        own, other = _metrics(a), _metrics(b)
+        own, other = a.metrics(), b.metrics()
         names = [(name, other[key]) for key, name in own.items() if key in other]
         if not names:
             raise InputError(
                 f"the tables share no column of numbers. Give --x, one of {listing(own.values())}; "
                 f"and --y, one of {listing(other.values())}"
             )
-    every = [Pairs.of(a, x, b, y, rows) for x, y in names]
-    pairs = [pair for pair in every if not pair.invalid_reason(a, b)]
-    reasons = [reason for pair in every if (reason := pair.invalid_reason(a, b))]
+    every = [Pairs(a, x, b, y, rows) for x, y in names]
+    pairs = [pair for pair in every if not pair.invalid_reason()]
+    reasons = [reason for pair in every if (reason := pair.invalid_reason())]
     if not pairs:
         raise InputError("; ".join(reasons))
     for reason in reasons:
@@ -178,26 +176,16 @@ def _correlate(arguments: argparse.Namespace) -> None:
         numbers = ["kendall", "spearman", "pearson", "compared", "missing"]
         print_table(figures, numbers, ["x", "y"], sys.stdout)
     if plot:
-        from raynas.report import picture, scatter
+        from raynas.report import picture
 
         title = "Kendall {kendall:.2f}, Spearman {spearman:.2f}, Pearson {pearson:.2f}"
         panels = [
-            scatter.Panel(title.format(**row), _label(a, row["x"]), _label(b, row["y"]), p.x, p.y)
+            picture.Panel(title.format(**row), _label(a, row["x"]), _label(b, row["y"]), p.x, p.y)
             for row, p in zip(figures[:MOST_PANELS], pairs, strict=False)
         ]
-        picture.save(scatter.draw(panels), plot)
+        picture.save(picture.scatter(panels), plot)
         say(f"Wrote {plot}")
 
 
 def _label(table: Table, column: str) -> str:
     return f"{column} ({Path(table.name).name})"
-
-
-def _metrics(table: Table) -> dict[str, str]:
-    """The columns of numbers that are results, by their normalised names."""
-    names = {loose(k): k for k in table.columns if k not in table.choices}
-    return {
-        key: name
-        for key, name in names.items()
-        if key not in ("arch", "index") and table.is_numeric(name)
-    }

@@ -2,10 +2,11 @@
 
 import argparse
 import sys
+from functools import partial
 
 from raynas import runner
-from raynas.cli import search as search_command
 from raynas.cli.configured import configured
+from raynas.cli.search import print_outcome
 from raynas.cli.show import print_rows
 from raynas.results import Results
 from raynas.spaces.space import as_space
@@ -23,5 +24,5 @@ def main(arguments: argparse.Namespace) -> None:
         elif space.family or space.choices:
             print(out / runner.train(search, out, config, arguments.changed).name, file=stdout)
         else:  # There is one network, so training it is the whole search.
-            finished = search_command.printer(search, out, stdout)
+            finished = partial(print_outcome, search, stdout)
             runner.run(search, out, None, False, config, finished, arguments.changed)

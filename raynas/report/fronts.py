@@ -35,11 +35,11 @@ def hypervolumes(
     return rows, volumes
 
 
-def thinned(points: np.ndarray, most: int) -> np.ndarray:
-    """The indices of at most `most` points, one in each cell of a grid, so that outliers stay."""
-    if len(points) <= most:
-        return np.arange(len(points))
-    points = points[:, :3]
+def thinned(rows: np.ndarray, losses: np.ndarray, most: int) -> list[int]:
+    """At most `most` of those rows, one in each cell of a grid, so that outliers stay."""
+    if len(rows) <= most:
+        return rows.tolist()
+    points = losses[rows, :3] if losses.shape[1] > 1 else np.column_stack([rows, losses[rows]])
     # Half by value and half by rank, which suits a linear axis and a logarithmic one.
     ranks = np.stack([np.unique(column, return_inverse=True)[1] for column in points.T], axis=1)
     units = sum((x - x.min(0)) / np.maximum(np.ptp(x, axis=0), 1e-300) for x in (points, ranks)) / 2
@@ -50,4 +50,4 @@ def thinned(points: np.ndarray, most: int) -> np.ndarray:
         keys = cells.astype(int) @ side ** np.arange(points.shape[1])
         places = places[np.sort(np.unique(keys, return_index=True)[1])]
         side = int(side * min(0.9, max(0.5, (most / len(places)) ** 0.5)))
-    return places
+    return rows[places].tolist()

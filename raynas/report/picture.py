@@ -1,8 +1,10 @@
-"""The front's plot as a file, for a paper or a slide."""
+"""Plots as files, for a paper or a slide: a run's front, and scatter plots side by side."""
 
+import math
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from matplotlib import rc_context
 from matplotlib.axes import Axes
@@ -25,6 +27,14 @@ STYLES: dict[str, dict[str, Any]] = {
 }
 LOG_RATIO = 30  # An axis is logarithmic if its values span more.
 PLAIN_TEXT: Any = {"text.parse_math": False}  # A metric's name may hold dollar signs.
+
+
+class Panel(NamedTuple):
+    title: str
+    x_label: str
+    y_label: str
+    x: Any
+    y: Any
 
 
 def save(figure: Figure, path: Path) -> None:
@@ -64,19 +74,39 @@ def draw(shown: View) -> Figure:
 
 
 def _frame(axes: Axes, goal: Goal, x: str | None, y: str | None, points: list[Event]) -> None:
-    for side, name, line in (("x", x, axes.axvline), ("y", y, axes.axhline)):
-        values = [_value(point, name) for point in points]
-        is_wide = name and values and 0 < LOG_RATIO * min(values) < max(values)
-        axes.set(**{f"{side}scale": "log" if is_wide else "linear"})
-        axes.set(**{f"{side}label": name or "evaluation"})
+    xs, ys = ([_value(point, name) for point in points if name] for name in (x, y))
+    _style(axes, Panel("", x or "evaluation", y or "evaluation", xs, ys))
+    for name, line in ((x, axes.axvline), (y, axes.axhline)):
         for limits in (goal.at_most, goal.at_least):
             if name and name in limits:
                 line(limits[name], color="#c0392b", linestyle="--", linewidth=1, label="limit")
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)
     axes.set_axisbelow(True)
     axes.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=4, fontsize="small")
 
 
 def _value(point: Event, name: str | None) -> Any:
     return point["metrics"].get(name) if name else point.get("number")
+
+
+@rc_context(PLAIN_TEXT)
+def scatter(panels: Sequence[Panel]) -> Figure:
+    columns = min(len(panels), 3)
+    rows = math.ceil(len(panels) / columns)
+    figure = Figure(figsize=(4.2 * columns, 3.8 * rows), layout="constrained")
+    for place, panel in enumerate(panels, 1):
+        axes, is_crowded = figure.add_subplot(rows, columns, place), len(panel.x) > 500
+        size = {"s": 4, "alpha": 0.25, "rasterized": True} if is_crowded else {"s": 20}
+        axes.scatter(panel.x, panel.y, color=STYLES["front"]["color"], linewidths=0, **size)
+        axes.ticklabel_format(scilimits=(-3, 4))
+        _style(axes, panel)
+    return figure
+
+
+def _style(axes: Axes, panel: Panel) -> None:
+    axes.set(xlabel=panel.x_label, ylabel=panel.y_label)
+    axes.set_title(panel.title, fontsize="medium")
+    for scale, values in ((axes.set_xscale, panel.x), (axes.set_yscale, panel.y)):
+        if len(values) and 0 < LOG_RATIO * min(values) < max(values):
+            scale("log")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)

@@ -14,11 +14,11 @@ from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
 from raynas.errors import InputError
-from raynas.report.activity import activity
 from raynas.report.follower import Follower
 from raynas.report.page import page
 from raynas.report.view import view
 from raynas.storage.directory import RunDirectory
+from raynas.system import activity
 
 
 class Watched:
@@ -40,7 +40,7 @@ class Watched:
                 self._version = version
                 self._update()
             shown, error = "null" if known == version else self._view, self._error
-        head = {"version": version, "error": error, "activity": activity(self._folder.activity)}
+        head = {"version": version, "error": error, "activity": activity.read(folder.activity)}
         return f'{json.dumps(head)[:-1]},"view":{shown}}}'.encode()
 
     def _update(self) -> None:

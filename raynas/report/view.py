@@ -50,9 +50,9 @@ def view(folder: RunDirectory, history: ColumnarHistory | None = None) -> View:
     ok = scored[statuses[scored] == STATUSES.index("ok")]
     front = ok[pareto.nondominated(losses[ok])]
     front = front[np.lexsort(losses[front].T[::-1])] if len(front) else front
-    drawn_front = _drawn(front, losses, MOST_ON_FRONT)
+    drawn_front = fronts.thinned(front, losses, MOST_ON_FRONT)
     rest = np.setdiff1d(scored, front, assume_unique=True)
-    others = sorted({*_drawn(rest, losses, MOST_POINTS), *rest[-NEWEST:].tolist()})
+    others = sorted({*fronts.thinned(rest, losses, MOST_POINTS), *rest[-NEWEST:].tolist()})
     kinds = dict.fromkeys(drawn_front, "front") | {row: STATUSES[statuses[row]] for row in others}
     fresh = scored[statuses[scored] != STATUSES.index("stale")]
     fitted = fresh[:: len(fresh) // MOST_FITTED + 1]
@@ -87,7 +87,7 @@ def view(folder: RunDirectory, history: ColumnarHistory | None = None) -> View:
         ],
         "true_front": [
             point(TrialResult(**known.true_front[place]), "true")
-            for place in _drawn(np.arange(len(true_losses)), true_losses, MOST_ON_FRONT)
+            for place in fronts.thinned(np.arange(len(true_losses)), true_losses, MOST_ON_FRONT)
         ],
         "original": [
             point(result, kinds.get(row, "ok"), known.rows_have_weights, number=row + 1)
@@ -102,13 +102,6 @@ def view(folder: RunDirectory, history: ColumnarHistory | None = None) -> View:
         "by_worker": sorted(history.by_worker.items()),
         **_failures(history, in_arch),
     }
-
-
-def _drawn(rows: np.ndarray, losses: np.ndarray, most: int) -> list[int]:
-    if len(rows) <= most:
-        return rows.tolist()
-    axes = losses[rows] if losses.shape[1] > 1 else np.column_stack([rows, losses[rows]])
-    return rows[fronts.thinned(axes, most)].tolist()
 
 
 def _progress(

@@ -53,15 +53,11 @@ def _load(path: Path) -> Any:
         ) from error
 
 
-def length(arrays: Arrays) -> int | None:
-    """The number of examples, if the arrays agree on one."""
-    lengths = {array.shape[0] for array in arrays.values() if array.ndim}
-    return lengths.pop() if len(lengths) == 1 else None
-
-
-def batches(arrays: Arrays, size: int) -> Iterator[Arrays]:
-    count = length(arrays)
-    if count is None:
+def batches(arrays: Arrays, size: int | None) -> Iterator[Arrays]:
+    """They stay whole without a size, or if they do not agree on the number of examples."""
+    lengths = {len(array) for array in arrays.values() if array.ndim}
+    if size is None or len(lengths) != 1:
         yield arrays
-    for start in range(0, count or 0, size):
+        return
+    for start in range(0, lengths.pop(), size):
         yield {k: x[start : start + size] if x.ndim else x for k, x in arrays.items()}

@@ -29,14 +29,14 @@ def measure(path: Path, shape: Shape | None, real: Arrays | None, counts: Counts
     graph = Graph(path)
     batch = _batch(graph)
     given = _matched(graph, real, batch) if real else _zeros(graph, shape)
-    first = next(_batches(given, batch))
+    first = next(arrays.batches(given, batch))
     inputs = {name: array.shape for name, array in first.items()}
     shapes = Shapes(graph, inputs)
     made = [x for node in graph.nodes for x in node.output if x and shapes.is_tensor(x)]
     if real or any(shapes.of(name) is None for name in made):
         # Shapes may depend on values, or come from operators that only ONNX Runtime knows.
         with contextlib.nullcontext() if real else contextlib.suppress(InputError):
-            seen = _run(graph, made, _batches(given, batch), shapes)
+            seen = _run(graph, made, arrays.batches(given, batch), shapes)
     outputs = {name: _values(shapes.element(name), shapes.of(name)) for name in made}
     if real:
         for name, values in seen.items():
@@ -59,10 +59,6 @@ def _batch(graph: Graph) -> int | None:
     if any("batch" in str(dim) or (dim == 1 and leading != {1}) for dim in seconds):
         return None
     return leading.pop() if len(leading) == 1 and is_batched else None
-
-
-def _batches(given: Arrays, batch: int | None) -> Iterator[Arrays]:
-    return arrays.batches(given, batch) if batch else iter([given])
 
 
 def _fits(dims: list[Any] | None, shape: Shape) -> bool:

@@ -5,8 +5,10 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from onnx import NodeProto
 
+from raynas.networks.macs import MacCounter
 from raynas.networks.onnx_graph import attributes, every, operator
 
 # The inputs' shapes, the first output's, and the node's attributes.
@@ -47,10 +49,6 @@ def _attention(inputs: list[Any], output: Any, settings: dict[str, Any]) -> int:
 
 def _einsum(inputs: list[Any], output: Any, settings: dict[str, Any]) -> int:
     """As torch runs the same equation."""
-    import torch
-
-    from raynas.networks.macs import MacCounter
-
     operands = [torch.empty(shape, device="meta") for shape in inputs]
     with MacCounter() as counter:
         torch.einsum(settings["equation"], *operands)

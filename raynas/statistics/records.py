@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from raynas.plain import metric_value
 from raynas.statistics import fields, tables
 from raynas.statistics.fields import Shape
 
@@ -118,7 +119,7 @@ class Statistics:
         """As `raynas stats --json` prints it. JSON has no NaN, so such a mean is None."""
 
         def finite(rows: list[Row]) -> list[Row]:
-            return [row | {key: _finite(row[key]) for key in ("mean", "std")} for row in rows]
+            return [row | {key: metric_value(row[key]) for key in ("mean", "std")} for row in rows]
 
         return {
             "params": self.params,
@@ -138,10 +139,6 @@ class Statistics:
         from raynas.statistics import board
 
         board.write(self, Path(folder).expanduser())
-
-
-def _finite(value: float | None) -> float | None:
-    return value if value is not None and math.isfinite(value) else None
 
 
 def unique(name: str, taken: Counter[str]) -> str:

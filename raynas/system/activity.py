@@ -8,10 +8,12 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from raynas.system.files import replacing
 
 WRITE_SECONDS = 1.0
+STALE_SECONDS = 30
 
 
 @dataclass
@@ -70,3 +72,23 @@ def published(path: Path) -> Iterator[None]:
         _current.reset(token)
         activity.begin(None)
         activity.write(path)
+
+
+def read(path: Path) -> dict[str, Any] | None:
+    """With ages in place of times, as the browser's clock may differ from the run's."""
+    try:
+        content, now = json.loads(path.read_bytes()), time.time()
+        workers = [
+            {key: worker.get(key) for key in ("name", "node", "doing")}
+            | {"seconds": max(round(now - (worker.get("since") or now)), 0)}
+            for worker in content.get("workers") or ()
+        ]
+        age = round(now - content["time"])
+    except (OSError, ValueError, TypeError, LookupError, AttributeError, OverflowError):
+        return None
+    if content.get("phase") is None:
+        return {"state": "ended"}
+    if age > STALE_SECONDS:
+        return {"state": "stale", "seconds": age}
+    texts = {key: content.get(key) for key in ("phase", "progress", "waiting")}
+    return {"state": "running", **texts, "workers": workers}

@@ -1,7 +1,5 @@
 """How well two tables agree on the architectures that both have."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from scipy import stats
 
@@ -9,52 +7,31 @@ from raynas.errors import InputError
 from raynas.tables.table import Table
 
 
-def arch_key(text: str) -> str:
-    """The same for a text form in any spacing and case, and without its leading zeros."""
-    key = "".join(text.lower().split())
-    return (key.lstrip("0") or "0") if key.isdigit() else key
-
-
-def by_arch(table: Table) -> dict[str, int]:
-    """Each architecture's row."""
-    rows: dict[str, int] = {}
-    for row, arch in enumerate(table.columns[table.column("arch")]):
-        if arch and (first := rows.setdefault(arch_key(arch), row)) != row:
-            raise InputError(
-                f"{table.name}, {table.places[row]}: {arch} is also on {table.places[first]}"
-            )
-    return rows
-
-
 def shared_rows(a: Table, b: Table) -> tuple[list[int], list[int]]:
-    own, other = by_arch(a), by_arch(b)
+    own, other = a.by_arch(), b.by_arch()
     if not (keys := [key for key in own if key in other]):
         firsts = (f"{t.name} has {next(iter(k), 'none')[:100]}" for t, k in ((a, own), (b, other)))
         raise InputError(f"the tables have no architecture in common: {', and '.join(firsts)}")
     return [own[key] for key in keys], [other[key] for key in keys]
 
 
-@dataclass
 class Pairs:
     """A column of each table, on the shared architectures that have both."""
 
-    names: tuple[str, str]
-    x: np.ndarray
-    y: np.ndarray
-    missing: int
-
-    @classmethod
-    def of(cls, a: Table, x: str, b: Table, y: str, rows: tuple[list[int], list[int]]) -> "Pairs":
+    def __init__(
+        self, a: Table, x: str, b: Table, y: str, rows: tuple[list[int], list[int]]
+    ) -> None:
+        self.tables, self.names = (a, b), (x, y)
         xs, ys = np.array(a.scores(x), float)[rows[0]], np.array(b.scores(y), float)[rows[1]]
         whole = ~(np.isnan(xs) | np.isnan(ys))
-        return cls((x, y), xs[whole], ys[whole], int((~whole).sum()))
+        self.x, self.y, self.missing = xs[whole], ys[whole], int((~whole).sum())
 
-    def invalid_reason(self, a: Table, b: Table) -> str | None:
+    def invalid_reason(self) -> str | None:
         """Why there is no correlation, if there is none."""
         if len(self.x) < 3:
             both = " and ".join(dict.fromkeys(self.names))
             return f"only {len(self.x)} shared architectures have {both}, and it takes 3"
-        for table, name, values in zip((a, b), self.names, (self.x, self.y), strict=True):
+        for table, name, values in zip(self.tables, self.names, (self.x, self.y), strict=True):
             if not np.ptp(values):
                 return f"{name} of {table.name} is constant: {values[0]:g} on every shared row"
         return None

@@ -11,6 +11,7 @@ from typing import Any
 
 from raynas.errors import InputError, listing, suggestion
 from raynas.goal import Row
+from raynas.plain import is_number
 
 LONGEST_NUMBER = 100
 MISSING = {"", "na", "n/a", "#n/a", "nan", "null", "-"}
@@ -53,8 +54,24 @@ class Table:
             raise InputError(f"{self.name}, {place}: {column} is {text!r}, not a number")
         return values
 
-    def is_numeric(self, column: str) -> bool:
-        return any(isinstance(value, int | float) for value in self.numbers(column))
+    def metrics(self) -> dict[str, str]:
+        """The columns of numbers that are results, by their normalised names."""
+        names = {loose(name): name for name in self.columns if name not in self.choices}
+        return {
+            key: name
+            for key, name in names.items()
+            if key not in ("arch", "index") and any(map(is_number, self.numbers(name)))
+        }
+
+    def by_arch(self) -> dict[str, int]:
+        """Each architecture's row."""
+        rows: dict[str, int] = {}
+        for row, arch in enumerate(self.columns[self.column("arch")]):
+            if arch and (first := rows.setdefault(arch_key(arch), row)) != row:
+                raise InputError(
+                    f"{self.name}, {self.places[row]}: {arch} is also on {self.places[first]}"
+                )
+        return rows
 
     def rows(self, wanted: Sequence[int]) -> list[Row]:
         """Those rows, with numbers as numbers."""
@@ -132,3 +149,9 @@ def _decimal_mark(cells: Iterable[str]) -> str | None:
 def loose(name: str) -> str:
     """Column names match whatever their letter case and spacing."""
     return re.sub(r"[\s_-]+", "_", name.strip().lower())
+
+
+def arch_key(text: str) -> str:
+    """The same for a text form in any spacing and case, and without its leading zeros."""
+    key = "".join(text.lower().split())
+    return (key.lstrip("0") or "0") if key.isdigit() else key
