@@ -19,7 +19,7 @@ def input_shape(text: str) -> tuple[int, ...]:
     return checked_shape(list(map(int, sizes)))
 
 
-def limit(text: str) -> tuple[str, float]:
+def limit(text: str, flag: str = "--at-most") -> tuple[str, float]:
     """`macs=2500000`, also as `2.5e6`, `2.5M` or, as tables print it, `2,500,000`."""
     name, _, number = (part.strip() for part in text.partition("="))
     if re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", number):
@@ -30,7 +30,7 @@ def limit(text: str) -> tuple[str, float]:
     except ValueError:
         value = math.nan
     if not name or not math.isfinite(value):
-        raise InputError(f"--at-most: {text!r} is not of the form macs=2500000 or macs=2.5M")
+        raise InputError(f"{flag}: {text!r} is not of the form macs=2500000 or macs=2.5M")
     return name, value
 
 

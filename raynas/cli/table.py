@@ -42,10 +42,8 @@ def _top(arguments: argparse.Namespace) -> None:
             f"name a column with --maximize or --minimize: {listing(table.columns, 30)}"
         )
     name = table.column(name or "accuracy")
-    at_most, at_least = (
-        {table.column(column): bound for column, bound in map(limit, given or ())}
-        for given in (arguments.at_most, arguments.at_least)
-    )
+    at_most = _limits(table, "--at-most", arguments.at_most)
+    at_least = _limits(table, "--at-least", arguments.at_least)
     goal = Goal([name], at_most=at_most, at_least=at_least)
     scores = {column: table.scores(column) for column in goal.metrics}
     rows = [
@@ -72,6 +70,11 @@ def _top(arguments: argparse.Namespace) -> None:
     counts = [key for key in found[0] if loose(key) in ("macs", "params")]
     names = [*(key for key in found[0] if loose(key) == "index"), "arch"]
     print_table(found, list(dict.fromkeys([*goal.metrics, *counts])), names, sys.stdout)
+
+
+def _limits(table: Table, flag: str, texts: list[str] | None) -> dict[str, float]:
+    limits = (limit(text, flag) for text in texts or ())
+    return {table.column(column): bound for column, bound in limits}
 
 
 def _having(table: Table, text: str) -> list[bool]:

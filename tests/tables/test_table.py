@@ -103,6 +103,7 @@ def test_missing_values_are_counted_and_lost_zeros_still_match(table, write):
         ),
         ("arch,x\n00000000,1\n", "top b.csv", "name a column with --maximize"),
         (CLEAN, "top b.csv --without skip", "no architecture of b.csv has 'skip'"),
+        (CLEAN, "top b.csv --at-least macs", "--at-least: 'macs' is not of the form"),
         (CLEAN, "get b.csv 4", "has no architecture with the text, tuple or index 4"),
         (CLEAN, "get c.csv 4", "there is no table"),
     ],
