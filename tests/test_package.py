@@ -96,11 +96,11 @@ def imports():
     [
         (r"ray\.", "raynas.*"),
         # Tune's domains, schedulers and reports need no running Ray. The rest is for executors.
-        (r"ray\.(?!tune\.)", r"raynas/(executors/ray|system/ray_internals).*"),
+        (r"ray\.(?!tune\.)", r"raynas/(executors/ray|system/(ray|tune)_internals).*"),
         (r"ray\.tune\.", r"raynas/(executors/ray|schedulers|trainables|spaces|engine/spec).*"),
         (r"raynas\.executors\.ray\.", r"raynas/(executors/(ray/.*|executor)|cli/.*)"),
-        (r"raynas\.system\.ray_internals\.", r"raynas/(executors/ray|trainables)/.*"),
-        (r"raynas\.schedulers\.tune_internals\.", r"raynas/schedulers/.*"),
+        (r"raynas\.system\.ray_internals\.", r"raynas/executors/ray/.*"),
+        (r"raynas\.system\.tune_internals\.", r"raynas/(schedulers|trainables)/.*"),
     ],
 )
 def test_import_rules(imports, imported, allowed):

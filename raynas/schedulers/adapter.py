@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from raynas.errors import InputError, listing
 from raynas.plain import flatten, is_number, plain
-from raynas.schedulers import tune_internals
 from raynas.spaces.choices import Choice, Options, Range, unknown_choice
 from raynas.spaces.tune_dict import within
+from raynas.system import tune_internals
 from raynas.system.imports import is_instance
 
 if TYPE_CHECKING:

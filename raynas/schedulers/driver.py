@@ -18,10 +18,10 @@ from typing import Any
 from raynas.errors import InputError, listing, suggestion
 from raynas.problem import Problem
 from raynas.schedulers.adapter import adapter_for, clipped
-from raynas.schedulers.tune_internals import CheckpointManager, ControllerHooks
 from raynas.spaces.candidate import Candidate
 from raynas.storage.history import History, TrialState
 from raynas.system.scoped import log_level
+from raynas.system.tune_internals import CheckpointManager, ControllerHooks
 
 PENDING, RUNNING, PAUSED, TERMINATED, ERROR = "PENDING RUNNING PAUSED TERMINATED ERROR".split()  # noqa: SIM905
 

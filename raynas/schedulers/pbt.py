@@ -10,9 +10,9 @@ from ray.tune.schedulers import PopulationBasedTraining
 from raynas.errors import InputError, require_number
 from raynas.problem import Problem
 from raynas.schedulers.ranking import ranks, standing
-from raynas.schedulers.tune_internals import PBTHooks
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.choices import Choice, Range
+from raynas.system.tune_internals import PBTHooks
 
 TRIES = 20  # To find a mutation within the limits on known costs.
 # These three are Tune's defaults.

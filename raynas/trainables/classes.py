@@ -7,7 +7,7 @@ import tempfile
 from types import SimpleNamespace
 from typing import Any
 
-from raynas.system import ray_internals
+from raynas.system import tune_internals
 from raynas.trainables.states import dumped, loaded, unzipped, zipped
 from raynas.trial import ResumePoint, Steps
 from raynas.trial_result import TrialResult
@@ -37,22 +37,15 @@ def saves_checkpoints(cls: Any) -> bool:
 def trainable_steps(
     cls: Any, config: dict[str, Any], parameters: dict[str, Any], origin: ResumePoint, folder: str
 ) -> Steps:
-    from ray import tune
     from ray.tune.result import AUTO_RESULT_KEYS, TRIAL_INFO
-
-    class Hosted(ray_internals.with_logdir(cls, folder)):  # type: ignore[misc]
-        def setup(self, config: dict[str, Any]) -> None:
-            super().setup(config, **parameters)
 
     name = os.path.basename(folder)
     about = {TRIAL_INFO: SimpleNamespace(trial_id=name, trial_name=name, trial_resources=None)}
-    with ray_internals.without_address_lookup():
-        trial = Hosted(config | about)
+    trial = tune_internals.hosted(cls, config | about, parameters, folder)
     with contextlib.ExitStack() as stack:
         stack.callback(trial.stop)
         if origin.state is not None:
-            files = unzipped(origin.state, stack.enter_context(tempfile.TemporaryDirectory()))
-            ray_internals.restore(trial, tune.Checkpoint.from_directory(files), origin.step)
+            tune_internals.restore(trial, unzipped(origin.state, stack), origin.step)
         added = {*AUTO_RESULT_KEYS, "trial_id"} - {"timesteps_total", "episodes_total"}
         while True:
             metrics = {key: value for key, value in trial.train().items() if key not in added}

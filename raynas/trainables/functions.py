@@ -3,11 +3,10 @@
 import contextlib
 import inspect
 import os
-import tempfile
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from raynas.system import ray_internals
+from raynas.system import tune_internals
 from raynas.trainables.states import unzipped, zipped
 from raynas.trial import HasSteps, ResumePoint, Steps
 from raynas.trial_result import TrialResult
@@ -40,7 +39,7 @@ def steps(
     session, runner = _Session(origin, folder, getcurrent().switch), greenlet(run)
     try:
         while not runner.dead:
-            with ray_internals.as_tune_session(session):
+            with tune_internals.as_tune_session(session):
                 step = runner.switch()
             if step is not None:
                 yield step
@@ -77,13 +76,10 @@ class _Session:
 
     @property
     def loaded_checkpoint(self) -> Any:
-        from ray import tune
-
         if self._origin.state is None:
             return None
         self._repeats = 0
-        folder = self.files.enter_context(tempfile.TemporaryDirectory())
-        return tune.Checkpoint.from_directory(unzipped(self._origin.state, folder))
+        return unzipped(self._origin.state, self.files)
 
     @property
     def trial_dir(self) -> str:

@@ -2,7 +2,9 @@
 
 import io
 import pickle
+import tempfile
 import zipfile
+from contextlib import ExitStack
 from pathlib import Path, PosixPath
 from typing import Any
 
@@ -53,7 +55,11 @@ def zipped(folder: str) -> bytes:
     return file.getvalue()
 
 
-def unzipped(state: bytes, folder: str) -> str:
+def unzipped(state: bytes, stack: ExitStack) -> Any:
+    """A `tune.Checkpoint`, whose files last as long as the stack."""
+    from ray import tune
+
+    folder = stack.enter_context(tempfile.TemporaryDirectory())
     with zipfile.ZipFile(io.BytesIO(state)) as archive:
         archive.extractall(folder)
-    return folder
+    return tune.Checkpoint.from_directory(folder)

@@ -10,7 +10,7 @@ from typing import Any
 from raynas.errors import InputError
 from raynas.plain import plain
 from raynas.spaces.candidate import Candidate
-from raynas.system import ray_internals
+from raynas.system import tune_internals
 from raynas.tracking.fingerprint import parts_of
 from raynas.tracking.user_code import refers_to
 from raynas.trainables import classes, functions
@@ -25,7 +25,7 @@ class UserTrial(Trial):
 
     def __init__(self, given: Any) -> None:
         self.needs = _needs(given)
-        self.code, self.parameters = ray_internals.unwrapped(given)
+        self.code, self.parameters = tune_internals.unwrapped(given)
         self.stepwise = True
         self._run: Callable[..., Steps]
         if classes.is_trainable(self.code):
@@ -63,7 +63,7 @@ def _needs(code: Any) -> dict[str, float]:
     """The CPUs and GPUs that a trainable asks of Tune."""
     if "ray.tune" not in sys.modules:
         return {}
-    asked = ray_internals.resources_of(code)
+    asked = tune_internals.resources_of(code)
     try:
         if hasattr(code, "default_resource_request"):
             asked = code.default_resource_request({})

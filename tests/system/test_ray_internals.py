@@ -13,7 +13,7 @@ import ray
 import raynas
 
 ROOT, RAY = Path(raynas.__file__).parent.parent, Path(ray.__file__).parent
-INTERNALS = [ROOT / "raynas/system/ray_internals.py", ROOT / "raynas/schedulers/tune_internals.py"]
+INTERNALS = [ROOT / "raynas/system/ray_internals.py", ROOT / "raynas/system/tune_internals.py"]
 OTHERS = [
     file
     for package in ("raynas", "searchspaces", "trials")

@@ -28,7 +28,7 @@ def found(given: str | None) -> str | None:
         if problem := _unreachable(address):
             raise InputError(f"cannot reach Ray at {address}{source}: {problem}")
         return address
-    running = read_ray_address()
+    running = read_ray_address()  # What `ray start` has recorded. It may outlast a crash.
     if running and not _unreachable(running):
         return running
     if address:
@@ -45,7 +45,7 @@ def _unreachable(address: str) -> str | None:
             "a search writes its run directory, so it must run on a node of the cluster. Start it "
             "with `ray job submit` or `ray exec`. On a node, leave the address out"
         )
-    host, port = parse_address(address)
+    host, port = parse_address(address) or ("", "")
     if not (host and port.isdecimal() and int(port) < 2**16):
         return f"it has no port. {_FORM}"
     try:

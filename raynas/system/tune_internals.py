@@ -1,11 +1,21 @@
-"""Every private name of Tune's schedulers that raynas reads, overrides or imitates.
+"""Every private name of Tune's schedulers and trainables that raynas reads, overrides or imitates.
 
-Nothing here imports Ray. `tests/system/test_ray_internals.py` checks each name against its source.
+Ray is imported only inside functions, so a search that runs inline does not load it.
+`tests/system/test_ray_internals.py` checks each name against the installed Ray.
 """
 
+import contextlib
+import inspect
+import os
+import sys
+import weakref
 from collections.abc import Callable, Iterable
 from types import SimpleNamespace
 from typing import Any
+
+from raynas.system.scoped import patched
+
+_parameters: weakref.WeakKeyDictionary[Any, dict[str, Any]] = weakref.WeakKeyDictionary()
 
 
 def mode(scheduler: Any) -> str | None:
@@ -84,3 +94,60 @@ class PBTHooks:
 
     def _get_new_config(self, trial: Any, trial_to_clone: Any) -> tuple[Any, dict[str, str]]:
         return self.explore(trial, trial_to_clone), {}
+
+
+# Running Tune's trainables without Tune.
+
+
+def unwrapped(code: Any) -> tuple[Any, dict[str, Any]]:
+    """The function or class inside `tune.with_parameters` and `tune.with_resources`, and the
+    parameters. These are remembered, as Tune keeps them in a Ray that may end."""
+    parameters: dict[str, Any] = {}
+    while getattr(code, "__module__", None) == "ray.tune.trainable.util":
+        wrapper = vars(code).get("setup") if isinstance(code, type) else code
+        enclosed = inspect.getclosurevars(wrapper).nonlocals if wrapper else {}
+        if "parameter_registry" in enclosed and code not in _parameters:
+            registry, prefix = enclosed["parameter_registry"], enclosed["prefix"]
+            _parameters[code] = {key: registry.get(prefix + key) for key in enclosed["keys"]}
+        parameters |= _parameters.get(code, {})
+        code = code.__base__ if isinstance(code, type) else enclosed["trainable"]
+    return code, parameters
+
+
+def resources_of(function: Any) -> Any:
+    """What `tune.with_resources` has attached to a function, or None."""
+    return getattr(function, "_resources", None)
+
+
+def as_tune_session(session: Any) -> contextlib.AbstractContextManager[None]:
+    """`tune.report`, `tune.get_checkpoint` and `tune.get_context` use `session`, if imported."""
+    module = sys.modules.get("ray.train._internal.session")
+    return patched(module, "_session", session) if module else contextlib.nullcontext()
+
+
+def hosted(trainable: Any, config: dict[str, Any], parameters: dict[str, Any], folder: str) -> Any:
+    """An instance of a `tune.Trainable` whose `logdir` is `folder`, made on first use."""
+    from ray import util
+
+    class Hosted(trainable):
+        def setup(self, config: dict[str, Any]) -> None:
+            super().setup(config, **parameters)
+
+        def _setup_logdir(self) -> None:  # Tune would make one in the user's home.
+            pass
+
+        @property
+        def logdir(self) -> str:
+            os.makedirs(folder, exist_ok=True)
+            return folder
+
+    # A new trainable asks for its IP address, which needs a route to the internet.
+    with patched(util, "get_node_ip_address", lambda *_, **__: "127.0.0.1"):
+        return Hosted(config)
+
+
+def restore(trainable: Any, checkpoint: Any, step: int) -> None:
+    """Load a `tune.Checkpoint` that was saved after `step` steps."""
+    from ray.train._internal.session import _TrainingResult
+
+    trainable.restore(_TrainingResult(checkpoint, {"training_iteration": step}))
