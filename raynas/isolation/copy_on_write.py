@@ -8,7 +8,6 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
@@ -17,19 +16,57 @@ from raynas.tracking.reads import unwatched
 
 FOR_SUBPROCESSES = Budget(entries=20_000, size=2**30)
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_SAVE = "raynas.save"
+_EVENT_PREFIXES = "open", "os.", "shutil.", "pathlib.", "subprocess.", "sqlite3.", "raynas."
 
 active: "CopyOnWrite | None" = None  # Set while a trial's code runs.
 
 
 class CopyOnWrite:
-    """Handles audit events. Each public method takes the arguments of those in `_HANDLERS`."""
+    """Gets a mirror ready for the file operation that an audit event announces."""
 
     def __init__(self, mirror: Mirror) -> None:
         _install()
         self._mirror, self._process = mirror, os.getpid()
         self._is_filled = False
         self.is_walking = False  # Whether this trial has begun a walk that does not enter links.
+
+    def handle(self, event: str, arguments: tuple[Any, ...]) -> None:
+        match event, *arguments:
+            case "open", path, _, flags:
+                self._open(path, flags)
+            case "raynas.save", path:
+                self._open(path, os.O_WRONLY | os.O_TRUNC)
+            case "sqlite3.connect", database:
+                self._connect(database)
+            case "os.truncate" | "os.chmod" | "os.chown" | "os.utime", path, *_:
+                if found := self._located(path, writing=True):
+                    self._mirror.make_directory(found)
+                    self._mirror.make_file(found)
+            case ("os.remove", path, directory) | ("os.symlink", _, path, directory):
+                self._located(path, True, directory)
+            case "os.chdir" | "os.rmdir" | "shutil.rmtree", *where:
+                self._enter(*where)
+            case "os.mkdir", path, _, directory:
+                # After `makedirs(exist_ok=True)`, it may be native code that writes there.
+                if found := self._located(path, True, directory):
+                    self._mirror.make_directory(found, FOR_SUBPROCESSES.entries)
+            case "os.rename" | "os.link", source, target, source_at, target_at:
+                if found := self._located(source, True, source_at):
+                    self._mirror.make_tree(found)
+                self._enter(target, target_at)
+            case "os.walk" | "pathlib.Path.walk" | "pathlib.Path.rglob", *_:
+                self.is_walking = True
+            case "pathlib.Path.glob", _, pattern:
+                self.is_walking |= "**" in str(pattern)
+            case "os.scandir", path:
+                found = self._located(path or ".", writing=False)
+                if found and self.is_walking:
+                    self._mirror.make_subdirectories(found)
+            case "subprocess.Popen", _, _, directory, *_:
+                self._enter(directory)
+                self._fill()
+            case "os.system" | "os.posix_spawn", *_:
+                self._fill()
 
     def _located(self, path: Any, writing: bool, directory: int | None = None) -> str | None:
         if not isinstance(path, str | bytes | os.PathLike) or (directory or -1) >= 0:
@@ -43,108 +80,44 @@ class CopyOnWrite:
             return None
         return self._mirror.locate(text, writing)
 
-    def open(self, path: Any, _: Any, flags: int) -> None:
+    def _open(self, path: Any, flags: int) -> None:
         if found := self._located(path, writing=bool(flags & _WRITING)):
             if os.getpid() == self._process:  # To the parent, a child's copy is a written file.
                 self._mirror.refresh(found)
             if flags & _WRITING and not flags & os.O_EXCL:
                 self._mirror.make_file(found, empty=bool(flags & os.O_TRUNC))
 
-    def save(self, path: Any) -> None:
-        self.open(path, None, os.O_WRONLY | os.O_TRUNC)
-
-    def connect(self, database: Any) -> None:
+    def _connect(self, database: Any) -> None:
         if isinstance(database, str) and database.startswith("file:"):
             database, _, options = database.removeprefix("file:").partition("?")
             if "mode=ro" in options:
                 return
-        self.open(database, None, os.O_RDWR)
+        self._open(database, os.O_RDWR)
 
-    def change(self, path: Any, *_: Any) -> None:
-        if found := self._located(path, writing=True):
-            self._mirror.make_directory(found)
-            self._mirror.make_file(found)
-
-    def remove(self, path: Any, directory: int | None) -> None:
-        self._located(path, True, directory)
-
-    def enter(self, path: Any, directory: int | None = None) -> None:
+    def _enter(self, path: Any, directory: int | None = None) -> None:
         if found := self._located(path, True, directory):
             self._mirror.make_directory(found)
 
-    def mkdir(self, path: Any, _: int, directory: int) -> None:
-        """After `makedirs(exist_ok=True)`, it may be native code that writes there."""
-        if found := self._located(path, True, directory):
-            self._mirror.make_directory(found, FOR_SUBPROCESSES.entries)
-
-    def rename(self, source: Any, target: Any, source_at: int, target_at: int) -> None:
-        if found := self._located(source, True, source_at):
-            self._mirror.make_tree(found)
-        self.enter(target, target_at)
-
-    def symlink(self, _: Any, target: Any, directory: int) -> None:
-        self._located(target, True, directory)
-
-    def walk(self, *_: Any) -> None:
-        self.is_walking = True
-
-    def glob(self, _: Any, pattern: Any) -> None:
-        self.is_walking |= "**" in str(pattern)
-
-    def scandir(self, path: Any) -> None:
-        found = self._located(path or ".", writing=False)
-        if found and self.is_walking:
-            self._mirror.make_subdirectories(found)
-
-    def popen(self, _: Any, arguments: Any, directory: Any, *__: Any) -> None:
-        self.enter(directory)
-        self.spawn()
-
-    def spawn(self, *_: Any) -> None:
+    def _fill(self) -> None:
         if not self._is_filled and os.getpid() == self._process:
             self._is_filled = True
             self._mirror.fill(FOR_SUBPROCESSES)
 
 
-_HANDLERS: dict[str, Callable[..., None]] = {
-    "open": CopyOnWrite.open,
-    _SAVE: CopyOnWrite.save,
-    "sqlite3.connect": CopyOnWrite.connect,
-    "os.truncate": CopyOnWrite.change,
-    "os.chmod": CopyOnWrite.change,
-    "os.chown": CopyOnWrite.change,
-    "os.utime": CopyOnWrite.change,
-    "os.remove": CopyOnWrite.remove,
-    "os.chdir": CopyOnWrite.enter,
-    "os.rmdir": CopyOnWrite.enter,
-    "shutil.rmtree": CopyOnWrite.enter,
-    "os.mkdir": CopyOnWrite.mkdir,
-    "os.rename": CopyOnWrite.rename,
-    "os.link": CopyOnWrite.rename,
-    "os.symlink": CopyOnWrite.symlink,
-    "os.walk": CopyOnWrite.walk,
-    "pathlib.Path.walk": CopyOnWrite.walk,
-    "pathlib.Path.rglob": CopyOnWrite.walk,
-    "pathlib.Path.glob": CopyOnWrite.glob,
-    "os.scandir": CopyOnWrite.scandir,
-    "subprocess.Popen": CopyOnWrite.popen,
-    "os.system": CopyOnWrite.spawn,
-    "os.posix_spawn": CopyOnWrite.spawn,
-}
 _lock = threading.RLock()
 _is_handling = False  # The handlers' own file operations raise events too.
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
     global _is_handling
-    if (current := active) is not None and event in _HANDLERS:
+    if (current := active) is not None and event.startswith(_EVENT_PREFIXES):
         with _lock:
             if _is_handling:
                 return
             try:
                 _is_handling = True
                 with unwatched():
-                    _HANDLERS[event](current, *arguments)
+                    current.handle(event, arguments)
             finally:
                 _is_handling = False
 
@@ -166,7 +139,7 @@ def announce_saves(torch: ModuleType) -> None:
     opener = torch.serialization._open_zipfile_writer
 
     def announced(file: Any) -> Any:
-        sys.audit(_SAVE, file)
+        sys.audit("raynas.save", file)
         return opener(file)
 
     torch.serialization._open_zipfile_writer = announced

@@ -31,13 +31,11 @@ def is_left_alone(value: Any) -> bool:
 
 def is_users_class(kind: type) -> bool:
     module = str(vars(kind).get("__module__", "builtins"))
-    # A class that was sent to a worker by value may have no module there.
-    return module not in sys.modules or is_users_module(module) or _has_no_file(module)
-
-
-def _has_no_file(name: str) -> bool:
-    names = getattr(sys.modules[name], "__dict__", {})
-    return not names.get("__file__") and not names.get("__spec__") and "." not in name
+    if module not in sys.modules:  # As for a class that was sent to a worker by value.
+        return True
+    names = getattr(sys.modules[module], "__dict__", {})
+    has_no_file = not names.get("__file__") and not names.get("__spec__") and "." not in module
+    return has_no_file or is_users_module(module)
 
 
 @functools.lru_cache(4096)

@@ -57,13 +57,9 @@ class Mirror:
 
         A folder is taken whole or not at all, as `find` and its like do not enter links.
         """
-        files, folders = [], []
-        for entry in _entries(self.project):
-            if entry.is_file():
-                files.append(entry)
-            elif _is_users_folder(entry):
-                with contextlib.suppress(OverflowError):
-                    folders.append([entry, *_below(entry.path, budget.entries // 2)])
+        top = _entries(self.project)
+        files = [entry for entry in top if entry.is_file()]
+        folders = [_whole(entry, budget.entries // 2) for entry in top if _is_users_folder(entry)]
         left = budget.entries
         for entries in sorted(folders, key=len):
             if (left := left - len(entries)) < 0:
@@ -245,7 +241,7 @@ def signature(path: str) -> Signature | None:
 
 
 def is_directory(path: str) -> bool:
-    return os.path.isdir(path) and not os.path.islink(path)
+    return not os.path.islink(path) and os.path.isdir(path)
 
 
 def is_link_to(path: str, target: str) -> bool:
@@ -259,12 +255,8 @@ def remove(path: str) -> None:
     """Remove a file, link or tree, if it is there. No link is followed."""
     if is_directory(path):
         os.chmod(path, 0o700)
-        with os.scandir(path) as entries:
-            for entry in list(entries):
-                if entry.is_dir(follow_symlinks=False):
-                    remove(entry.path)
-                else:
-                    os.unlink(entry.path)
+        for name in os.listdir(path):
+            remove(f"{path}/{name}")
         os.rmdir(path)
     else:
         with contextlib.suppress(FileNotFoundError):
@@ -279,15 +271,15 @@ def _entries(path: str, most: int | None = None) -> list[os.DirEntry[str]]:
         return []
 
 
-def _below(path: str, most: int) -> list[os.DirEntry[str]]:
-    """All entries below a directory, parents first. OverflowError if there are over `most`."""
-    found = _entries(path, most + 1)
+def _whole(folder: os.DirEntry[str], most: int) -> list[os.DirEntry[str]]:
+    """The folder and all entries below it, parents first. Nothing if over `most` are below it."""
+    found = _entries(folder.path, most + 1)
     for entry in found:
         if len(found) > most:
-            raise OverflowError
+            return []
         if _is_users_folder(entry):
             found += _entries(entry.path, most + 1 - len(found))
-    return found
+    return [folder, *found]
 
 
 def _is_users_folder(entry: os.DirEntry[str]) -> bool:

@@ -20,12 +20,7 @@ from raynas.isolation.containers import KINDS, Containers
 from raynas.isolation.libraries import attributes, is_left_alone, is_users_class
 from raynas.system.imports import is_instance
 from raynas.tracking import collectors
-from raynas.tracking.user_code import (
-    instructions,
-    is_users_file,
-    is_users_function,
-    outside_variables,
-)
+from raynas.tracking.user_code import is_users_file, is_users_function, names_in, outside_variables
 
 _MISSING = object()
 _HEAP_TYPE = 1 << 9
@@ -101,7 +96,7 @@ class Snapshot:
             return self._class(value)
         if issubclass(kind, PurePath | np.generic | np.dtype) or is_left_alone(value):
             return ()
-        if _is_table(value):
+        if is_instance(value, "pandas", "DataFrame") or is_instance(value, "pandas", "Series"):
             return [kind, *self._table(value)]
         return [kind, *self._instance(value), *self._contents(value)]
 
@@ -161,11 +156,10 @@ class Snapshot:
         for cell in cells:
             self._slot(cell, vars(types.CellType)["cell_contents"])
         variables = outside_variables(function)
-        assigned, imported = _assigned_and_imported(function)
-        self._variables(function.__globals__, variables.keys() & function.__globals__ | assigned)
-        modules = [sys.modules.get(name) for name in imported]
+        assigned = names_in(function.__code__, "STORE_GLOBAL", "DELETE_GLOBAL")
+        self._variables(function.__globals__, [*variables.keys() & function.__globals__, *assigned])
         held = vars(function), function.__defaults__, function.__kwdefaults__
-        return [*variables.values(), *modules, *held]
+        return [*variables.values(), *_imported_modules(function), *held]
 
     def _class(self, kind: type) -> list[Any]:
         if not is_users_class(kind):
@@ -333,18 +327,8 @@ def _holds_users_values(value: Any, is_users: bool) -> bool:
     return all(base.__module__ in _NEUTRAL or is_users_class(base) for base in kind.__mro__)
 
 
-def _assigned_and_imported(function: types.FunctionType) -> tuple[set[str], set[str]]:
-    """The globals that a function may assign, and the modules that it imports as it runs."""
-    assigned, imported = set(), set()
+def _imported_modules(function: types.FunctionType) -> Iterator[types.ModuleType | None]:
+    """The loaded modules that the imports inside a function may stand for."""
     package = function.__globals__.get("__package__")
-    for step in instructions(function.__code__):
-        if step.opname in ("STORE_GLOBAL", "DELETE_GLOBAL"):
-            assigned.add(step.argval)
-        elif step.opname == "IMPORT_NAME":
-            module = step.argval
-            imported |= {module, module.split(".")[0], f"{package}.{module}".rstrip(".")}
-    return assigned, imported
-
-
-def _is_table(value: Any) -> bool:
-    return is_instance(value, "pandas", "DataFrame") or is_instance(value, "pandas", "Series")
+    for name in names_in(function.__code__, "IMPORT_NAME"):
+        yield from map(sys.modules.get, (name, name.split(".")[0], f"{package}.{name}".rstrip(".")))

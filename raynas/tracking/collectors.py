@@ -24,18 +24,17 @@ def is_collector(value: Any) -> bool:
 
 class Collector:
     def __init__(self, value: list[Any]) -> None:
-        self._list, self._earlier = value, list(value)
-        self._is_lent = False
+        self._list = value
+        self._earlier: list[Any] | None = None  # Its items, while a trial has the list.
 
     def lend(self) -> None:
         self._earlier = list(self._list)
-        self._is_lent = True
         self._list.clear()
 
     def restore(self) -> None:
-        if self._is_lent:
+        if self._earlier is not None:
             items = self._earlier + self._list if is_collecting else []
-            self._is_lent = False
+            self._earlier = None
             self._list[:] = items
             if items:
                 _collected[id(self._list)] = self._list, items

@@ -66,11 +66,10 @@ class Inputs:
             entries = [_Entry("file", str(path))]  # A damaged record counts as a change.
         self._entries = {_key(entry.kind, entry.name): entry for entry in entries}
 
-    def changed(self, *kinds: str) -> list[str]:
+    def changed(self) -> list[str]:
         """Those that differ from the record, named for a message."""
-        wanted = (x for x in self._entries.values() if not kinds or x.kind in kinds)
         with unwatched():
-            return list({entry.label: 0 for entry in wanted if self._differs(entry)})
+            return list(dict.fromkeys(x.label for x in self._entries.values() if self._differs(x)))
 
     def _differs(self, entry: _Entry) -> bool:
         if entry.kind == "written":

@@ -4,6 +4,7 @@ Python reports most of that through its audit events. `inputs.py` keeps the reco
 """
 
 import contextlib
+import functools
 import os
 import re
 import stat
@@ -37,6 +38,7 @@ _SYSTEM = (
 _MACHINE = re.compile(r"(CUDA|OMP|MKL|RAY|SLURM)_\w+|HOME|PATH|PWD|TMPDIR")  # Of variables.
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/([^/.]+)")
 _ENDING = re.compile(r"\.[A-Za-z]\w*\Z")
+_TRACEBACKS = "tokenize", "linecache"  # They read source files, for a warning or a traceback.
 _PROGRAMS = {"subprocess.Popen": 1, "os.system": 0}  # Where the command is among the arguments.
 _EVENTS = {"open", "os.listdir", "os.scandir", "sqlite3.connect", "os.rename", *_PROGRAMS}
 
@@ -55,7 +57,7 @@ class Watcher:
         self._found: Reads = {}
         self._known: Reads = {}
         self._modules: set[str] = set()
-        self._forked: IO[bytes] | None = None  # Where forked processes list what they open.
+        self.forked: IO[bytes] | None = None  # Where forked processes list what they open.
         self._outer: Watcher | None = None
 
     def __enter__(self) -> Self:
@@ -72,10 +74,10 @@ class Watcher:
 
     def take(self) -> Reads:
         self.add_modules()
-        if self._forked and os.fstat(self._forked.fileno()).st_size:
-            self._forked.seek(0)
-            paths = self._forked.read().split(b"\0")[:-1]
-            self._forked.truncate(0)
+        if self.forked and os.fstat(self.forked.fileno()).st_size:
+            self.forked.seek(0)
+            paths = self.forked.read().split(b"\0")[:-1]
+            self.forked.truncate(0)
             for path in dict.fromkeys(paths):
                 self.add_path("file", path)
         found, self._found = self._found, {}
@@ -90,8 +92,8 @@ class Watcher:
             return
         path = os.fsdecode(given)
         if os.getpid() != self._pid:
-            if self._forked and kind == "file":
-                os.write(self._forked.fileno(), os.fsencode(os.path.abspath(path)) + b"\0")
+            if self.forked and kind == "file":
+                os.write(self.forked.fileno(), os.fsencode(os.path.abspath(path)) + b"\0")
             return
         absolute = os.path.abspath(path)
         name = project_path(absolute)
@@ -110,10 +112,6 @@ class Watcher:
         is_output = self._started <= status.st_mtime_ns <= time.time_ns()
         if stat.S_ISREG(status.st_mode) and not is_output:
             self.add(kind, name, status.st_mtime_ns)
-
-    def watch_forks(self) -> None:
-        if self._forked is None:
-            self._forked = tempfile.TemporaryFile("ab+", buffering=0)  # noqa: SIM115
 
     def _is_of_the_system(self, path: str) -> bool:
         if is_in_library(path):
@@ -148,7 +146,6 @@ class Watcher:
 
 _active: Watcher | None = None
 mirrors: set[str] = set()  # The roots of the working directories that `isolation` has made.
-_installed = False
 _thread = threading.local()
 
 
@@ -189,20 +186,18 @@ def repeat(earlier: Reads) -> None:
             _active.add(kind, name, modified)
 
 
+@functools.cache  # An audit hook cannot be removed.
 def _install() -> None:
-    global _installed
-    if not _installed:  # An audit hook cannot be removed.
-        _installed = True
-        sys.addaudithook(_on_event)
-        os.register_at_fork(before=_before_fork)
-        os.environ.__class__ = _WatchedEnvironment
+    sys.addaudithook(_on_event)
+    os.register_at_fork(before=_before_fork)
+    os.environ.__class__ = _WatchedEnvironment
 
 
 def _before_fork() -> None:
     """A DataLoader reads its files in forked processes."""
-    if _active:
+    if _active and _active.forked is None:
         with unwatched():
-            _active.watch_forks()
+            _active.forked = tempfile.TemporaryFile("ab+", buffering=0)  # noqa: SIM115
 
 
 def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
@@ -215,14 +210,14 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open":
             path, _, flags = arguments
             makes = flags & (os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
-            if makes or not _is_traceback(caller):
+            if makes or _package(caller) not in _TRACEBACKS:
                 watch.add_path("written" if makes else "file", path)
         elif event == "os.rename":
             watch.add_path("written", arguments[1])
         elif event == "sqlite3.connect":
             watch.add_path("named", arguments[0])
         elif event not in _PROGRAMS:
-            if not _is_within(caller, "shutil"):
+            if _package(caller) != "shutil":
                 watch.add_path("folder", "." if arguments[0] is None else arguments[0])
         elif _is_users_call(caller):
             _add_program(watch, arguments[_PROGRAMS[event]])
@@ -244,15 +239,6 @@ def _package(frame: FrameType) -> str:
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 
 
-def _is_within(frame: FrameType, *modules: str) -> bool:
-    return _package(frame) in modules
-
-
-def _is_traceback(frame: FrameType) -> bool:
-    """Python reads source files to show their lines in a warning or a traceback."""
-    return _is_within(frame, "tokenize", "linecache")
-
-
 def _is_our_call(frame: FrameType) -> bool:
     """What raynas itself reads, such as a run beside this one, is no input of the trial."""
     while frame.f_back and _package(frame) in sys.stdlib_module_names:
@@ -262,7 +248,7 @@ def _is_our_call(frame: FrameType) -> bool:
 
 def _is_users_call(frame: FrameType | None) -> bool:
     """Whether the user's code made this call, directly or through the standard library."""
-    while frame and _is_within(frame, "os", "posixpath", "subprocess", "collections", "asyncio"):
+    while frame and _package(frame) in ("os", "posixpath", "subprocess", "collections", "asyncio"):
         frame = frame.f_back
     return frame is not None and is_users_file(frame.f_code.co_filename)
 

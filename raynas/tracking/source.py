@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterator
 from typing import TypeGuard
 
+_DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef)
 _RANGES = ("uniform", "randint", "randn", "choice", "grid_search")
 _OUTPUT_ONLY = {"logging", "warnings", "ray", "sys", "matplotlib", "tqdm", "rich", "raynas"}
 
@@ -17,9 +18,7 @@ def of_module(source: bytes) -> bytes:
     if (tree := _parsed(source)) is None:
         return source
     for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(
-            node
-        ):
+        if isinstance(node, _DOCUMENTED) and ast.get_docstring(node):
             node.body = node.body[1:]
         if isinstance(node, ast.FunctionDef):
             node.returns = None

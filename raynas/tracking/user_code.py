@@ -49,19 +49,30 @@ def is_users_function(value: Any) -> bool:
     return isinstance(value, FunctionType) and is_users_file(value.__code__.co_filename)
 
 
-def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
     """Those of the code, and of the functions and classes that it defines."""
     yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from instructions(constant)
+            yield from _instructions(constant)
+
+
+@functools.lru_cache(4 * 4096)
+def names_in(code: CodeType, *operations: str) -> tuple[str, ...]:
+    """The names that those operations take, anywhere in the code, in the order of first use."""
+    steps = (step for step in _instructions(code) if step.opname in operations)
+    return tuple(dict.fromkeys(step.argval for step in steps))
 
 
 def outside_variables(function: FunctionType) -> dict[str, Any]:
     """The globals and enclosed variables that a function can read, by name."""
     code, namespace = function.__code__, function.__globals__
-    names = _globals_read(code)
-    if names is None:
+    names = names_in(code, "LOAD_GLOBAL", "LOAD_NAME")
+    if (
+        _DYNAMIC_LOOKUPS.intersection(names)
+        or _DYNAMIC_ATTRIBUTES.intersection(names_in(code, *_ATTRIBUTE_LOADS))
+        or "modules" in (_attributes_read(code).get("sys") or ())
+    ):
         names = tuple(name for name in namespace if not name.startswith("_"))
     found = {name: namespace[name] for name in names if name in namespace}
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
@@ -70,23 +81,11 @@ def outside_variables(function: FunctionType) -> dict[str, Any]:
     return found
 
 
-@functools.lru_cache(4096)
-def _globals_read(code: CodeType) -> tuple[str, ...] | None:
-    """None if the code looks names up as it runs."""
-    loads = ("LOAD_GLOBAL", "LOAD_NAME")
-    names = dict.fromkeys(step.argval for step in instructions(code) if step.opname in loads)
-    attributes = {step.argval for step in instructions(code) if step.opname in _ATTRIBUTE_LOADS}
-    reads_modules = "modules" in (_attributes_read(code).get("sys") or ())
-    if reads_modules or _DYNAMIC_LOOKUPS & names.keys() or _DYNAMIC_ATTRIBUTES & attributes:
-        return None
-    return tuple(names)
-
-
 def used_variables(function: FunctionType) -> dict[str, Any]:
     """As `outside_variables`, with `helper.SCALE` in place of a module that is only read so."""
     found: dict[str, Any] = {}
     variables, attributes = outside_variables(function), _attributes_read(function.__code__)
-    for name in _imported(function.__code__):
+    for name in names_in(function.__code__, "IMPORT_NAME"):
         if name in sys.modules and is_users_module(name):
             variables[name] = sys.modules[name]  # It is loaded already, so it will read no file.
     for name, value in variables.items():
@@ -103,7 +102,7 @@ def used_variables(function: FunctionType) -> dict[str, Any]:
 def _attributes_read(code: CodeType) -> dict[str, list[str] | None]:
     """For each outside variable, the attributes that are read of it. None if it is passed on."""
     found: dict[str, list[str] | None] = {}
-    steps = (step for step in instructions(code) if step.opname != "EXTENDED_ARG")
+    steps = (step for step in _instructions(code) if step.opname != "EXTENDED_ARG")
     for step, following in itertools.pairwise(steps):
         if step.opname in ("LOAD_GLOBAL", "LOAD_NAME", "LOAD_DEREF"):
             known = found.setdefault(step.argval, [])
@@ -112,11 +111,6 @@ def _attributes_read(code: CodeType) -> dict[str, list[str] | None]:
             else:
                 found[step.argval] = None
     return found
-
-
-@functools.lru_cache(4096)
-def _imported(code: CodeType) -> list[str]:
-    return [step.argval for step in instructions(code) if step.opname == "IMPORT_NAME"]
 
 
 def refers_to(function: Any, targets: list[Any]) -> bool:
