@@ -1,9 +1,10 @@
-"""Telling which kind of trial the user's code is."""
+"""The user's code as a `Trial`: telling which kind it is, and running it for a candidate."""
 
 import functools
 import inspect
 import os
 import sys
+import zlib
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,11 +12,12 @@ from raynas.errors import InputError
 from raynas.plain import plain
 from raynas.spaces.candidate import Candidate
 from raynas.system import tune_internals
-from raynas.tracking.fingerprint import parts_of
+from raynas.system.scoped import seed_all
+from raynas.tracking.fingerprint import digest, parts_of
 from raynas.tracking.user_code import refers_to
 from raynas.trainables import classes, functions
-from raynas.trainables.evaluator import UserEvaluator, trial_folder
-from raynas.trial import Fingerprint, Job, StepEvaluator, Steps, Trial
+from raynas.trainables.isolated import Isolation
+from raynas.trial import Fingerprint, Job, ResumePoint, StepEvaluator, Steps, Trial
 
 
 class UserTrial(Trial):
@@ -27,15 +29,15 @@ class UserTrial(Trial):
         self.needs = _needs(given)
         self.code, self.parameters = tune_internals.unwrapped(given)
         self.stepwise = True
-        self._run: Callable[..., Steps]
+        self.run: Callable[..., Steps]  # It turns that kind of code into steps.
         if classes.is_trainable(self.code):
-            self._run = classes.trainable_steps
+            self.run = classes.trainable_steps
             self.state_suffix = ".zip" if classes.saves_checkpoints(self.code) else None
         elif isinstance(self.code, type):
-            self._run = classes.steps
+            self.run = classes.steps
             self.state_suffix = ".pt" if hasattr(self.code, "state_dict") else None
         else:
-            self._run = functions.steps
+            self.run = functions.steps
             yields = inspect.isgeneratorfunction(_innermost(self.code))
             # Any other function is run in one go, until it is seen to report a second step.
             self.stepwise = yields or refers_to(self.code, _reporters())
@@ -49,14 +51,48 @@ class UserTrial(Trial):
         return {"trial": parts_of({"its code": self.code} | self.parameters)}
 
     def prepare(self, job: Job) -> StepEvaluator:
-        return UserEvaluator(self.code, self.parameters, self._run, job)
+        return UserEvaluator(self, job)
 
     def dry_run(self, job: Job) -> tuple[StepEvaluator, float]:
-        return UserEvaluator(self.code, self.parameters, self._run, job, keeps_files=False), 0.0
+        return UserEvaluator(self, job, keeps_files=False), 0.0
 
     def folder(self, job: Job, candidate: Candidate, number: int) -> str | None:
-        name = trial_folder(candidate, number, job.finish)
+        name = _folder_name(candidate, number, job.finish)
         return name if os.path.isdir(f"{job.folder}/{name}") else None
+
+
+class UserEvaluator(StepEvaluator):
+    """Runs the user's code, seeded and isolated."""
+
+    def __init__(self, trial: UserTrial, job: Job, keeps_files: bool = True) -> None:
+        self.code, self.parameters, self.run = trial.code, trial.parameters, trial.run
+        self.seed, self.finish = job.trial_seed, job.finish
+        folder = str(job.folder) if keeps_files else ""
+        self._isolation = Isolation((self.code, self.parameters), folder)
+
+    def start(self, gpu: bool) -> None:
+        self._isolation.start()
+
+    def close(self) -> None:
+        self._isolation.close()
+
+    def steps(self, candidate: Candidate, origin: ResumePoint) -> Steps:
+        def run(config: dict[str, Any], folder: str) -> Steps:
+            # A score then depends on neither the worker nor what ran before.
+            seed = zlib.crc32(f"{self.seed} {candidate.key}".encode(), origin.step)
+            seed_all(seed)
+            if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
+                torch.cuda.manual_seed_all(seed)
+            return self.run(self.code, config, self.parameters, origin, folder)
+
+        name = _folder_name(candidate, origin.trial, self.finish)
+        return self._isolation.steps(run, candidate.config, name, goes_on=origin.step > 0)
+
+
+def _folder_name(candidate: Candidate, number: int, finish: str | None) -> str:
+    """Where a trial's files are, within the run directory. Only stepwise trials have a number."""
+    name = number or digest(candidate.key)
+    return f"trials/final-{finish[:8]}-{name}" if finish else f"trials/{name}"
 
 
 def _needs(code: Any) -> dict[str, float]:
