@@ -5,6 +5,7 @@ The others are in `tune_internals.py`. `tests/system/test_ray_internals.py` chec
 
 import contextlib
 import functools
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -94,12 +95,18 @@ def with_worker_script(script: str, variable: str) -> AbstractContextManager[Non
     return patched(Node, "start_raylet", start)
 
 
-def with_agent_ports(free_ports: Callable[[int], list[int]]) -> AbstractContextManager[None]:
-    """The raylet is told its agents' ports, which are `free_ports(count)`."""
+def without_waiting_for_agents() -> AbstractContextManager[None]:
+    """The raylet aborts unless its agents report their ports within a fixed 15 s.
+
+    Given the ports, it does not wait. Another program may take one first, so this is a fallback.
+    """
     start_raylet = Node.start_raylet
 
     def start(node: Any, *arguments: Any, **options: Any) -> Any:
-        for name, port in zip(_AGENT_PORTS, free_ports(len(_AGENT_PORTS)), strict=True):
+        with contextlib.ExitStack() as stack:
+            servers = (socket.create_server(("127.0.0.1", 0)) for _ in _AGENT_PORTS)
+            ports = [stack.enter_context(server).getsockname()[1] for server in servers]
+        for name, port in zip(_AGENT_PORTS, ports, strict=True):
             setattr(node._ray_params, name, port)
             persist_port(node.get_session_dir_path(), node.node_id, name, port)
         return start_raylet(node, *arguments, **options)

@@ -10,6 +10,7 @@ import ray
 from raynas.errors import InputError
 from raynas.system.progress import say
 from raynas.system.ray_internals import parse_address, read_ray_address
+from raynas.system.scoped import environment
 
 CONNECT_SECONDS = 10
 _HTTP2_HELLO, _HTTP2_SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"  # Ray speaks gRPC.
@@ -66,7 +67,8 @@ def join(address: str, **options: Any) -> None:
             f"`ray exec` or `ray job submit`, or make this a node: ray start --address={address}"
         )
     try:
-        ray.init(address, **options)
+        with environment(RAY_gcs_server_port_wait_time_s="1"):  # One try, not twenty.
+            ray.init(address, **options)
     except Exception as error:
         cause = " ".join(str(error).split())
         raise InputError(f"cannot join Ray at {address}: {cause}") from None

@@ -20,8 +20,6 @@ class PerCandidate:
         self._trials: list[Trial] = []
 
     def call(self, hook: str, **arguments: Any) -> None:
-        if not self._any:
-            return
         trials = {} if hook == "setup" else {"trials": self._trials}
         try:
             getattr(self._callbacks, hook)(**trials, **arguments)

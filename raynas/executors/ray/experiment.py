@@ -31,6 +31,7 @@ _TUNE = {
     "TUNE_PRINT_ALL_TRIAL_ERRORS": "0",
     "TUNE_DISABLE_SIGINT_HANDLER": "1",
     "TUNE_DISABLE_STRICT_METRIC_CHECKING": "1",
+    "TUNE_MAX_PENDING_TRIALS_PG": "100000",  # `workers` is the limit.
 }
 
 
@@ -79,10 +80,9 @@ class Experiment(tune.Callback):
         limit, path = self.controller.search.trial_seconds, self._path
         trainable = tune.with_parameters(worker, queue=self.queue, trial_seconds=limit, **given)
         trainable = tune.with_resources(trainable, tune.PlacementGroupFactory([needs]))
-        settings = _TUNE | {"TUNE_MAX_PENDING_TRIALS_PG": "100000"}  # `workers` is the limit.
         name = f"Raynas{worker.__name__}"  # For Ray's dashboard.
         try:
-            with environment(**settings), silenced(), signal_handler(SIGINT, self._interrupt):
+            with environment(**_TUNE), silenced(), signal_handler(SIGINT, self._interrupt):
                 tune.Tuner(
                     type(name, (trainable,), {}),
                     tune_config=tune.TuneConfig(

@@ -1,7 +1,6 @@
 """Getting the user's code and data into a worker, so that it acts as it does when run by hand."""
 
 import contextlib
-import dataclasses
 import importlib
 import os
 import sys
@@ -57,7 +56,9 @@ class Payload:
         path = self.path
         if self.sources is not None:
             path = sources.placed(self.sources, path)
-            _use_threads(max(int(cpus), 1))
+            threads = max(int(cpus), 1)  # `ray up` gives 1, whatever a worker's share.
+            os.environ["OMP_NUM_THREADS"] = str(threads)
+            threadpoolctl.threadpool_limits(threads)
         sys.path[:] = dict.fromkeys([*path, *sys.path])
         if os.path.isdir(self.cwd):
             os.chdir(self.cwd)
@@ -74,12 +75,6 @@ class Payload:
         return space, evaluator
 
 
-def _use_threads(count: int) -> None:
-    """`ray up` starts each node with OMP_NUM_THREADS=1, whatever a worker's share."""
-    os.environ["OMP_NUM_THREADS"] = str(count)
-    threadpoolctl.threadpool_limits(count)
-
-
 def pack(
     job: Job, evaluator: Evaluator, config: Config | None, can_rebuild: bool, spread: bool
 ) -> Payload:
@@ -89,20 +84,19 @@ def pack(
     """
     path = [os.path.abspath(entry) for entry in sys.path]
     code = sources.gather(path) if spread else None
-    payload = Payload(path, os.getcwd(), None, config, job.folder, job.finish, code)
+    pickled = None
     if config:
         cloudpickle.register_pickle_by_value(sys.modules[MODULE])
     try:
         with collectors.emptied():
             pickled = cloudpickle.dumps((job.space, evaluator, _settings(config) if config else {}))
     except Exception as error:
-        if config and can_rebuild:
-            return payload
-        raise InputError(
-            f"the trial cannot be sent to workers: {error}. Make that object where it is used, or "
-            f"run with {'--inline' if config else '`raynas search` or inline=True'}"
-        ) from error
-    return dataclasses.replace(payload, pickled=pickled)
+        if not (config and can_rebuild):
+            raise InputError(
+                f"the trial cannot be sent to workers: {error}. Make that object where it is used, "
+                f"or run with {'--inline' if config else '`raynas search` or inline=True'}"
+            ) from error
+    return Payload(path, os.getcwd(), pickled, config, job.folder, job.finish, code)
 
 
 def _settings(config: Config) -> dict[str, dict[str, Any]]:

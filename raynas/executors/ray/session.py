@@ -1,6 +1,7 @@
 """Finding a Ray, or starting a private one that is quiet, local and gone afterwards."""
 
 import contextlib
+import functools
 import os
 import secrets
 import signal
@@ -34,7 +35,6 @@ _PRIVATE = {
     "RAY_prestart_worker_first_driver": "0",
     "RAY_worker_niceness": "0",
 }
-_IMPATIENT = {"RAY_gcs_server_port_wait_time_s": "1"}  # One try at joining, not twenty.
 LONGEST_TEMP = 36  # Ray's socket paths add some 70 bytes, and may not pass 107.
 
 
@@ -47,12 +47,7 @@ def connected(cluster: str | None) -> Iterator[Cluster]:
         with private_ray():
             yield Cluster(private=True, joined=False)
     else:
-
-        def join() -> None:
-            with environment(**_IMPATIENT):
-                address.join(cluster, **_QUIET)
-
-        with _initialized(join):
+        with _initialized(functools.partial(address.join, cluster, **_QUIET)):
             yield Cluster(private=False, joined=True)
 
 
@@ -84,7 +79,7 @@ def private_ray(**options: Any) -> Iterator[None]:
         except Exception as error:
             say(f"Ray did not start ({gist(error)}). Trying again, and waiting longer")
             try:
-                with startup.without_waiting_for_agents():
+                with ray_internals.without_waiting_for_agents():
                     stack.enter_context(_started(options))
             except Exception as error:
                 raise SearchError(

@@ -3,8 +3,6 @@
 import contextlib
 import os
 import signal
-import socket
-import sys
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -53,20 +51,6 @@ def _has_raylet() -> bool:
     return False
 
 
-def without_waiting_for_agents() -> contextlib.AbstractContextManager[None]:
-    """The raylet aborts unless its agents report their ports within a fixed 15 s.
-
-    Given the ports, it does not wait. Another program may take one first, so this is a fallback.
-    """
-    return ray_internals.with_agent_ports(_free_ports)
-
-
-def _free_ports(count: int) -> list[int]:
-    with contextlib.ExitStack() as stack:
-        servers = (socket.create_server(("127.0.0.1", 0)) for _ in range(count))
-        return [stack.enter_context(server).getsockname()[1] for server in servers]
-
-
 @contextlib.contextmanager
 def shielded() -> Iterator[None]:
     """Keep Ray up through the signals that end the driver, which needs it to stop in order.
@@ -74,9 +58,6 @@ def shielded() -> Iterator[None]:
     Slurm and systemd signal every process, and `timeout` and a closing terminal a whole group. If
     the raylet ends, Ray ends the driver at once, with no tables written.
     """
-    if sys.platform == "win32":
-        yield
-        return
     with (
         ray_internals.wrapping_popen(_start_with_signals_blocked),
         ray_internals.with_worker_script(launcher.__file__, launcher.RAYS_SCRIPT),

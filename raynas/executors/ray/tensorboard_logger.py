@@ -13,8 +13,8 @@ from tensorboardX.record_writer import RecordWriter
 from raynas import pareto
 from raynas.engine.controller import Controller
 from raynas.engine.stepwise_controller import StepwiseController
-from raynas.goal import Row
 from raynas.plain import to_text
+from raynas.trial_result import TrialResult
 
 UPDATE_SECONDS = 1.0
 MOST_POINTS = 20  # In one update. A point costs more than a table's look-up.
@@ -32,39 +32,34 @@ class TensorBoardLogger:
         self._writer = SummaryWriter(str(folder / "search"), flush_secs=5)
         self._seen, self._updated = 0, 0.0
         self._front = np.empty((0, len(self._goal.objectives)))
-        self._first: list[tuple[float, ...]] = []
-        self._scanned = 0
         self._scale: tuple[np.ndarray, np.ndarray] | None = None
 
     def update(self, last: bool = False) -> None:
         if not last and time.monotonic() < self._updated + UPDATE_SECONDS:
             return
         self._updated, results = time.monotonic(), self._controller.history.results
-        if self._scale is None:
-            self._fix_scale(last)
-        if self._first and self._scale is None:
-            return  # The curve starts once it has a scale.
+        # Hypervolume needs one reference for the whole curve, so the first rows give it.
+        if self._scale is None and (first := self._losses(results[self._seen :])[:SCALE_ROWS]):
+            if not (last or len(first) == SCALE_ROWS or len(results) > 5 * SCALE_ROWS):
+                return  # The curve starts once it has a scale.
+            table = np.array(first, dtype=float)
+            span = np.ptp(table, axis=0)
+            self._scale = table.min(axis=0), np.where(span > 0, span, 1)
         most = MOST_POINTS if self._seen else MOST_REPLAYED
         for part in np.array_split(np.arange(self._seen, len(results)), most):
             if len(part):
-                self._log([results[place].row(self._goal) for place in part], int(part[-1]))
+                self._log([results[place] for place in part], int(part[-1]))
         self._seen = len(results)
 
-    def _fix_scale(self, last: bool) -> None:
-        """Hypervolume needs one reference for the whole curve, so the first rows give it."""
-        results = self._controller.history.results
-        rows = (result.row(self._goal) for result in results[self._scanned :])
-        self._first += [self._goal.losses(row) for row in rows if row["status"] == "ok"]
-        self._scanned, first = len(results), np.array(self._first[:SCALE_ROWS], dtype=float)
-        if len(first) and (last or len(first) == SCALE_ROWS or len(results) > 5 * SCALE_ROWS):
-            span = np.ptp(first, axis=0)
-            self._scale = first.min(axis=0), np.where(span > 0, span, 1)
+    def _losses(self, results: list[TrialResult]) -> list[tuple[float, ...]]:
+        rows = (result.row(self._goal) for result in results)
+        return [self._goal.losses(row) for row in rows if row["status"] == "ok"]
 
-    def _log(self, rows: list[Row], place: int) -> None:
-        if losses := [self._goal.losses(row) for row in rows if row["status"] == "ok"]:
+    def _log(self, results: list[TrialResult], place: int) -> None:
+        if losses := self._losses(results):
             both = np.vstack([self._front, losses])
             self._front = both[pareto.nondominated(both, ties=False)]
-        metrics = _numbers(self._controller.history.results[place].metrics)
+        metrics = _numbers(results[-1].metrics)
         values = {f"metrics/{name}": value for name, value in metrics.items()}
         if self._scale and len(self._front):
             values["hypervolume"] = pareto.hypervolume(
