@@ -55,10 +55,10 @@ class Inputs:
         self.path, self._run, self._config = path, os.path.join(run, ""), str(config or "")
         self._project = os.path.join(config.parent if config else Path.cwd(), "")
         self._cwd, self._started = os.getcwd(), time.time_ns()
-        self._budget = MOST_HASHED_BYTES
+        self._budget, self._torn = MOST_HASHED_BYTES, b""
         try:
             with unwatched():
-                *lines, _torn = path.read_bytes().split(b"\n")
+                *lines, self._torn = path.read_bytes().split(b"\n")
             entries = [_Entry(*x) for x in json.loads(b"[%b]" % b",".join(filter(None, lines)))]
         except FileNotFoundError:
             entries = []
@@ -104,6 +104,9 @@ class Inputs:
             if new:
                 self.path.parent.mkdir(exist_ok=True)
                 with self.path.open("ab") as file:
+                    if self._torn:  # A kill or a full disk has left part of a last line.
+                        file.truncate(self.path.read_bytes().rfind(b"\n") + 1)
+                        self._torn = b""
                     file.write(_lines(new))
         return changed
 

@@ -731,3 +731,15 @@ def test_data_that_is_edited_in_place_between_two_searches_is_noticed(kind):
     Image.new("L", (1, 1), 255).save("images/0/10.png")
     with pytest.raises(InputError, match="the data has changed"):
         search.run("run", inline=True)
+
+
+def test_a_torn_line_in_the_record_of_inputs_is_cut_off(search, write):
+    write("1", "x.txt")
+    write(config("", "open('x.txt').read()"))
+    assert search().status == 0
+    record = Path(RUN, "inputs/search.jsonl")
+    kept = [line for line in record.read_text().splitlines(True) if "x.txt" not in line]
+    record.write_text("".join(kept) + '["named", "x.t')
+    assert [search().status, search().status] == [0, 0]
+    write("2", "x.txt")
+    assert is_named(search(), "x.txt")
