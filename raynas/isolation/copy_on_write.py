@@ -30,8 +30,9 @@ class CopyOnWrite:
         self._is_filled = False
         self.is_walking = False  # Whether this trial has begun a walk that does not enter links.
 
-    def handle(self, event: str, arguments: tuple[Any, ...]) -> None:
-        match event, *arguments:
+    def handle(self, *event: Any) -> None:
+        """`event` is its name, followed by its arguments."""
+        match event:
             case "open", path, _, flags:
                 self._open(path, flags)
             case "raynas.save", path:
@@ -117,7 +118,7 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
             try:
                 _is_handling = True
                 with unwatched():
-                    current.handle(event, arguments)
+                    current.handle(event, *arguments)
             finally:
                 _is_handling = False
 

@@ -165,8 +165,8 @@ class Inputs:
         if kind == "variable":
             return _Entry(kind, name, _hashed(repr(os.environ.get(name)).encode()))
         if kind == "setup":
-            file = self._config or _script()
-            text = Path(file).read_bytes() if os.path.isfile(file) and is_users_file(file) else b""
+            main = self._config or _script()
+            text = Path(main).read_bytes() if os.path.isfile(main) and is_users_file(main) else b""
             return _Entry(kind, name, _hashed(source.of_config(text)))
         path = self._located(name)
         if kind == "folder":
