@@ -55,10 +55,10 @@ class Inputs:
         self.path, self._run, self._config = path, os.path.join(run, ""), str(config or "")
         self._project = os.path.join(config.parent if config else Path.cwd(), "")
         self._cwd, self._started = os.getcwd(), time.time_ns()
-        self._budget = MOST_HASHED_BYTES
+        self._budget, self._torn = MOST_HASHED_BYTES, b""
         try:
             with unwatched():
-                *lines, _torn = path.read_bytes().split(b"\n")
+                *lines, self._torn = path.read_bytes().split(b"\n")
             entries = [_Entry(*x) for x in json.loads(b"[%b]" % b",".join(filter(None, lines)))]
         except FileNotFoundError:
             entries = []
@@ -66,11 +66,10 @@ class Inputs:
             entries = [_Entry("file", str(path))]  # A damaged record counts as a change.
         self._entries = {_key(entry.kind, entry.name): entry for entry in entries}
 
-    def changed(self, *kinds: str) -> list[str]:
+    def changed(self) -> list[str]:
         """Those that differ from the record, named for a message."""
-        wanted = (x for x in self._entries.values() if not kinds or x.kind in kinds)
         with unwatched():
-            return list({entry.label: 0 for entry in wanted if self._differs(entry)})
+            return list(dict.fromkeys(x.label for x in self._entries.values() if self._differs(x)))
 
     def _differs(self, entry: _Entry) -> bool:
         if entry.kind == "written":
@@ -105,6 +104,9 @@ class Inputs:
             if new:
                 self.path.parent.mkdir(exist_ok=True)
                 with self.path.open("ab") as file:
+                    if self._torn:  # A kill or a full disk has left part of a last line.
+                        file.truncate(self.path.read_bytes().rfind(b"\n") + 1)
+                        self._torn = b""
                     file.write(_lines(new))
         return changed
 
@@ -163,8 +165,8 @@ class Inputs:
         if kind == "variable":
             return _Entry(kind, name, _hashed(repr(os.environ.get(name)).encode()))
         if kind == "setup":
-            file = self._config or _script()
-            text = Path(file).read_bytes() if os.path.isfile(file) and is_users_file(file) else b""
+            main = self._config or _script()
+            text = Path(main).read_bytes() if os.path.isfile(main) and is_users_file(main) else b""
             return _Entry(kind, name, _hashed(source.of_config(text)))
         path = self._located(name)
         if kind == "folder":

@@ -10,6 +10,7 @@ import ray
 from raynas.errors import InputError
 from raynas.system.progress import say
 from raynas.system.ray_internals import parse_address, read_ray_address
+from raynas.system.scoped import environment
 
 CONNECT_SECONDS = 10
 _HTTP2_HELLO, _HTTP2_SETTINGS = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n", b"\x04"  # Ray speaks gRPC.
@@ -28,7 +29,7 @@ def found(given: str | None) -> str | None:
         if problem := _unreachable(address):
             raise InputError(f"cannot reach Ray at {address}{source}: {problem}")
         return address
-    running = read_ray_address()
+    running = read_ray_address()  # What `ray start` has recorded. It may outlast a crash.
     if running and not _unreachable(running):
         return running
     if address:
@@ -45,7 +46,7 @@ def _unreachable(address: str) -> str | None:
             "a search writes its run directory, so it must run on a node of the cluster. Start it "
             "with `ray job submit` or `ray exec`. On a node, leave the address out"
         )
-    host, port = parse_address(address)
+    host, port = parse_address(address) or ("", "")
     if not (host and port.isdecimal() and int(port) < 2**16):
         return f"it has no port. {_FORM}"
     try:
@@ -66,7 +67,8 @@ def join(address: str, **options: Any) -> None:
             f"`ray exec` or `ray job submit`, or make this a node: ray start --address={address}"
         )
     try:
-        ray.init(address, **options)
+        with environment(RAY_gcs_server_port_wait_time_s="1"):  # One try, not twenty.
+            ray.init(address, **options)
     except Exception as error:
         cause = " ".join(str(error).split())
         raise InputError(f"cannot join Ray at {address}: {cause}") from None
