@@ -38,7 +38,7 @@ def _options(items: Sequence[str], fields: Fields, kind: str) -> dict[str, Any]:
         if item not in allowed:
             raise InputError(
                 f"{name}: {item[:40]} is not one of {listing(allowed, 20)} "
-                f"(position {place}, by_name from 0)"
+                f"(position {place}, counted from 0)"
             )
         arch[name] = fields[name][int(item)]
     return arch

@@ -70,7 +70,8 @@ def test_tokens_as_logs_print_them():
         assert space.format(text) == str(STANDARD)
     with pytest.raises(InputError, match="has 24, not 25 tokens: stage6_kernel is the first"):
         space.parse(str(STANDARD[:-1]))
-    with pytest.raises(InputError, match=r"stage1_expansion: 5 is not one of 0, .*4 \(position 1"):
+    message = r"stage1_expansion: 5 is not one of 0, .*4 \(position 1, counted from 0\)"
+    with pytest.raises(InputError, match=message):
         space.parse(str([4, 5, *STANDARD[2:]]))
 
 
