@@ -15,9 +15,8 @@ from raynas.latency.cost import Latency
 from raynas.problem import COUNTS, Cost, Problem
 from raynas.schedulers.adapter import adapter_for
 from raynas.spaces.candidate import Candidate
+from raynas.spaces.refusals import refuse_uncounted_macs, refuse_unread_choices
 from raynas.spaces.space import as_space
-from raynas.spaces.uncounted import refuse_uncounted_macs
-from raynas.spaces.unread import refuse_unread_choices
 from raynas.strategies.random_and_grid import Grid, Random
 from raynas.trainables.trial import UserTrial, as_trial
 from raynas.trial import Fingerprint, GroupLauncher, Job

@@ -17,6 +17,7 @@ from raynas.plain import flatten
 from raynas.spaces.choices import Options, unknown_choice
 from raynas.spaces.stage import Stage
 from raynas.spaces.text_form import parse_text
+from raynas.spaces.tune_dict import Reading
 from raynas.tracking.fingerprint import parts_of
 
 if TYPE_CHECKING:
@@ -107,8 +108,6 @@ class Family:
         """Call `parse` or `format`, with those of the generator's arguments that it names."""
         code = getattr(function, "__code__", None)
         names = code.co_varnames[1 : code.co_argcount] if code else ()
-        if not names:
-            return function(value)
         return function(value, **{n: self._settings[n] for n in names if n in self._parameters})
 
     def _lacks(self, name: str) -> InputError:
@@ -163,34 +162,29 @@ class Family:
     @property
     def identity(self) -> dict[str, str]:
         """Digests of its choices, tensors, code and arguments, by name."""
-        trace = self.trace
-        parts = {name: choice.options for name, choice in trace.choices.items()}
-        shapes = sorted(
-            (name, slot.shape + slot.parts) for name, slot in trace.layout.slots.items()
-        )
+        choices, slots = self.trace.choices, self.trace.layout.slots
+        parts = {name: choice.options for name, choice in choices.items()}
+        shapes = sorted((name, slot.shape + slot.parts) for name, slot in slots.items())
         whole = {"its tensors": shapes, "its code": self.generator}
         return parts_of(parts | whole | {"its arguments": sorted(self.arguments.items())})
 
     def stages(self, decide: Decide) -> Iterator[Stage]:
         """One network's stages. Use each at once: a lambda in it may read a loop's variables."""
-        trace = self.trace
-
-        def choose(name: str, options: Sequence[Any]) -> Any:
-            if name not in trace.choices:
-                raise InputError(
-                    f"the choice {name} was missed when the space {self.name} was explored. "
-                    "Show it a network that reads it, with @space(examples=[...])"
-                )
-            _same_options(name, options, trace.offered[name])
-            return decide(trace.choices[name])
-
-        return self._checked(choose)
+        return self._checked(self.trace, decide, self._refuse_missed)
 
     def replay(self, choose: Callable[[str, Sequence[Any]], Any]) -> Iterator[Stage]:
         """As `stages`, but faster, for a network that has been checked already."""
         return self.generator(choose, **self._settings)
 
-    def _checked(self, choose: Callable[[str, Sequence[Any]], Any]) -> Iterator[Stage]:
+    def _checked(
+        self, trace: SpaceTrace, decide: Decide, on_new_choice: Callable[[str, Sequence[Any]], None]
+    ) -> Iterator[Stage]:
+        def choose(name: str, options: Sequence[Any]) -> Any:
+            if name not in trace.choices:
+                on_new_choice(name, options)
+            _same_options(name, options, trace.offered[name])
+            return decide(trace.choices[name])
+
         names: set[str] = set()
         for stage in self.replay(choose):
             if not isinstance(stage, Stage):
@@ -215,6 +209,12 @@ class Family:
                 f"the space {self.name} yields no stage. Give it a `yield Stage(...)`",
                 argument="space",
             )
+
+    def _refuse_missed(self, name: str, options: Sequence[Any]) -> None:
+        raise InputError(
+            f"the choice {name} was missed when the space {self.name} was explored. "
+            "Show it a network that reads it, with @space(examples=[...])"
+        )
 
     def build(self, decide: Decide) -> nn.Sequential:
         from torch import nn
@@ -241,27 +241,16 @@ class Family:
         if self.parent:
             self.parent.check_masks(self.masks)
         trace, rng, read = SpaceTrace(Layout()), random.Random(0), set()
+        add_choice = functools.partial(self._add_choice, trace)
 
-        def walk(pick: Callable[[Options], int]) -> None:
-            genes: dict[str, int] = {}
-            known = len(trace.choices)
-
-            def choose(name: str, options: Sequence[Any]) -> Any:
-                if name not in trace.choices:
-                    self._add_choice(trace, name, options)
-                _same_options(name, options, trace.offered[name])
-                choice = trace.choices[name]
-                if name not in genes:
-                    genes[name] = pick(choice)
-                return choice.options[genes[name]]
-
-            grew = False
-            for stage in self._checked(choose):
+        def walk(pick: Callable[[Any], int]) -> None:
+            reading, known, grew = Reading(pick), len(trace.choices), False
+            for stage in self._checked(trace, reading.option, add_choice):
                 _check_name(stage.name)
                 grew |= trace.layout.add(stage)
-            read.add(frozenset(genes))
+            read.add(frozenset(reading.genes))
             if grew or len(trace.choices) > known:
-                trace.widening.append(genes)
+                trace.widening.append(reading.genes)
 
         walk(lambda choice: 0)
         walk(lambda choice: choice.size - 1)

@@ -12,15 +12,14 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from raynas.errors import InputError, listing
-from raynas.input_limits import check_choices
+from raynas.input_limits import check_choices, check_depth
 from raynas.plain import flatten, plain, to_text
 from raynas.spaces.candidate import Arch, Candidate
-from raynas.spaces.choices import Choice, Computed, Options, Pick, is_data
+from raynas.spaces.choices import Choice, Computed, Options, Pick, is_data, unknown_choice
 from raynas.spaces.distributions import with_domains
 from raynas.spaces.family import Decide, Family, Pretrained
-from raynas.spaces.parsing import refuse_unknown, values_of
 from raynas.spaces.stage import Stage
-from raynas.spaces.text_form import format_text
+from raynas.spaces.text_form import format_text, parse_text
 from raynas.spaces.tune_dict import Branch, Constant, Reading, leaves, tree_of, within
 from raynas.tracking import reads
 from raynas.tracking.fingerprint import digest, parts_of
@@ -67,7 +66,7 @@ class Space:
         from ray import tune
 
         network = self.family.trace.choices if self.family else {}
-        hyper: dict[str, Any] = with_domains(self.hyper)
+        hyper = with_domains(self.hyper)
         return {name: tune.choice(choice.options) for name, choice in network.items()} | hyper
 
     def build(self, arch: Arch) -> nn.Module:
@@ -101,7 +100,7 @@ class Space:
             else:
                 masks[name] = values
         if masks and self.family is None:
-            refuse_unknown(self, masks)
+            self._refuse_unknown(masks)
         return Space(self.network.narrowed(masks) if masks else self.family, hyper)
 
     @property
@@ -171,13 +170,10 @@ class Space:
         reading = Reading(pick)
         config, arch = {}, None
         if self.family:
-
-            def decide(choice: Options) -> Any:
-                config[choice.name] = option = reading.option(choice)
-                return option
-
-            for _ in self.family.stages(decide):
+            for _ in self.family.stages(reading.option):
                 pass
+            choices = self.family.trace.choices
+            config = {name: choices[name].options[gene] for name, gene in reading.genes.items()}
             arch = format_text(reading.values, self.family)
         if self._tree:
             config = reading.finish(config | reading.read(self._tree))
@@ -185,7 +181,7 @@ class Space:
 
     def named(self, given: Arch) -> dict[str, Any]:
         """The values that a row or text form gives: a whole network, and any other choices."""
-        values = values_of(self, given)
+        values = self._values_of(given)
         if self.family:
             values |= Space(self.family).candidate(values).values
         whole = self.walk(lambda choice: choice.match_or(values, 0.5))
@@ -214,11 +210,11 @@ class Space:
 
     def candidate(self, given: Arch, rng: random.Random | None = None) -> Candidate:
         """The candidate that a dict, row or text form names. `rng` decides what it leaves open."""
-        values = values_of(self, given)
+        values = self._values_of(given)
         if rng is None:
             return self.walk(functools.partial(_required, values))
         if "status" not in values:  # A row has metrics beside its choices.
-            refuse_unknown(self, values if isinstance(given, str) else flatten(given))
+            self._refuse_unknown(values if isinstance(given, str) else flatten(given))
         return self.walk(lambda choice: choice.match_or(values, rng.random()))
 
     def everything(self) -> Iterator[Candidate]:
@@ -310,15 +306,50 @@ class Space:
             return None
         return candidate if candidate.values == choices else None
 
+    def _values_of(self, given: Arch) -> dict[str, Any]:
+        """The given values under flat keys, not yet checked against the choices' options."""
+        if self.family and self.family.parse and self._is_unquoted_text(given):
+            given = repr(given)
+        if isinstance(given, str):
+            values = parse_text(given, self.family, list(map(str, self.hyper)))
+            self._refuse_unknown(values)
+            return values
+        if not isinstance(given, Mapping):
+            raise InputError(f"{given!r} is neither a dict of choices nor a text form in quotes")
+        return _flat(given)
+
+    def _is_unquoted_text(self, given: Any) -> bool:
+        """Some published text forms are Python literals: a list of tokens, or a dict of lists."""
+        if isinstance(given, Mapping):
+            has_lists = any(isinstance(value, list) for value in given.values())
+            return has_lists and self.known_keys.isdisjoint(given)
+        return isinstance(given, list | tuple)
+
+    def _refuse_unknown(self, values: Mapping[str, Any]) -> None:
+        for name in values.keys() - self.known_keys:
+            if not any(within(name, key) or within(key, name) for key in self.known_keys):
+                raise unknown_choice(name, [choice.key for choice in self.choices])
+
     def _decide(self, arch: Arch) -> Decide:
-        values = values_of(self, arch)
+        values = self._values_of(arch)
         return lambda choice: choice.options[_required(values, choice)]
 
     def _part(self, arch: Arch) -> Candidate:
         """What a text form covers: the network alone, if there is one."""
         if self.family and self.hyper:
-            return Space(self.family).candidate(values_of(self, arch))
+            return Space(self.family).candidate(self._values_of(arch))
         return self.candidate(arch)
+
+
+def _flat(values: Mapping[str, Any], depth: int = 1) -> dict[str, Any]:
+    """Each container appears both whole and item by item."""
+    flat = {str(key): value for key, value in values.items()}
+    for key, value in list(flat.items()):
+        check_depth(key, depth)
+        if isinstance(value, Mapping | list | tuple):
+            items = value.items() if isinstance(value, Mapping) else enumerate(value)
+            flat |= _flat({f"{key}/{name}": item for name, item in items}, depth + 1)
+    return flat
 
 
 def _trunk(tree: Mapping[str, Any]) -> Iterator[tuple[str, Choice | Constant]]:

@@ -1,16 +1,19 @@
 """A super-net is a dict of tensors, each at its largest size. Networks take slices of them."""
 
+import re
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.parametrize import ParametrizationList
 
 from raynas.errors import InputError
-from raynas.spaces.fused import fused_parts
 from raynas.spaces.meta_device import MetaDeviceMode
 from raynas.spaces.stage import Stage
+
+_GATES = {"LSTM": 4, "GRU": 3}
 
 
 @dataclass(frozen=True)
@@ -71,7 +74,7 @@ def _slot(module: nn.Module, path: str, tensor: Tensor) -> Slot:
     if isinstance(layer, ParametrizationList):  # At `layer.parametrizations.weight.original`.
         *above, _, name = place.split(".")
         layer = module.get_submodule(".".join(above))
-    shape, parts = tuple(tensor.shape), fused_parts(layer, name)
+    shape, parts = tuple(tensor.shape), _fused_parts(layer, name)
     if len(parts) == len(shape):  # Weight norm's scale has axes of size 1.
         parts = tuple(
             1 if size % count else count for size, count in zip(shape, parts, strict=True)
@@ -80,6 +83,29 @@ def _slot(module: nn.Module, path: str, tensor: Tensor) -> Slot:
         parts = ()
     is_kernel = isinstance(layer, nn.modules.conv._ConvNd)
     return Slot(shape, type(layer).__name__, is_kernel, tensor.requires_grad, parts)
+
+
+def _fused_parts(layer: Any, name: str) -> tuple[int, ...]:
+    """The equal parts along each axis, as attention and recurrent layers fuse them, or else ()."""
+    # Pruning and weight norm keep a tensor under its name and one of these endings.
+    name = re.sub(r"_(orig|mask|g|v)$", "", name)
+    if isinstance(layer, nn.MultiheadAttention):  # Query, key and value.
+        return {"in_proj_weight": (3, 1), "in_proj_bias": (3,)}.get(name, ())
+    if isinstance(layer, nn.RNNBase):
+        gates = _GATES.get(layer.mode, 1)
+    elif isinstance(layer, nn.RNNCellBase):
+        gates = 4 if isinstance(layer, nn.LSTMCell) else 3 if isinstance(layer, nn.GRUCell) else 1
+    else:
+        return ()
+    found = re.fullmatch(r"(weight|bias)_(ih|hh|hr)(?:_l(\d+))?(?:_reverse)?", name)
+    if found is None:
+        return ()
+    kind, role, level = found.groups()
+    if kind == "bias":
+        return (gates,)
+    # An upper layer reads the forward outputs of the one below, and then the backward ones.
+    reads_both = role == "ih" and int(level or 0) > 0 and layer.bidirectional
+    return 1 if role == "hr" else gates, 2 if reads_both else 1
 
 
 def part_of(weights: Mapping[str, Tensor], name: str, slot: Slot) -> Tensor:
