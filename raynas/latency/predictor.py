@@ -94,34 +94,30 @@ class Predictor:
         return table
 
     def _check(self, table: Table) -> None:
-        latency, wanted = self.latency, self.instances.input
+        name, latency, wanted = table.name, self.latency, self.instances.input
         fix = "Give Latency the same, or make the table again with `raynas profile`"
-        other = None
         if table.runtime in RUNTIMES and table.runtime != latency.runtime:
-            other = f"runtime={table.runtime!r}"
-        elif table.threads not in (None, latency.threads):
-            other = f"threads={table.threads}"
-        if other:
-            raise InputError(f"{table.name} is for {other}. {fix}", argument="table")
+            raise InputError(f"{name} is for runtime={table.runtime!r}. {fix}", argument="table")
+        if table.threads not in (None, latency.threads):
+            raise InputError(f"{name} is for threads={table.threads}. {fix}", argument="table")
         if table.network and key("", table.network.input) != key("", wanted):
             raise InputError(
-                f"{table.name} is for inputs of {table.network.input}, and has no times for this "
+                f"{name} is for inputs of {table.network.input}, and has no times for this "
                 f"search's {wanted} (the batch comes first). Make it again with `raynas profile` "
                 "and this config",
                 argument="table",
             )
-        first = (
-            p for c in itertools.islice(self.instances.configs(), 3) for p in self.instances.of(c)
-        )
+        configs = itertools.islice(self.instances.configs(), 3)
+        first = (instance for config in configs for instance in self.instances.of(config))
         needed = list(dict.fromkeys(first) if table.is_sample else self.instances.trace())
         if changed := next(filter(table.is_outdated, needed), None):
             raise InputError(
-                f"{table.name} has other macs or params for {changed} than that stage has, so its "
+                f"{name} has other macs or params for {changed} than that stage has, so its "
                 "time is that of other layers. Make the table again with `raynas profile` and this "
                 "config, or empty those two columns if the times hold",
                 argument="table",
             )
-        if table.is_sample and table.can_estimate and any(map(table.entry_of, needed)):
+        if table.is_sample and table.estimate and any(map(table.entry_of, needed)):
             return
         if missing := [instance for instance in needed if not table.entry_of(instance)]:
             raise table.lacks(missing)

@@ -45,9 +45,8 @@ def profile(instances: StageInstances, latency: Latency, effort: Effort = FULL) 
         # First, so that a network which the runtime cannot take is found at once.
         with _timing(f"a network of {instances.family.name}", latency):
             network = _typical(instances)
-            watch = timing.Stopwatch(
-                timing.quick_network(network, instances.shape, latency), latency
-            )
+            reference = timing.quick_network(network, instances.shape, latency)
+            watch = timing.Stopwatch(reference, latency)
             configs, times = _time_networks(instances, latency, effort, watch, bar)
         alone, is_sample = _time_stages(instances, latency, effort, watch, bar)
         # So far, times are multiples of the reference model's, through the quick exporter.
@@ -99,9 +98,7 @@ def reference_model(instances: StageInstances, latency: Latency) -> timing.Call:
 def _typical(instances: StageInstances) -> nn.Module:
     """The lightest of a few random networks, since it is run beside everything else."""
     drawn = itertools.islice(instances.configs(), 2, 6)
-    config = min(
-        drawn, key=lambda config: sum(instance.sizes[0] for instance in instances.of(config))
-    )
+    config = min(drawn, key=lambda config: sum(stage.sizes[0] for stage in instances.of(config)))
     return timing.stand_in(partial(instances.build, config))
 
 

@@ -72,9 +72,8 @@ class StageInstances:
         written = [values[at] for at in outputs if at >= len(shapes)]
         numbers = sum(x.numel() for x in (*read, *written) if isinstance(x, Tensor))
         sizes = counted.macs, counted.params, numbers
-        return StageInstance(
-            _text(stage), _shapes(read), sizes, _fixed(stage), nesting.unflatten(given)
-        )
+        inputs = nesting.unflatten(given)
+        return StageInstance(_text(stage), _shapes(read), sizes, _fixed(stage), inputs)
 
     def configs(self, seed: int = 0) -> Iterator[Config]:
         """The networks of all first and of all last options, then random ones without end."""

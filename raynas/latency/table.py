@@ -57,13 +57,9 @@ class Table:
         return {key(entry.stage, entry.input): entry for entry in self.entries}
 
     @cached_property
-    def _estimate(self) -> Estimate | None:
+    def estimate(self) -> Estimate | None:
         rows = [(e.stage, e.sizes, e.latency_ms) for e in self.entries if e.sizes and e.latency_ms]
         return Estimate(rows) if rows else None
-
-    @property
-    def can_estimate(self) -> bool:
-        return self._estimate is not None
 
     def entry_of(self, instance: StageInstance) -> Entry | None:
         return self._by_key.get(key(instance.text, instance.input))
@@ -86,8 +82,8 @@ class Table:
         if instance not in self._found:
             if entry := self.entry_of(instance):
                 self._found[instance] = entry.latency_ms
-            elif self._estimate:
-                self._found[instance] = self._estimate(instance.text, instance.sizes)
+            elif self.estimate:
+                self._found[instance] = self.estimate(instance.text, instance.sizes)
             else:
                 raise self.lacks([instance])
         return self._found[instance]
@@ -105,13 +101,12 @@ class Table:
 
     def write(self, path: Path) -> None:
         rows = [self.network] if self.network else []
+        rows += sorted(self.entries, key=lambda e: _natural_order(e.stage + e.input))
         about = [self.device, self.runtime, self.threads]
         with replacing(path) as draft, draft.open("w", encoding="utf-8", newline="") as file:
             writer = csv.writer(file)
             writer.writerow(COLUMNS)
-            for entry in rows + sorted(
-                self.entries, key=lambda e: _natural_order(e.stage + e.input)
-            ):
+            for entry in rows:
                 sizes = entry.sizes or [""] * len(SIZES)
                 ms = f"{entry.latency_ms:.5f}"
                 writer.writerow([entry.stage, entry.input, ms, *sizes, *about])

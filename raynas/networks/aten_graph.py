@@ -5,7 +5,6 @@ a few forward passes. The network is recorded at two batch sizes, and a whole nu
 between them, as in `x.view(len(x), -1)`, is stored as a linear function of the batch size.
 """
 
-import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -14,6 +13,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from raynas.errors import InputError
+from raynas.networks.macs import without_fused_attention
 
 Graph = dict[str, Any]  # `nodes`, each [operator, arguments, keywords], and `output`.
 
@@ -32,21 +32,10 @@ def record(network: nn.Module, inputs: Callable[[int], Tensor]) -> tuple[Graph, 
         given = inputs(size)
         recorder = _Recorder(network, given)
         # In inference mode, operators such as `linear` arrive whole.
-        with _without_fused_attention(), torch.inference_mode(), recorder:
+        with without_fused_attention(), torch.inference_mode(), recorder:
             output = network(given)
         graphs.append({"nodes": recorder.nodes, "output": recorder.encoded(output)})
     return _generalised(*graphs), recorder.constants
-
-
-@contextlib.contextmanager
-def _without_fused_attention() -> Iterator[None]:
-    """ONNX has no form of the fused operators."""
-    before = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(before)
 
 
 class _Recorder(TorchDispatchMode):

@@ -8,7 +8,7 @@ import contextlib
 import functools
 import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -113,6 +113,17 @@ def _is_free(operation: Any) -> bool:
     return is_factory or bool(_FREE.fullmatch(short_name(operation)))
 
 
+@contextlib.contextmanager
+def without_fused_attention() -> Iterator[None]:
+    """The fast path runs a whole transformer layer as one operation, which ONNX too lacks."""
+    before = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(before)
+
+
 class MacCounter(TorchDispatchMode):
     """Adds up the MACs of the operations that run under it, and names those it cannot count.
 
@@ -134,11 +145,7 @@ class MacCounter(TorchDispatchMode):
                 if self.watches(layer) and not isinstance(layer, torch.jit.ScriptModule):
                     stack.enter_context(layer.register_forward_pre_hook(self.enter))
                     stack.enter_context(layer.register_forward_hook(self.leave, with_kwargs=True))
-            # The fast path runs a whole transformer layer as one operation.
-            mha = torch.backends.mha
-            stack.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-            mha.set_fastpath_enabled(False)
-            with torch.no_grad(), self:
+            with without_fused_attention(), torch.no_grad(), self:
                 return network(*args, **kwargs)
 
     def count_of(self, layer: nn.Module) -> Count | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 import threading
 import warnings
 from collections.abc import Iterator
@@ -17,6 +18,7 @@ from raynas.plain import plain, to_text
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.choices import Choice, Options, Range
 from raynas.strategies.strategy import Strategy, require_objectives
+from raynas.system.scoped import log_level
 from raynas.trial_result import TrialResult
 
 ATTEMPTS = 10
@@ -172,12 +174,6 @@ def _distribution(choice: Choice) -> Any:
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    before = optuna.logging.get_verbosity()
-    optuna.logging.set_verbosity(optuna.logging.ERROR)
-    try:
-        with warnings.catch_warnings(
-            action="ignore", category=optuna.exceptions.ExperimentalWarning
-        ):
-            yield
-    finally:
-        optuna.logging.set_verbosity(before)
+    with log_level(logging.ERROR, "optuna"), warnings.catch_warnings():
+        warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+        yield
