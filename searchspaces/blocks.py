@@ -1,12 +1,15 @@
 """Layers that several families share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
 from raynas import InputError
 
 Activation = Callable[..., nn.Module]
+Choose = Callable[[str, Sequence[Any]], Any]  # From a choice's name and options, to one of them.
+Shape = tuple[int, ...]  # Of one input.
 
 
 def conv(
@@ -57,7 +60,7 @@ def classifier(w_in: int, classes: int, bias: bool = True) -> nn.Sequential:
     return nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(w_in, classes, bias))
 
 
-def require_image(shape: tuple[int, ...], halvings: int) -> None:
+def require_image(shape: Shape, halvings: int) -> None:
     """Each stride must have two pixels or more to halve."""
     if len(shape) != 3 or not all(isinstance(size, int) and size > 0 for size in shape):
         raise InputError(

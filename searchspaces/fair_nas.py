@@ -1,13 +1,13 @@
 """FairNAS (Chu et al., 2021): nineteen mobile blocks, each of six kinds."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import nn
 
 from raynas import Stage, space
-from searchspaces.blocks import classifier, conv, mobile_block, require_image
+from searchspaces.blocks import Choose, Shape, classifier, conv, mobile_block, require_image
 from searchspaces.tokens import by_name, words
 
 SETTINGS = {f"e{expansion}k{k}": (k, expansion) for expansion in (3, 6) for k in (3, 5, 7)}
@@ -43,9 +43,7 @@ def _stem(w_in: int) -> nn.Module:
 
 
 @space(parse=_parse, format=_format)
-def fairnas(
-    choose: Callable[..., Any], shape: tuple[int, ...] = (3, 224, 224), classes: int = 1000
-) -> Iterator[Stage]:
+def fairnas(choose: Choose, shape: Shape = (3, 224, 224), classes: int = 1000) -> Iterator[Stage]:
     """FairNAS: expansion and kernel of nineteen mobile blocks."""
     require_image(shape, halvings=5)
     yield Stage("stem", _stem, shape[0])

@@ -1,13 +1,12 @@
 """PaddleSlim's two token spaces around MobileNetV2 (Sandler et al., 2018)."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cache, partial
-from typing import Any
 
 from torch import nn
 
 from raynas import InputError, Stage, space
-from searchspaces.blocks import classifier, conv, mobile_block, require_image
+from searchspaces.blocks import Choose, Shape, classifier, conv, mobile_block, require_image
 from searchspaces.tokens import Fields, format_tokens, parse_tokens
 
 WIDTHS = [3, 4, 8, 12, 16, 24, 32, 48, 64, 80, 96, 128, 144, 160, 192, 224, 256, 320, 384, 512]
@@ -47,9 +46,7 @@ def _units(
         )
 
 
-def _network(
-    shape: tuple[int, ...], classes: int, groups: Mapping[str, list[int]]
-) -> Iterator[Stage]:
+def _network(shape: Shape, classes: int, groups: Mapping[str, list[int]]) -> Iterator[Stage]:
     """Each group is a stride, an expansion, a width, repeats and a kernel."""
     require_image(shape, halvings=1 + sum(group[0] == 2 for group in groups.values()))
     yield Stage("stem", conv, shape[0], STEM, 3, 2, activation=nn.ReLU6)
@@ -63,7 +60,7 @@ def _network(
 
 @space(parse=partial(parse_tokens, fields=FIELDS), format=partial(format_tokens, fields=FIELDS))
 def mobilenetv2(
-    choose: Callable[..., Any], shape: tuple[int, ...] = (3, 224, 224), classes: int = 1000
+    choose: Choose, shape: Shape = (3, 224, 224), classes: int = 1000
 ) -> Iterator[Stage]:
     """PaddleSlim's MobileNetV2: expansion, width, depth and kernel of six stages."""
     groups = {"first": [1, 1, choose("first_width", FIELDS["first_width"]), 1, 3]}
@@ -86,8 +83,8 @@ def _fields(mask: Sequence[int]) -> Fields:
     format=lambda arch, mask: format_tokens(arch, _fields(mask)),
 )
 def mobilenetv2_blocks(
-    choose: Callable[..., Any],
-    shape: tuple[int, ...] = (3, 224, 224),
+    choose: Choose,
+    shape: Shape = (3, 224, 224),
     classes: int = 1000,
     mask: Sequence[int] = (0, 1, 1, 1, 0),
 ) -> Iterator[Stage]:

@@ -2,7 +2,7 @@
 
 import re
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 from torch import nn
@@ -10,12 +10,11 @@ from torch import nn
 from raynas import InputError, Stage
 from raynas.errors import require_number, suggestion
 from searchspaces import fair_nas, single_path
-from searchspaces.blocks import require_image
+from searchspaces.blocks import Shape, classifier, conv, require_image
 from searchspaces.darts_cells import genotype
 from searchspaces.darts_cells.families import evaluated
 from searchspaces.darts_cells.published import GENOTYPES
 from searchspaces.once_for_all import family as once_for_all
-from searchspaces.resnet import resnet44
 
 CIFAR, IMAGENET = (3, 32, 32), (3, 224, 224)
 SHAPES = {
@@ -42,7 +41,7 @@ def network(
     if _is_genotype(name) or name in GENOTYPES:
         return _chain(evaluated(GENOTYPES.get(name) or genotype.read(name), shape, classes))
     if name == "ResNet-44":
-        return _chain(resnet44(shape, classes or 10))
+        return _chain(_resnet44(shape, classes or 10))
     if name in once_for_all.NETWORKS:
         require_image(shape, halvings=5)
         space = once_for_all.ofa(shape, classes or 1000, 1.2, resolutions=SHAPES[name][-1:])
@@ -54,7 +53,7 @@ def network(
     return _torchvision(name, shape, classes or 1000)
 
 
-def shape_of(name: str | Path) -> tuple[int, ...]:
+def shape_of(name: str | Path) -> Shape:
     """The published shape of one input."""
     if _is_file(name):
         from searchspaces.onnx_import import onnx_file
@@ -110,7 +109,24 @@ def _chain(stages: Iterable[Stage]) -> nn.Module:
     return nn.Sequential(OrderedDict((stage.name, stage.build()) for stage in stages))
 
 
-def _torchvision(name: str, shape: tuple[int, ...], classes: int) -> nn.Module:
+def _resnet44(shape: Shape, classes: int) -> Iterator[Stage]:
+    """The ResNet of He et al. (2016) for CIFAR-10."""
+    from torchvision.models.resnet import BasicBlock
+
+    def block(w_in: int, w_out: int) -> BasicBlock:
+        stride = w_out // w_in
+        shortcut = conv(w_in, w_out, 1, 2, activation=None) if stride == 2 else None
+        return BasicBlock(w_in, w_out, stride, shortcut)
+
+    require_image(shape, halvings=2)
+    widths = [16] * 7 + [32] * 7 + [64] * 7
+    yield Stage("stem", conv, shape[0], 16, 3)
+    for index, (w_in, w_out) in enumerate(zip([16, *widths], widths, strict=False)):
+        yield Stage(f"block{index}", block, w_in, w_out)
+    yield Stage("head", classifier, 64, classes)
+
+
+def _torchvision(name: str, shape: Shape, classes: int) -> nn.Module:
     from torchvision import models
 
     require_image(shape, halvings=0)
@@ -119,5 +135,4 @@ def _torchvision(name: str, shape: tuple[int, ...], classes: int) -> nn.Module:
     # With their auxiliary heads, these two would return tuples in training.
     plain = {"aux_logits": False, "init_weights": True}
     settings = plain if name in ("googlenet", "inception_v3") else {}
-    model: nn.Module = models.get_model(name, num_classes=classes, **settings)
-    return model
+    return models.get_model(name, num_classes=classes, **settings)

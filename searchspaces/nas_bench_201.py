@@ -1,6 +1,6 @@
 """NAS-Bench-201 (Dong and Yang, 2020): one cell of four nodes and six edges, fifteen times."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from raynas import InputError, Stage, space
 from raynas.errors import require_number
-from searchspaces.blocks import classifier, conv, require_image, unit
+from searchspaces.blocks import Choose, Shape, classifier, conv, require_image, unit
 from searchspaces.tokens import QUOTES, parse_tokens, words
 
 OPS = ["none", "skip_connect", "nor_conv_1x1", "nor_conv_3x3", "avg_pool_3x3"]
@@ -78,11 +78,7 @@ def _format(arch: Mapping[str, Any]) -> str:
 
 @space(parse=_parse, format=_format)
 def nasbench201(
-    choose: Callable[..., Any],
-    shape: tuple[int, ...] = (3, 32, 32),
-    classes: int = 10,
-    width: int = 16,
-    cells: int = 5,
+    choose: Choose, shape: Shape = (3, 32, 32), classes: int = 10, width: int = 16, cells: int = 5
 ) -> Iterator[Stage]:
     """NAS-Bench-201: 15,625 cells of six edges."""
     require_number("width", width, 1, whole=True)

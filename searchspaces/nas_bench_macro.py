@@ -1,12 +1,11 @@
 """NAS-Bench-Macro (Su et al., 2021): eight layers, each skipped or one of two mobile blocks."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 from raynas import Stage, space
 from raynas.errors import require_number
-from searchspaces.blocks import classifier, conv, mobile_block, require_image
+from searchspaces.blocks import Choose, Shape, classifier, conv, mobile_block, require_image
 from searchspaces.tokens import format_digits, parse_digits
 
 OPS = ["skip", "k3e3", "k5e6"]  # In the order of the text form's digits.
@@ -17,10 +16,7 @@ OPENING = (0, 2, 5)  # These layers halve the resolution and double the width.
 
 @space(parse=partial(parse_digits, fields=FIELDS), format=partial(format_digits, fields=FIELDS))
 def macro(
-    choose: Callable[..., Any],
-    shape: tuple[int, ...] = (3, 32, 32),
-    classes: int = 10,
-    width: int = 32,
+    choose: Choose, shape: Shape = (3, 32, 32), classes: int = 10, width: int = 32
 ) -> Iterator[Stage]:
     """NAS-Bench-Macro: 6,561 chains of mobile blocks."""
     require_number("width", width, 1, whole=True)

@@ -1,12 +1,12 @@
 """The size space of NATS-Bench (Dong et al., 2021): five widths around one fixed cell."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
 from raynas import Stage, space
-from searchspaces.blocks import conv, require_image, unit
+from searchspaces.blocks import Choose, Shape, conv, require_image, unit
 from searchspaces.nas_bench_201 import Reduction, head
 from searchspaces.tokens import by_name, words
 
@@ -38,9 +38,7 @@ def _format(arch: Mapping[str, Any]) -> str:
 
 
 @space(parse=_parse, format=_format)
-def nats_size(
-    choose: Callable[..., Any], shape: tuple[int, ...] = (3, 32, 32), classes: int = 10
-) -> Iterator[Stage]:
+def nats_size(choose: Choose, shape: Shape = (3, 32, 32), classes: int = 10) -> Iterator[Stage]:
     """NATS-Bench's size space: 32,768 choices of five widths."""
     require_image(shape, halvings=2)
     widths = [choose(name, WIDTHS) for name in NAMES]

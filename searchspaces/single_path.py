@@ -1,14 +1,13 @@
 """Single Path One-Shot (Guo et al., 2020): twenty ShuffleNetV2 units, each of four kinds."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from raynas import Stage, space
-from searchspaces.blocks import classifier, conv, require_image
+from searchspaces.blocks import Choose, Shape, classifier, conv, require_image
 from searchspaces.tokens import format_digits, parse_digits
 
 OPS = ["shuffle3", "shuffle5", "shuffle7", "xception"]  # In the order of the text form's digits.
@@ -45,9 +44,7 @@ class ShuffleUnit(nn.Module):
 
 
 @space(parse=partial(parse_digits, fields=FIELDS), format=partial(format_digits, fields=FIELDS))
-def spos(
-    choose: Callable[..., Any], shape: tuple[int, ...] = (3, 224, 224), classes: int = 1000
-) -> Iterator[Stage]:
+def spos(choose: Choose, shape: Shape = (3, 224, 224), classes: int = 1000) -> Iterator[Stage]:
     """Single Path One-Shot: twenty ShuffleNetV2 units of four kinds."""
     require_image(shape, halvings=5)
     w_in = 16

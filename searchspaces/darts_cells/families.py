@@ -1,12 +1,13 @@
 """DARTS's space of cells, and PaddleSlim's space of widths for fixed cells."""
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from raynas import InputError, Stage, space
 from raynas.errors import listing, require_number
 from raynas.spaces.relaxed import Factor, LogChances, RelaxedSpace
+from searchspaces.blocks import Choose, Shape
 from searchspaces.darts_cells import layers
 from searchspaces.darts_cells.genotype import OPS, SEARCHED, Cell, Genotype, read
 from searchspaces.darts_cells.published import cell
@@ -26,7 +27,7 @@ WIDTHS = [4, 8, 12, 16, 20, 36, 54, 72, 90, 108, 144, 180, 216, 252]
 
 def evaluated(
     genotype: Genotype,
-    shape: tuple[int, ...],
+    shape: Shape,
     classes: int | None = None,
     width: int | None = None,
     cells: int | None = None,
@@ -49,7 +50,7 @@ def evaluated(
     return layers.stages(genotype, shape, classes, width if imagenet else 3 * width, widths)
 
 
-def _genotype(choose: Callable[..., Any], ops: Sequence[str]) -> Genotype:
+def _genotype(choose: Choose, ops: Sequence[str]) -> Genotype:
     def edges(kind: str) -> Iterator[tuple[str, int]]:
         for node in NODES:
             inputs = choose(f"{kind}{node}_inputs", INPUTS[node])
@@ -84,8 +85,8 @@ def _parse(text: str, ops: Sequence[str]) -> dict[str, str]:
 
 @space(parse=_parse, format=lambda arch: str(_genotype(lambda name, _: arch[name], OPS)))
 def darts(
-    choose: Callable[..., Any],
-    shape: tuple[int, ...] = (3, 32, 32),
+    choose: Choose,
+    shape: Shape = (3, 32, 32),
     classes: int | None = None,
     width: int | None = None,
     cells: int | None = None,
@@ -98,8 +99,8 @@ def darts(
 
 
 def darts_edges(
-    choose: Callable[..., Any],
-    shape: tuple[int, ...] = (3, 32, 32),
+    choose: Choose,
+    shape: Shape = (3, 32, 32),
     classes: int | None = None,
     width: int | None = None,
     cells: int | None = None,
@@ -144,10 +145,7 @@ def _fields(cells: int) -> Fields:
     format=lambda arch, cells: format_tokens(arch, _fields(cells)),
 )
 def darts_widths(
-    choose: Callable[..., Any],
-    shape: tuple[int, ...] = (3, 32, 32),
-    classes: int = 10,
-    cells: int = 20,
+    choose: Choose, shape: Shape = (3, 32, 32), classes: int = 10, cells: int = 20
 ) -> Iterator[Stage]:
     """PaddleSlim's DartsSpace: a width for each of twenty fixed cells."""
     widths = [choose(name, WIDTHS) for name in _fields(cells)]

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from raynas import Stage
-from searchspaces.blocks import classifier, conv, require_image, unit
+from searchspaces.blocks import Shape, classifier, conv, require_image, unit
 from searchspaces.darts_cells.genotype import Cell, Genotype
 
 IMAGENET_SIDE = 128  # From this size on, a network is the ImageNet variant.
@@ -18,7 +18,7 @@ IMAGENET_SIDE = 128  # From this size on, a network is the ImageNet variant.
 Tensors = tuple[Tensor, ...]
 
 
-def is_imagenet(shape: tuple[int, ...]) -> bool:
+def is_imagenet(shape: Shape) -> bool:
     return len(shape) == 3 and min(shape[1:]) >= IMAGENET_SIDE
 
 
@@ -179,7 +179,7 @@ def _head(width: int, classes: int) -> nn.Module:
 
 def stages(
     genotype: Genotype,
-    shape: tuple[int, ...],
+    shape: Shape,
     classes: int,
     stem: int,
     widths: Sequence[int],

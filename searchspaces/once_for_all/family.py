@@ -2,14 +2,14 @@
 
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 
 from raynas import InputError, Stage, space
 from raynas.errors import listing, require_number
-from searchspaces.blocks import Activation, Residual, conv, require_image
+from searchspaces.blocks import Activation, Choose, Residual, Shape, conv, require_image
 from searchspaces.tokens import QUOTES, words
 
 DEPTHS, KERNELS, EXPANSIONS = [2, 3, 4], [3, 5, 7], [3, 4, 6]
@@ -139,8 +139,8 @@ def _format(arch: Mapping[str, Any]) -> str:
 
 @space(parse=_parse, format=_format)
 def ofa(
-    choose: Callable[..., Any],
-    shape: tuple[int, ...] = (3, 224, 224),
+    choose: Choose,
+    shape: Shape = (3, 224, 224),
     classes: int = 1000,
     width: float = 1.0,
     resolutions: Sequence[int] = tuple(range(128, 225, 4)),

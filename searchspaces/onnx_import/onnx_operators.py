@@ -32,8 +32,7 @@ def as_tensor(value: Any, device: torch.device | None) -> Any:
 
 
 def _torch_type(dtype: np.dtype) -> torch.dtype:
-    found: torch.dtype = getattr(torch, dtype.name)
-    return found
+    return getattr(torch, dtype.name)
 
 
 def _list(value: Any) -> Any:
@@ -132,14 +131,11 @@ def _split(s: Settings, x: Tensor, sizes: Any = None) -> tuple[Tensor, ...]:
     return tuple(x.split(sizes or s.get("split") or -(-x.shape[axis] // s["outputs"]), axis))
 
 
-def _reduce(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def reduce(s: Settings, x: Tensor, axes: Any = None) -> Tensor:
-        axes = axes or s.get("axes")
-        if not axes and s.get("noop_with_empty_axes"):
-            return x
-        return function(x, axes or list(range(x.ndim)), keepdim=bool(s.get("keepdims", 1)))
-
-    return reduce
+def _reduce(function: Callable[..., Tensor], s: Settings, x: Tensor, axes: Any = None) -> Tensor:
+    axes = axes or s.get("axes")
+    if not axes and s.get("noop_with_empty_axes"):
+        return x
+    return function(x, dim=axes or list(range(x.ndim)), keepdim=bool(s.get("keepdims", 1)))
 
 
 def _pad(s: Settings, x: Tensor, pads: Any = None, value: Any = None, axes: Any = None) -> Tensor:
@@ -168,8 +164,7 @@ def _pool(s: Settings, x: Tensor, kind: str) -> Tensor:
     kernel, ceil = s["kernel_shape"], bool(s.get("ceil_mode"))
     strides, pads, gaps = window(s, len(kernel)) or ()
     last = (gaps, ceil) if kind == "max" else (ceil, bool(s.get("count_include_pad")))
-    pooled: Tensor = getattr(F, f"{kind}_pool{len(kernel)}d")(x, kernel, strides, pads, *last)
-    return pooled
+    return getattr(F, f"{kind}_pool{len(kernel)}d")(x, kernel, strides, pads, *last)
 
 
 # Operators whose inputs are all tensors.
@@ -223,11 +218,11 @@ _WITH_NUMBERS: dict[str, Callable[..., Any]] = {
     "Expand": _expand,
     "MaxPool": functools.partial(_pool, kind="max"),
     "Pad": _pad,
-    "ReduceL2": _reduce(lambda x, axes, keepdim: torch.linalg.vector_norm(x, 2, axes, keepdim)),
-    "ReduceMax": _reduce(torch.amax),
-    "ReduceMean": _reduce(torch.mean),
-    "ReduceMin": _reduce(torch.amin),
-    "ReduceSum": _reduce(torch.sum),
+    "ReduceL2": functools.partial(_reduce, torch.linalg.vector_norm),
+    "ReduceMax": functools.partial(_reduce, torch.amax),
+    "ReduceMean": functools.partial(_reduce, torch.mean),
+    "ReduceMin": functools.partial(_reduce, torch.amin),
+    "ReduceSum": functools.partial(_reduce, torch.sum),
     "Resize": _resize,
     "Split": _split,
     "Tile": lambda s, x, counts: x.repeat(counts),
