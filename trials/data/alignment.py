@@ -8,6 +8,7 @@ import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +16,11 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from raynas.errors import InputError
 from raynas.system.scoped import seeded
+from trials.data.task import Shape, Task, batched, squeezed, written
 
 Measure = Callable[[Tensor, Tensor], Any]  # From outputs and targets to one number.
-Shape = tuple[int, ...]  # Of one example.
 
 WEIGHING = ("mul", "div", "where", "masked_fill")  # All outputs of an example may share a weight.
 
@@ -31,9 +33,8 @@ class Layout(NamedTuple):
     dtype: torch.dtype  # Of the targets.
 
     def call(self, function: Measure, outputs: Tensor, targets: Tensor) -> Any:
-        return function(
-            _shaped(outputs, self.outputs), _shaped(targets, self.targets).to(self.dtype)
-        )
+        targets = _shaped(targets, self.targets).to(self.dtype)
+        return function(_shaped(outputs, self.outputs), targets)
 
     def value(self, function: Measure, outputs: Tensor, targets: Tensor) -> float | None:
         """The function's value on trial inputs, or None if it fails on them."""
@@ -44,18 +45,45 @@ class Layout(NamedTuple):
                 return None
 
 
+class Aligned:
+    """A user's loss or metric, given outputs and targets in shapes that it does not broadcast."""
+
+    def __init__(self, metric: str | None, function: Measure, task: Task) -> None:
+        """`metric` is its name, or None for the loss."""
+        self.metric, self.function, self.task = metric, function, task
+        self._layouts: dict[tuple[Shape, Shape], Layout] = {}
+
+    def __call__(self, outputs: Any, targets: Tensor) -> Any:
+        if not isinstance(outputs, Tensor):
+            return self.function(outputs, targets)
+        outputs = batched(outputs, len(targets))
+        shapes = tuple(outputs.shape[1:]), tuple(targets.shape[1:])
+        if shapes not in self._layouts:
+            self._layouts[shapes] = self._layout(*shapes)
+        return self._layouts[shapes].call(self.function, outputs, targets)
+
+    def _layout(self, outputs: Shape, targets: Shape) -> Layout:
+        task = self.task
+        sample = task.batch(*outputs).reshape(-1, *targets)
+        good = task.good_outputs(sample, outputs)
+        try:
+            found = find_layout(self.function, good, sample, task.types)
+        except Broadcast:
+            name = "the loss" if self.metric is None else f"the metric {self.metric}"
+            raise InputError(
+                f"{name} broadcasts the network's outputs, of shape {written(outputs)}, "
+                f"against targets of shape {written(targets)}, so it compares numbers that do not "
+                "belong together. Give the network one output for each number of a target, or "
+                "make the shapes equal in the function",
+                argument="loss" if self.metric is None else "metrics",
+            ) from None
+        if self.metric is None and (found is None or task.is_too_narrow(outputs)):
+            task.check(outputs)
+        return found or next(layouts(outputs, targets, task.types))
+
+
 class Broadcast(Exception):
     """The function runs only by broadcasting outputs against targets."""
-
-
-def squeezed(shape: Sequence[int]) -> Shape:
-    return tuple(size for size in shape if size != 1)
-
-
-def batch_size(*sizes: int) -> int:
-    """A prime that divides none of the sizes, so that the batch axis can be told from others."""
-    primes = (n for n in itertools.count(5) if all(n % k for k in range(2, n)))
-    return next(n for n in primes if all(size % n for size in sizes if size))
 
 
 def differ(one: float | None, other: float | None) -> bool:
@@ -81,7 +109,7 @@ def find_layout(
 ) -> Layout | None:
     """The layout in which the function runs without broadcasting, or None if it runs in none.
 
-    The number of examples must come from `batch_size`.
+    The targets must come from `Task.batch`.
     """
     given = tuple(outputs.shape[1:]), tuple(targets.shape[1:])
     candidates, sound, broadcasts = list(layouts(*given, types)), set(), False
@@ -89,7 +117,7 @@ def find_layout(
         value, watcher = layout.value(function, outputs, targets), _BroadcastWatcher(len(targets))
         if value is None:
             continue
-        layout.value(watcher.around(function), outputs, targets)
+        layout.value(partial(watcher.call, function), outputs, targets)
         if watcher.mixes_examples or (
             watcher.repeats and _is_symmetric(layout, function, outputs, targets)
         ):
@@ -133,14 +161,11 @@ class _BroadcastWatcher(TorchDispatchMode):
         self.repeats = False  # Within an example, one number met several.
         self._origins: dict[int, tuple[Tensor, set[str]]] = {}  # Holds tensors, to keep their ids.
 
-    def around(self, function: Measure) -> Measure:
-        def watched(outputs: Tensor, targets: Tensor) -> Any:
-            self._origins[id(outputs)] = outputs, {"outputs"}
-            self._origins[id(targets)] = targets, {"targets"}
-            with self:
-                return function(outputs, targets)
-
-        return watched
+    def call(self, function: Measure, outputs: Tensor, targets: Tensor) -> Any:
+        self._origins[id(outputs)] = outputs, {"outputs"}
+        self._origins[id(targets)] = targets, {"targets"}
+        with self:
+            return function(outputs, targets)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         leaves = pytree.tree_leaves((args, kwargs))

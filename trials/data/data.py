@@ -17,13 +17,13 @@ from raynas.spaces.family import Family
 from raynas.system.progress import say
 from raynas.system.scoped import seeded
 from raynas.tracking.fingerprint import digest
-from trials.data.alignment import Measure, squeezed
+from trials.data.alignment import Aligned, Measure
 from trials.data.dataset_parts import check_class_names
 from trials.data.hold_out import copies_in, hold_out
 from trials.data.hold_out import shuffled as shuffled
 from trials.data.reading import as_split, reread
 from trials.data.split import Split
-from trials.data.task import Aligned, Binary, Classes, Classification, Regression, Task
+from trials.data.task import Binary, Classes, Classification, Regression, Task, squeezed
 from trials.data.task_detection import detect
 
 UNAUGMENTED = (
@@ -91,9 +91,7 @@ class Data:
         usual = {}
         if isinstance(self.task, Classification) and (loss is None or not metrics):
             usual["accuracy"] = self.task.accuracy
-        own = {
-            name: Aligned(name, function, self.task) for name, function in (metrics or {}).items()
-        }
+        own = {name: Aligned(name, metric, self.task) for name, metric in (metrics or {}).items()}
         self.metrics: dict[str, Measure] = {**usual, "loss": self.loss, **own}
 
     @cached_property

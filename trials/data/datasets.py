@@ -201,11 +201,7 @@ def _cifar(
             )
         splits = {name: split.decoded() for name, split in files.items()}
     else:
-        if not source and folder.name.lower().endswith(cifar.ARCHIVES):
-            raise InputError(f"{folder} does not exist", argument="root")
-        if not source:
-            cifar.download(folder, classes)
-        (train, test), names = cifar.read(source or cifar.find(folder, classes) or folder, classes)
+        (train, test), names = cifar.read(source or cifar.download(folder, classes), classes)
         splits = {"train": Tensors(*train, scale), "test": Tensors(*test, scale)}
     training = augmented(splits["train"], augmentation, loader)
     held = splits.get("val", share)
@@ -238,7 +234,7 @@ def _image_files(
 ) -> tuple[dict[str, ImageFiles], list[str]]:
     names = folders.find_classes(found["train"])
     splits = {
-        name: ImageFiles(folders.list_files(folder, names), int(size), scale, loader)
+        name: ImageFiles(str(folder), *folders.list_files(folder, names), int(size), scale, loader)
         for name, folder in found.items()
     }
     for split in splits.values():

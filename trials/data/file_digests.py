@@ -24,16 +24,20 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "raynas").expanduser()
 
 
+def status_of(path: str) -> os.stat_result:
+    try:
+        return os.stat(path)
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror})") from None
+
+
 def stamp(status: os.stat_result) -> tuple[int, int, int, int]:
     """Any write changes it: a program can set a file's mtime back, but not its ctime."""
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns, status.st_ino % 2**63
 
 
 def digests_of(folder: str, paths: list[str]) -> Tensor:
-    try:
-        stamps = np.array([stamp(os.stat(path)) for path in paths], np.int64)
-    except OSError as error:
-        raise InputError(f"{error.filename} cannot be read ({error.strerror})") from None
+    stamps = np.array([stamp(status_of(path)) for path in paths], np.int64)
     return file_digests(folder, stamps, paths.__getitem__)
 
 
@@ -58,10 +62,6 @@ def file_digests(folder: str, stamps: np.ndarray, path: Callable[[int], str]) ->
         ticks = np.where(stamps[:, 2] % 10**9, TICK_NS, COARSE_TICK_NS)
         _save(cache, table[stamps[:, 2] + ticks < started])
     return torch.from_numpy(table[:, 4].copy())
-
-
-def as_text(digests: Tensor) -> list[str]:
-    return [f"{value % 2**64:016x}" for value in digests.tolist()]
 
 
 def _read(path: str) -> int:

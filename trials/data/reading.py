@@ -59,7 +59,7 @@ def reread(split: Split) -> Split:
     if isinstance(split, Streamed):
         return _inspected(split)
     if isinstance(split, ImageFiles):
-        return replace(split, files=split.files.reread())
+        return split.reread()
     return split
 
 

@@ -1,6 +1,8 @@
 """The kinds of task: what a network's outputs mean, and when they are right."""
 
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -9,16 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from raynas.errors import InputError
-from trials.data.alignment import (
-    Broadcast,
-    Layout,
-    Measure,
-    Shape,
-    batch_size,
-    find_layout,
-    layouts,
-    squeezed,
-)
+
+Shape = tuple[int, ...]  # Of one example.
 
 
 @dataclass(eq=False)
@@ -33,6 +27,12 @@ class Task:
     def shape(self) -> Shape:
         """Of one example's target."""
         return tuple(self.sample.shape[1:])
+
+    def batch(self, *sizes: int) -> Tensor:
+        """Targets whose batch axis can be told from others: a prime that divides no other size."""
+        primes = (n for n in itertools.count(5) if all(n % k for k in range(2, n)))
+        count = next(n for n in primes if all(size % n for size in (*self.shape, *sizes) if size))
+        return self.sample[torch.arange(count) % len(self.sample)]
 
     def check(self, shape: Shape) -> None:
         """Refuse a network whose outputs for one example have that shape, if they cannot fit."""
@@ -216,45 +216,6 @@ class Binary(Classification):
         return float(torch.maximum(shares, 1 - shares).mean()), labels.numel()
 
 
-class Aligned:
-    """A user's loss or metric, given outputs and targets in shapes that it does not broadcast."""
-
-    def __init__(self, metric: str | None, function: Measure, task: Task) -> None:
-        """`metric` is its name, or None for the loss."""
-        self.metric, self.function, self.task = metric, function, task
-        self._layouts: dict[tuple[Shape, Shape], Layout] = {}
-
-    def __call__(self, outputs: Any, targets: Tensor) -> Any:
-        if not isinstance(outputs, Tensor):
-            return self.function(outputs, targets)
-        outputs = batched(outputs, len(targets))
-        shapes = tuple(outputs.shape[1:]), tuple(targets.shape[1:])
-        if shapes not in self._layouts:
-            self._layouts[shapes] = self._layout(*shapes)
-        return self._layouts[shapes].call(self.function, outputs, targets)
-
-    def _layout(self, outputs: Shape, targets: Shape) -> Layout:
-        task = self.task
-        rows = torch.arange(batch_size(*outputs, *targets)) % len(task.sample)
-        sample = task.sample[rows].reshape(len(rows), *targets)
-        try:
-            found = find_layout(
-                self.function, task.good_outputs(sample, outputs), sample, task.types
-            )
-        except Broadcast:
-            name = "the loss" if self.metric is None else f"the metric {self.metric}"
-            raise InputError(
-                f"{name} broadcasts the network's outputs, of shape {written(outputs)}, "
-                f"against targets of shape {written(targets)}, so it compares numbers that do not "
-                "belong together. Give the network one output for each number of a target, or "
-                "make the shapes equal in the function",
-                argument="loss" if self.metric is None else "metrics",
-            ) from None
-        if self.metric is None and (found is None or task.is_too_narrow(outputs)):
-            task.check(outputs)
-        return found or next(layouts(outputs, targets, task.types))
-
-
 def batched(outputs: Tensor, examples: int) -> Tensor:
     """The outputs of so many examples, which are refused unless they have a row for each."""
     if outputs.shape[:1] == (examples,):
@@ -266,6 +227,10 @@ def batched(outputs: Tensor, examples: int) -> Tensor:
         "axis must be the batch",
         argument="space",
     )
+
+
+def squeezed(shape: Sequence[int]) -> Shape:
+    return tuple(size for size in shape if size != 1)
 
 
 def written(shape: Shape) -> str:

@@ -8,16 +8,8 @@ import torch
 from torch import Tensor
 
 from raynas.errors import InputError, listing
-from trials.data.alignment import (
-    Broadcast,
-    Measure,
-    Shape,
-    batch_size,
-    differ,
-    find_layout,
-    squeezed,
-)
-from trials.data.task import Binary, Classes, Regression, Task, written
+from trials.data.alignment import Broadcast, Measure, differ, find_layout
+from trials.data.task import Binary, Classes, Regression, Shape, Task, squeezed, written
 
 SAMPLE_ROWS = 5
 MOST_SCORES = 1 << 26  # In one example's outputs. Past that, whole numbers are not labels.
@@ -76,10 +68,6 @@ def _floats_first(task: Task) -> tuple[torch.dtype, ...]:
     return tuple(dict.fromkeys([torch.float32, *task.types]))
 
 
-def _batch(task: Task, *sizes: int) -> Tensor:
-    return task.sample[torch.arange(batch_size(*task.shape, *sizes)) % len(task.sample)]
-
-
 def _filled(like: Tensor, values: list[int]) -> Tensor:
     """Targets of that shape and type, which hold the values by turns."""
     places = torch.arange(like[0].numel()) + torch.arange(len(like))[:, None]
@@ -103,7 +91,7 @@ def _probe(task: Task, loss: Measure, outputs: Tensor, targets: Tensor) -> Probe
 
 
 def _takes(task: Task, loss: Measure, shape: Shape) -> bool:
-    targets = _batch(task, *shape)
+    targets = task.batch(*shape)
     return _probe(task, loss, task.good_outputs(targets, shape), targets) is not None
 
 
@@ -149,7 +137,8 @@ def _probabilities(task: Task, targets: Tensor, loss: Measure, is_binary: bool) 
         return None
     if not ((targets.sum(1) - 1).abs() < 1e-3).all():
         return None
-    found, batch = Classes(task.shape[0], task.sample, _floats_first(task), soft=True), _batch(task)
+    found = Classes(task.shape[0], task.sample, _floats_first(task), soft=True)
+    batch = task.batch()
     right = found.good_outputs(batch, task.shape)
     probe = _probe(task, loss, right, batch)
     if probe is None or not _below(value := probe(right, batch), probe(right.roll(1, 1), batch)):
@@ -159,7 +148,7 @@ def _probabilities(task: Task, targets: Tensor, loss: Measure, is_binary: bool) 
 
 def _is_distance(task: Task, loss: Measure) -> bool:
     """Whether the loss is least where outputs equal targets."""
-    targets = _batch(task)
+    targets = task.batch()
     exact = targets.float()
     probe, step = _probe(task, loss, exact, targets), 1 + exact.abs() / 2
     return probe is not None and all(
@@ -206,7 +195,7 @@ def _scores(
 ) -> tuple[Classes, Probe] | None:
     """The task, if the loss is least where the labelled one of `count` scores is the highest."""
     inside = [label for label in labels if 0 <= label < count]
-    targets = _filled(_batch(task, count), inside[-3:] if len(inside) > 1 else [0, 1])
+    targets = _filled(task.batch(count), inside[-3:] if len(inside) > 1 else [0, 1])
     found = []
     for axis in (1, -1) if squeezed(task.shape) else (1,):
         classes = Classes(count, task.sample, task.types, axis)
@@ -220,7 +209,7 @@ def _scores(
 
 def _is_ignored(task: Classes, probe: Probe, label: int) -> bool:
     """Whether the loss stays the same when the scores change wherever that label is."""
-    targets = _filled(_batch(task, task.outputs), [label, 0, 1])
+    targets = _filled(task.batch(task.outputs), [label, 0, 1])
     outputs = task.good_outputs(targets, task.needed)
     there = (task.labels(targets) == label).unsqueeze(task.axis)
     before = probe(outputs, targets)
@@ -230,7 +219,7 @@ def _is_ignored(task: Classes, probe: Probe, label: int) -> bool:
 
 def _binary(task: Task, no: int, loss: Measure) -> Binary | None:
     """Targets of two values, `no` and 1, under a loss on probabilities or on logits."""
-    targets = _filled(_batch(task), [no, 1])
+    targets = _filled(task.batch(), [no, 1])
     exact, signs = targets.float(), torch.where(targets > 0, 1.0, -1.0)
     probe = _probe(task, loss, 0.5 + 0.4 * signs, targets)
     if probe is None:

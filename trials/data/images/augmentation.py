@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import asdict, dataclass
 
 import numpy as np
 import torch
@@ -56,8 +56,7 @@ class Augmentation:
         return cls(float(crop), bool(flip), int(cutout), float(jitter), policy or "")
 
     def __str__(self) -> str:
-        values = {field.name: getattr(self, field.name) for field in fields(self)}
-        return ", ".join(f"{name}={value}" for name, value in values.items() if value)
+        return ", ".join(f"{name}={value}" for name, value in asdict(self).items() if value)
 
     def __bool__(self) -> bool:
         return self != Augmentation()

@@ -41,9 +41,11 @@ def _named_cifar(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*") if "cifar" in path.name.lower())
 
 
-def download(root: Path, classes: int) -> None:
+def download(root: Path, classes: int) -> Path:
     from torchvision import datasets
 
+    if root.name.lower().endswith(ARCHIVES):
+        raise InputError(f"{root} does not exist", argument="root")
     source = getattr(datasets, f"CIFAR{classes}")  # Making one would unpickle the files freely.
     try:
         with contextlib.redirect_stdout(sys.stderr):
@@ -57,6 +59,7 @@ def download(root: Path, classes: int) -> None:
             f"{root} has no CIFAR-{classes} files, and the download failed "
             f"({' '.join(str(error).split())}). Give `root`, a folder with {source.filename}"
         ) from None
+    return find(root, classes) or root
 
 
 def read(source: Path, classes: int) -> tuple[list[tuple[Tensor, Tensor]], list[str] | None]:

@@ -5,7 +5,6 @@ import re
 import stat
 from array import array
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from torch import Tensor
 from raynas.errors import InputError, listing, suggestion
 from raynas.system.progress import say
 from trials.data.dataset_parts import folded
-from trials.data.file_digests import digests_of, file_digests, stamp
+from trials.data.file_digests import file_digests, stamp, status_of
 
 ENDINGS = (
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif", ".tif", ".tiff"),
@@ -28,41 +27,6 @@ SPLITS = {
     "val": ("val", "valid", "validation"),
     "test": ("test", "testing"),
 }
-
-
-@dataclass(eq=False)
-class Files:
-    """Labelled files. Names share one string: a million `Path`s would take 400 MB a worker."""
-
-    root: str
-    names: bytes
-    table: Tensor  # For each file: where its name starts and ends, its bytes, label and digest.
-
-    def __len__(self) -> int:
-        return len(self.table)
-
-    def rows(self, indices: Tensor) -> "Files":
-        return replace(self, table=self.table[indices.cpu()])
-
-    def paths(self) -> list[str]:
-        names = (self.names[start:end] for start, end in self.table[:, :2].tolist())
-        return [os.path.join(self.root, os.fsdecode(name)) for name in names]
-
-    @property
-    def sizes(self) -> Tensor:
-        return self.table[:, 2]
-
-    @property
-    def labels(self) -> Tensor:
-        return self.table[:, 3]
-
-    @property
-    def digests(self) -> Tensor:
-        return self.table[:, 4].contiguous()
-
-    def reread(self) -> "Files":
-        digests = digests_of(self.root, self.paths())
-        return replace(self, table=torch.column_stack([self.table[:, :4], digests]))
 
 
 def find_splits(path: Path | str) -> dict[str, Path]:
@@ -129,7 +93,8 @@ def is_labelled(folder: Path) -> bool:
     return bool(_with_images(folder))
 
 
-def list_files(folder: Path, classes: list[str]) -> Files:
+def list_files(folder: Path, classes: list[str]) -> tuple[bytes, Tensor]:
+    """The `names` and `table` of an `ImageFiles`."""
     if not is_labelled(folder):
         raise InputError(f"{folder} has no class folders. Sort its images into one for each class")
     labelled = sorted((_label(found, classes), found) for found in _with_images(folder))
@@ -140,9 +105,12 @@ def list_files(folder: Path, classes: list[str]) -> Files:
             if path.lower().endswith(UNREAD_ENDINGS):
                 unread.append(path)
                 continue
+            status = status_of(path)
+            if not (stat.S_ISREG(status.st_mode) and status.st_size):
+                raise InputError(f"{path} is empty, not an image. Replace or remove it")
             start = len(names)
             names += os.fsencode(path)[prefix:]
-            table.extend((start, len(names), label, *_stamp(path)))
+            table.extend((start, len(names), label, *stamp(status)))
     if unread:
         problem = f"in a format that raynas cannot read, such as {unread[0]}. Convert them to JPEG"
         if not table:
@@ -154,8 +122,7 @@ def list_files(folder: Path, classes: list[str]) -> Files:
         return os.path.join(folder, os.fsdecode(bytes(names[rows[row, 0] : rows[row, 1]])))
 
     digests = file_digests(str(folder), rows[:, 3:], path_of)
-    columns = torch.column_stack([torch.from_numpy(rows[:, [0, 1, 3, 2]]), digests])
-    return Files(str(folder), bytes(names), columns)
+    return bytes(names), torch.column_stack([torch.from_numpy(rows[:, [0, 1, 3, 2]]), digests])
 
 
 def _label(folder: Path, classes: list[str]) -> int:
@@ -166,16 +133,6 @@ def _label(folder: Path, classes: list[str]) -> int:
         hint = suggestion(folder.name, classes)
         raise InputError(f"{folder} is a class that the training split lacks.{hint}")
     return alike[0]
-
-
-def _stamp(path: str) -> tuple[int, ...]:
-    try:
-        status = os.stat(path)
-    except OSError as error:
-        raise InputError(f"{path} cannot be read ({error.strerror})") from None
-    if not (stat.S_ISREG(status.st_mode) and status.st_size):
-        raise InputError(f"{path} is empty, not an image. Replace or remove it")
-    return stamp(status)
 
 
 def _with_images(folder: Path) -> list[Path]:

@@ -25,10 +25,10 @@ def read(name: str, folder: Path) -> list[tuple[Tensor, Tensor]]:
     """The images and labels for training and testing. `name` is torchvision's for the data set."""
     if folder.is_file():
         raise InputError(f"{folder} is a file. Give the folder of IDX files", argument="root")
-    files = find(folder)
-    if not files:
+    downloaded = folder / name / "raw"
+    if not find(folder) and len(find(downloaded)) < len(IDX_FILES):
         _download(name, folder)
-    files = files or find(folder / name / "raw")
+    files = find(folder) or find(downloaded)
     if missing := min(set(IDX_FILES) - files.keys(), default=None):
         raise InputError(f"{folder} has no {missing} or {missing}.gz", argument="root")
     splits = []
@@ -53,9 +53,6 @@ def find(folder: Path) -> dict[str, Path]:
 
 
 def _download(name: str, folder: Path) -> None:
-    """Through torchvision, which does nothing if the files are there."""
-    if len(find(folder / name / "raw")) == len(IDX_FILES):
-        return
     import torchvision
 
     try:

@@ -1,6 +1,7 @@
 """`ImageFiles`: a split of images that are decoded whenever they are read."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -10,10 +11,9 @@ from numpy.random import Generator
 from torch import Tensor
 
 from raynas.tracking.fingerprint import digest
-from trials.data.file_digests import as_text
+from trials.data.file_digests import digests_of
 from trials.data.images import dali, pillow
 from trials.data.images.augmentation import Augmentation, generator
-from trials.data.images.folders import Files
 from trials.data.split import CPU, Batch, Scale, Split, Tensors, formula
 
 # Decoded images stay in memory up to RESIDENT_BYTES. As few as a batch-norm calibration takes may
@@ -26,7 +26,11 @@ THUMBNAIL_BYTES = 4096
 
 @dataclass(eq=False)
 class ImageFiles(Split):
-    files: Files
+    """Labelled files. Names share one string: a million `Path`s would take 400 MB a worker."""
+
+    root: str
+    names: bytes
+    table: Tensor  # For each file: where its name starts and ends, its bytes, label and digest.
     size: int
     scale: Scale
     loader: str
@@ -34,33 +38,44 @@ class ImageFiles(Split):
     is_of_files = True
 
     def __len__(self) -> int:
-        return len(self.files)
+        return len(self.table)
 
-    def rows(self, indices: Tensor) -> Split:
-        return replace(self, files=self.files.rows(indices))
+    def rows(self, indices: Tensor) -> "ImageFiles":
+        return replace(self, table=self.table[indices.cpu()])
+
+    def paths(self) -> list[str]:
+        names = (self.names[start:end] for start, end in self.table[:, :2].tolist())
+        return [os.path.join(self.root, os.fsdecode(name)) for name in names]
+
+    def file_sizes(self) -> Tensor:
+        return self.table[:, 2]
 
     def targets(self) -> Tensor:
-        return self.files.labels
+        return self.table[:, 3]
 
     def input_keys(self) -> Tensor:
-        return self.files.digests
+        return self.table[:, 4].contiguous()
+
+    def reread(self) -> Split:
+        digests = digests_of(self.root, self.paths())
+        return replace(self, table=torch.column_stack([self.table[:, :4], digests]))
 
     def batches(self, indices: Sequence[Tensor], device: torch.device) -> Iterator[Batch]:
         rng = generator(indices) if self.augmentation else np.random.default_rng(0)
         for images, batch in zip(self._pixels(indices, device, rng), indices, strict=True):
-            labels = self.files.rows(batch).labels.contiguous().to(device)
+            labels = self.targets()[batch.cpu()].to(device)
             yield self.augmentation.finish(images, self.scale, rng), labels
 
     def _pixels(
         self, indices: Sequence[Tensor], device: torch.device, rng: Generator
     ) -> Iterator[Tensor]:
-        paths = (self.files.rows(batch).paths() for batch in indices)
+        paths = (self.rows(batch).paths() for batch in indices)
         counts, augmentation = list(map(len, indices)), self.augmentation
         if self.loader == "dali":
             most = max(counts, default=1)
             return dali.from_files(paths, most, self.size, augmentation, device, rng)
         # Python does most of the work on a thumbnail, so more threads would only contend.
-        small = self.size <= 64 and self.files.sizes.sum() < THUMBNAIL_BYTES * len(self)
+        small = self.size <= 64 and self.file_sizes().sum() < THUMBNAIL_BYTES * len(self)
         threads = 1 if small else torch.get_num_threads()
         decoded = pillow.from_files(paths, counts, self.size, augmentation.least_area, threads, rng)
         return (augmentation.move(images.to(device), rng, cropped=True) for images in decoded)
@@ -86,14 +101,16 @@ class ImageFiles(Split):
 
     def check(self) -> None:
         """Name a damaged file now, not hours into a run. In a small folder, this finds any."""
-        for path in self._probed():
+        step = max(len(self) / PROBED_FILES, int(self.file_sizes().sum()) / PROBED_BYTES)
+        for path in self.rows(torch.arange(0, len(self), math.ceil(step))).paths():
             pillow.read(path)
 
     def settings(self) -> dict[str, str]:
         return {"augmentation": str(self.augmentation), "loader": self.loader}
 
     def digest(self) -> str:
-        files = [self.files.sizes, self.files.labels, as_text(self.files.digests)]
+        contents = [f"{key % 2**64:016x}" for key in self.input_keys().tolist()]
+        files = [self.file_sizes(), self.targets(), contents]
         return digest([files, self.size, self.scale, self.settings()])
 
     def preparation(self) -> str:
@@ -101,8 +118,3 @@ class ImageFiles(Split):
             f"{formula(self.scale)}. An image of another size has its shorter side resized to "
             f"{pillow.shorter_side(self.size)} and its centre cropped"
         )
-
-    def _probed(self) -> list[str]:
-        """Every file of a small folder, and evenly spread ones of a large one."""
-        step = max(len(self) / PROBED_FILES, int(self.files.sizes.sum()) / PROBED_BYTES)
-        return self.files.rows(torch.arange(0, len(self), math.ceil(step))).paths()
