@@ -1,6 +1,9 @@
 """The cache of activations, which keeps those that save the most work per byte."""
 
+import ctypes
+import mmap
 import os
+import sys
 from collections import Counter, OrderedDict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
@@ -15,6 +18,7 @@ HALF_LIFE = 40  # In networks. The demand for an output that is not used again d
 LEAST_WORTH = 4  # In multiply-adds a byte: about what it costs to keep one.
 MOST_ENTRIES, MOST_REMEMBERED = 500, 50_000
 THREAD_BYTES = 2 << 30
+SLACK_BYTES = 100 << 20
 
 
 def default_bytes(device: torch.device) -> int:
@@ -100,3 +104,25 @@ class Cache:
         if self.entries:
             self.budget = sum(entry.size for entry in self.entries.values()) // 2
         self.entries = {}
+
+
+class Heap:
+    """Keeps the process's memory near the cache's budget.
+
+    glibc holds on to the blocks of evicted activations, and later ones of other sizes do not fit.
+    """
+
+    def __init__(self, budget: int) -> None:
+        is_linux = sys.platform == "linux"
+        self._trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if is_linux else None
+        self._most = _resident() + budget + SLACK_BYTES if self._trim else 0
+
+    def check(self) -> None:
+        """Return free pages only when that is needed: touching them again takes time."""
+        if self._trim and _resident() > self._most:
+            self._trim(0)
+            self._most = max(self._most, _resident() + SLACK_BYTES)
+
+
+def _resident() -> int:
+    return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE

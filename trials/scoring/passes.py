@@ -4,6 +4,7 @@ import contextlib
 import itertools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -11,9 +12,8 @@ from torch import Tensor
 
 from raynas.spaces.stage import Stage
 from trials.data.split import Split
-from trials.scoring.cache import Cache
+from trials.scoring.cache import Cache, Heap
 from trials.scoring.graph import DATA, Call, Graph, Key
-from trials.scoring.heap import Heap
 from trials.scoring.unit import Outputs, Unit, built
 
 CALIBRATION, VALIDATION = "calibration", "validation"
@@ -23,40 +23,35 @@ STREAMS = 4
 
 Batches = tuple[Split, Sequence[Tensor]]  # A split, and the rows of each batch.
 Values = dict[Key, Outputs]
+Units = Mapping[Hashable, Unit]
 
 
+@dataclass(eq=False)
 class Passes:
     """Runs a graph's uncached calls: first to calibrate batch norm, then on validation batches.
 
     A batch goes through all its stages before the next, while it is in the processor's cache.
     """
 
-    def __init__(
-        self,
-        weights: Mapping[str, Tensor],
-        device: torch.device,
-        cache: Cache,
-        calibration: Batches | None,
-        validation: Batches,
-        mixed_precision: bool,
-    ) -> None:
-        self._mixed_precision = mixed_precision
-        self._weights, self._device, self.cache = weights, device, cache
-        self._heap = Heap(cache.budget)
-        self._splits = {VALIDATION: validation}
-        if calibration:
-            self._splits[CALIBRATION] = calibration
+    weights: Mapping[str, Tensor]
+    device: torch.device
+    cache: Cache
+    splits: Mapping[str, Batches]  # `VALIDATION` and, if there is one, `CALIBRATION`.
+    mixed_precision: bool
+
+    def __post_init__(self) -> None:
+        self._heap = Heap(self.cache.budget)
         self._units: OrderedDict[Hashable, Unit] = OrderedDict()
         self._statistics: OrderedDict[Key, list[Tensor]] = OrderedDict()
-        is_gpu = device.type == "cuda"
-        self._streams = [torch.cuda.Stream(device) for _ in range(STREAMS)] if is_gpu else []
+        is_gpu = self.device.type == "cuda"
+        self._streams = [torch.cuda.Stream(self.device) for _ in range(STREAMS)] if is_gpu else []
 
     def outputs(self, graph: Graph, stages: Callable[[], Iterator[Stage]]) -> Iterator[Tensor]:
         """The network's outputs for each validation batch. Read them only after `join`."""
         cache, (final, place) = self.cache, graph.output
         plans = [
             graph.needed([final], partial(cache.has, VALIDATION, batch))
-            for batch in range(len(self._splits[VALIDATION][1]))
+            for batch in range(len(self.splits[VALIDATION][1]))
         ]
         validated = _distinct(plans)
         unknown = [call.key for call in validated if self._lacks_statistics(call)]
@@ -76,8 +71,8 @@ class Passes:
                 self._run(VALIDATION, batch, plans[batch], units, values)
             yield values[final][place]
 
-    def _calibrate(self, calls: list[Call], units: Mapping[Hashable, Unit], read: set[Key]) -> None:
-        plans = [calls] * len(self._splits[CALIBRATION][1])
+    def _calibrate(self, calls: list[Call], units: Units, read: set[Key]) -> None:
+        plans = [calls] * len(self.splits[CALIBRATION][1])
         for call in calls:
             units[call.unit].calibrate()
         for batch, values in enumerate(self._begin(CALIBRATION, plans, read)):
@@ -87,26 +82,24 @@ class Passes:
                 self._statistics[call.key] = units[call.unit].statistics()
 
     def _precision(self) -> torch.autocast:
-        return torch.autocast(self._device.type, enabled=self._mixed_precision)
+        return torch.autocast(self.device.type, enabled=self.mixed_precision)
 
     def _lacks_statistics(self, call: Call) -> bool:
         if call.key in self._statistics:
             self._statistics.move_to_end(call.key)
             return False
-        return call.trace.has_norms and CALIBRATION in self._splits
+        return call.trace.has_norms and CALIBRATION in self.splits
 
     def _is_calibrated(self, key: Key) -> bool:
-        return self.cache.has(CALIBRATION, len(self._splits[CALIBRATION][1]) - 1, key)
+        return self.cache.has(CALIBRATION, len(self.splits[CALIBRATION][1]) - 1, key)
 
-    def _prepare(
-        self, calls: list[Call], stages: Callable[[], Iterator[Stage]]
-    ) -> dict[Hashable, Unit]:
+    def _prepare(self, calls: list[Call], stages: Callable[[], Iterator[Stage]]) -> Units:
         missing = {call.place: call for call in calls if call.unit not in self._units}
         # A stage is built as it is read: a lambda then sees its loop's variables.
         if missing:
             for place, stage in enumerate(stages()):
                 if call := missing.get(place):
-                    self._units[call.unit] = Unit(built(stage, self._weights, self._device), call)
+                    self._units[call.unit] = Unit(built(stage, self.weights, self.device), call)
         units = {call.unit: self._units[call.unit] for call in calls}
         for name in units:
             self._units.move_to_end(name)
@@ -117,22 +110,15 @@ class Passes:
 
     def _begin(self, name: str, plans: list[list[Call]], read: set[Key]) -> Iterator[Values]:
         """Make room in the cache, then give the data for each batch whose plan starts there."""
-        split, batches = self._splits[name]
+        split, batches = self.splits[name]
         self.cache.admit([c for c in _distinct(plans) if c.key in read], name, len(split), read)
         are_read = [any(DATA in call.sources for call in calls) for calls in plans]
-        inputs = split.batches(list(itertools.compress(batches, are_read)), self._device)
+        inputs = split.batches(list(itertools.compress(batches, are_read)), self.device)
         for is_read in are_read:
             self._heap.check()
             yield {DATA: [next(inputs)[0]]} if is_read else {}
 
-    def _run(
-        self,
-        name: str,
-        batch: int,
-        calls: list[Call],
-        units: Mapping[Hashable, Unit],
-        values: Values,
-    ) -> None:
+    def _run(self, name: str, batch: int, calls: list[Call], units: Units, values: Values) -> None:
         entries = self.cache.entries
         last_reader = {key: call for call in calls for key in call.sources}
         for call in calls:
@@ -156,7 +142,7 @@ class Passes:
             yield
             return
         stream = self._streams[batch % STREAMS]
-        stream.wait_stream(torch.cuda.current_stream(self._device))
+        stream.wait_stream(torch.cuda.current_stream(self.device))
         for x in values.get(DATA, ()):
             x.record_stream(stream)
         with torch.cuda.stream(stream):
@@ -169,7 +155,7 @@ class Passes:
     def join(self) -> None:
         """Make what the streams have computed safe to read. The host does not wait."""
         for stream in self._streams:
-            torch.cuda.current_stream(self._device).wait_stream(stream)
+            torch.cuda.current_stream(self.device).wait_stream(stream)
 
 
 def _distinct(plans: list[list[Call]]) -> list[Call]:

@@ -20,7 +20,7 @@ from raynas.trial_result import TrialResult
 from trials.data.data import Data, shuffled
 from trials.scoring.cache import Cache, default_bytes
 from trials.scoring.graph import Tracer, Value
-from trials.scoring.passes import Passes
+from trials.scoring.passes import CALIBRATION, VALIDATION, Passes
 from trials.scoring.race import CORRECT, Race, packed
 from trials.scoring.stage_trace import Uncacheable
 from trials.scoring.unit import built
@@ -122,14 +122,11 @@ class Scorer(Validator):
 
     def _passes(self) -> Passes:
         budget = self.settings.cache_bytes
-        return Passes(
-            self.weights,
-            self.device,
-            Cache(default_bytes(self.device) if budget is None else budget),
-            (self.calibration, self._calibration_batches) if self.calibration else None,
-            (self.valid, self._order.split(self.batch)),
-            self.settings.mixed_precision,
-        )
+        cache = Cache(default_bytes(self.device) if budget is None else budget)
+        splits = {VALIDATION: (self.valid, self._order.split(self.batch))}
+        if self.calibration:
+            splits[CALIBRATION] = self.calibration, self._calibration_batches
+        return Passes(self.weights, self.device, cache, splits, self.settings.mixed_precision)
 
     @torch.no_grad()
     def _validate(

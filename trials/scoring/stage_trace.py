@@ -4,6 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from raynas.system.scoped import seeded
 from trials.data.split import laid_out
 from trials.scoring.fusion import ACTIVATIONS, Chain, fuse
 from trials.training.batch_norm import norms_of, norms_to_calibrate
-from trials.training.channels_last import in_order, is_layout_fault
+from trials.training.channels_last import in_order, is_layout_fault, set_layout
 
 EXAMPLES = 2
 ELEMENT_WORK = 10  # Writing one element takes about as long as so many multiply-adds.
@@ -35,9 +36,7 @@ class StageTrace:
 
     nesting: Any  # The pytree structure of its outputs.
     forms: list[Form]  # Of each output, for `EXAMPLES` examples.
-    passed_through: dict[
-        int, int
-    ]  # For each output that is an unchanged input, that input's index.
+    passed_through: dict[int, int]  # For each output that is an unchanged input, the input's index.
     unread: set[int]  # The inputs that are only passed through.
     chains: list[Chain]  # The layers that can be fused.
     default_layout: bool  # It cannot run channels-last.
@@ -51,13 +50,6 @@ class StageTrace:
         """The bytes that it makes for one example."""
         made = [form for place, form in enumerate(self.forms) if place not in self.passed_through]
         return sum(shape.numel() * dtype.itemsize for shape, dtype in made) / EXAMPLES
-
-
-def lay_out(module: nn.Module, ordered: bool) -> nn.Module:
-    for parameter in module.parameters():
-        parameter.data = (in_order if ordered else laid_out)(parameter.data)
-    module.eval()
-    return module
 
 
 @torch.no_grad()
@@ -93,17 +85,18 @@ def _watch(
     module: nn.Module, nesting: Any, inputs: list[Tensor], ordered: bool
 ) -> tuple[StageTrace, list[Tensor]]:
     given = _fresh(inputs, ordered)
-    before = [*map(_identity, given)], [*map(_identity, lay_out(module, ordered).buffers())]
+    set_layout(module, ordered)
+    module.eval()
+    given_before, buffers_before = [*map(_identity, given)], [*map(_identity, module.buffers())]
     random_state = torch.get_rng_state()
     with _Watcher() as watcher, watcher.hooked(module):
         outputs, nested = pytree.tree_flatten(module(nesting.unflatten(given)))
     if not all(isinstance(output, Tensor) for output in outputs):
         raise Uncacheable("it hands on something other than tensors")
-    if not random_state.equal(torch.get_rng_state()) or before[1] != [
-        *map(_identity, module.buffers())
-    ]:
+    draws = not random_state.equal(torch.get_rng_state())
+    if draws or buffers_before != [*map(_identity, module.buffers())]:
         raise Uncacheable("it draws random numbers or keeps a state")
-    writes = before[0] != [*map(_identity, given)] or not all(map(torch.equal, given, inputs))
+    writes = given_before != [*map(_identity, given)] or not all(map(torch.equal, given, inputs))
     if writes and len(given) > 1:
         raise Uncacheable("it changes one of several inputs, which may share their memory")
     places = {} if writes or watcher.branches else {id(x): at for at, x in enumerate(given)}
@@ -126,11 +119,7 @@ def _watch(
 
 
 def _reproduces(
-    trace: StageTrace,
-    module: nn.Module,
-    nesting: Any,
-    inputs: list[Tensor],
-    expected: list[Tensor],
+    trace: StageTrace, module: nn.Module, nesting: Any, inputs: list[Tensor], expected: list[Tensor]
 ) -> bool:
     if not trace.default_layout:
         for fused in fuse(module, trace.chains):
@@ -189,28 +178,24 @@ class _Watcher(TorchFunctionMode):
                 is_altered = layer._forward_hooks or layer._forward_pre_hooks
                 is_altered = is_altered or {"forward", "_conv_forward"} & vars(layer).keys()
                 if _role(layer) is not None and not is_altered:
-                    enter, leave = self._hooks(path)
+                    enter, leave = partial(self._enter, path), partial(self._leave, path)
                     hooks.enter_context(layer.register_forward_pre_hook(enter))
                     hooks.enter_context(layer.register_forward_hook(leave))
             yield
 
-    def _hooks(self, path: str) -> tuple[Any, Any]:
+    def _enter(self, path: str, layer: nn.Module, args: Any) -> None:
         """All that a layer does with its input counts as one reading."""
+        if path in self._calls or not args:
+            self._refused.add(path)
+        if args:
+            self._calls[path] = [_role(layer), _identity(args[0]), None]
+            self.reads[_identity(args[0])] += 1
+            self._is_inside = True
 
-        def enter(layer: nn.Module, args: Any) -> None:
-            if path in self._calls or not args:
-                self._refused.add(path)
-            if args:
-                self._calls[path] = [_role(layer), _identity(args[0]), None]
-                self.reads[_identity(args[0])] += 1
-                self._is_inside = True
-
-        def leave(layer: nn.Module, args: Any, output: Tensor) -> None:
-            if args and output.ndim == 4:
-                self._calls[path][2] = _identity(output)
-            self._is_inside = False
-
-        return enter, leave
+    def _leave(self, path: str, layer: nn.Module, args: Any, output: Tensor) -> None:
+        if args and output.ndim == 4:
+            self._calls[path][2] = _identity(output)
+        self._is_inside = False
 
     def chains(self) -> Iterator[Chain]:
         calls = {p: call for p, call in self._calls.items() if call[2] and p not in self._refused}

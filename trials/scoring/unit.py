@@ -11,9 +11,9 @@ from raynas.spaces.tensors import part_of, slots
 from raynas.system.scoped import seeded
 from trials.scoring.fusion import fuse
 from trials.scoring.graph import Call, Key
-from trials.scoring.stage_trace import UNREAD, lay_out
+from trials.scoring.stage_trace import UNREAD
 from trials.training.batch_norm import norms_to_calibrate, start_averaging
-from trials.training.channels_last import in_order
+from trials.training.channels_last import in_order, set_layout
 
 Outputs = list[Tensor]  # `UNREAD` in place of an input that is passed through.
 
@@ -32,8 +32,9 @@ class Unit:
     """A stage's module with fused layers, which can switch between calibration and validation."""
 
     def __init__(self, module: nn.Module, call: Call) -> None:
-        self._norms = norms_to_calibrate(module)
-        self._module = lay_out(module, call.trace.default_layout)
+        self._module, self._norms = module, norms_to_calibrate(module)
+        set_layout(module, call.trace.default_layout)
+        module.eval()
         self._fused = [] if call.trace.default_layout else fuse(module, call.trace.chains)
         self._statistics = [
             tensor

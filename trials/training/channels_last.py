@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raynas.networks.modules import copy_module, recompute_weights
+from raynas.networks.modules import recompute_weights
 from trials.data.split import laid_out
 
 WIDE = 64  # Input channels from which `spare_padding` pays.
@@ -30,6 +30,12 @@ def _inputs_in_order(_: nn.Module, inputs: tuple[Any, ...]) -> Any:
     return in_order(inputs)
 
 
+def set_layout(module: nn.Module, ordered: bool) -> None:
+    """Put its parameters in the default layout if `ordered`, and else in channels-last."""
+    for parameter in module.parameters():
+        parameter.data = (in_order if ordered else laid_out)(parameter.data)
+
+
 @torch.no_grad()
 def lay_out(network: nn.Module, example: Tensor) -> nn.Module:
     """Make the network ready for channels-last inputs, and leave it in `eval` mode."""
@@ -37,15 +43,13 @@ def lay_out(network: nn.Module, example: Tensor) -> nn.Module:
     if any(map(nn.parameter.is_lazy, network.state_dict(keep_vars=True).values())):
         network(in_order(example))  # It gives lazy layers their shapes.
     if example.ndim == 4:
-        for parameter in network.parameters():
-            parameter.data = laid_out(parameter.data)
+        set_layout(network, ordered=False)
     try:
         network(example.clone())
     except RuntimeError as error:
         if not is_layout_fault(error):
             raise
-        for parameter in network.parameters():
-            parameter.data = in_order(parameter.data)
+        set_layout(network, ordered=True)
         network.register_forward_pre_hook(_inputs_in_order)
     return network
 
@@ -60,13 +64,6 @@ def standalone(network: nn.Module) -> nn.Module:
         tensor.data = in_order(tensor.data)
     recompute_weights(network)
     return network
-
-
-def for_training(network: nn.Module) -> nn.Module:
-    """A copy that computes the same, and is safe to take gradients of."""
-    copy = copy_module(network)
-    prepare_training(copy)
-    return copy
 
 
 def prepare_training(network: nn.Module) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +14,8 @@ from raynas.system.scoped import seeded
 from raynas.tracking.fingerprint import digest
 from trials.data.split import Split
 from trials.training import parallel
+
+UNSCALED = torch.amp.GradScaler(enabled=False)  # It has no state, so loops can share it.
 
 
 class Step(NamedTuple):
@@ -41,9 +43,7 @@ class TrainingLoop:
     rate: Callable[[int, int], float]  # From a step's number and the steps in an epoch.
     clip: float | None  # The largest gradient norm.
     prefixes: Mapping[str, str]  # For each key of the optimiser's state, its checkpoint prefix.
-    scaler: torch.amp.GradScaler = field(
-        default_factory=lambda: torch.amp.GradScaler(enabled=False)
-    )
+    scaler: torch.amp.GradScaler = UNSCALED
 
     def steps(
         self,
@@ -54,26 +54,28 @@ class TrainingLoop:
         backward: Callable[[Tensor, Tensor], Tensor],
     ) -> EpochSteps:
         """One step for each batch of indices. `backward(inputs, targets)` returns the loss."""
-        own, shares = parallel.shares(batches)
+        rank, processes = parallel.rank(), parallel.size()
+        own = [batch.tensor_split(processes)[rank] for batch in batches]
         parameters = list(self.parameters.values())
-        with seeded(seed + parallel.rank()):
+        with seeded(seed + rank):
             if self.device.type == "cuda":
-                torch.cuda.manual_seed(seed + parallel.rank())
+                torch.cuda.manual_seed(seed + rank)
             for place, (inputs, targets) in enumerate(train.batches(own, self.device)):
                 number = epoch * len(batches) + place
+                share = len(own[place]) / len(batches[place])
                 for group in self.optimizer.param_groups:
                     group["lr"] = self.rate(number, len(batches))
                 # Tensors that this step does not use get no gradient, and so no weight decay.
                 self.optimizer.zero_grad()
                 loss = backward(inputs, targets)
                 if any(parameter.grad is not None for parameter in parameters):
-                    parallel.average((parameter.grad for parameter in parameters), shares[place])
+                    parallel.average((parameter.grad for parameter in parameters), share)
                     if self.clip:
                         self.scaler.unscale_(self.optimizer)
                         nn.utils.clip_grad_norm_(parameters, self.clip)
                     self.scaler.step(self.optimizer)
                     self.scaler.update()
-                yield Step(number, loss.detach(), shares[place] * parallel.size())
+                yield Step(number, loss.detach(), share * processes)
 
     def mean_losses(
         self, steps: EpochSteps, count: int, epoch: int, every: int, buffers: Iterable[Tensor]

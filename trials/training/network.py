@@ -2,17 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from raynas.errors import InputError
+from raynas.networks.modules import copy_module
 from trials.data.data import Data
 from trials.data.split import Split
-from trials.training.channels_last import for_training
+from trials.training.channels_last import prepare_training
 from trials.training.loop import EpochSteps, TrainingLoop, parameter_groups
 from trials.training.recipe import Recipe
-from trials.training.regularisers import AuxiliaryHeads, droppable
 
 CHECK_STEPS = 50  # Between two checks for divergence.
 PRIVATE = "training/"  # The prefix of a checkpoint's tensors that only further training needs.
@@ -28,14 +29,15 @@ class NetworkTraining:
 
     def __init__(self, network: nn.Module, recipe: Recipe, data: Data, device: torch.device):
         self.network, self.recipe, self.device = network, recipe, device
-        self.training_copy = copy = for_training(network)
+        self.training_copy = copy = copy_module(network)
+        prepare_training(copy)
         parameters = {name: p for name, p in copy.named_parameters() if p.requires_grad}
         if not parameters:
             raise InputError("the network has no weights to train")
-        self._heads = AuxiliaryHeads(copy).to(device) if recipe.auxiliary else None
+        self._heads = _AuxiliaryHeads(copy).to(device) if recipe.auxiliary else None
         self._extra = dict(self._heads.named_parameters(f"{PRIVATE}heads")) if self._heads else {}
         parameters |= self._extra
-        self._droppable = droppable(copy) if recipe.drop_path else []
+        self._droppable = _droppable(copy) if recipe.drop_path else []
         self._pairs = list(zip(_tensors(network).values(), _tensors(copy).values(), strict=True))
         self._loss = data.loss
         if recipe.label_smoothing:
@@ -111,6 +113,39 @@ class NetworkTraining:
         for name in self._extra.keys() & state.keys():
             self._extra[name].copy_(state[name])
         self.loop.load_optimizer_state(state)
+
+
+class _AuxiliaryHeads(nn.ModuleList):
+    """The head of each layer with a method `auxiliary_head`. The network never holds them."""
+
+    def __init__(self, network: nn.Module) -> None:
+        layers: list[Any] = [m for m in network.modules() if hasattr(m, "auxiliary_head")]
+        if not layers:
+            raise InputError(
+                "auxiliary: no layer of this network has a method `auxiliary_head`, as the DARTS "
+                "networks do",
+                argument="auxiliary",
+            )
+        super().__init__(layer.auxiliary_head() for layer in layers)
+        self._outputs: list[Tensor] = []
+        for layer, head in zip(layers, self, strict=True):
+            layer.register_forward_hook(lambda _, __, y, head=head: self._outputs.append(head(y)))
+
+    def take(self) -> list[Tensor]:
+        """The heads' outputs in the network's last forward pass."""
+        outputs, self._outputs = self._outputs, []
+        return outputs
+
+
+def _droppable(network: nn.Module) -> list[Any]:
+    layers = [m for m in network.modules() if isinstance(getattr(m, "drop_path", None), float)]
+    if not layers:
+        raise InputError(
+            "drop_path: no layer of this network has a number `drop_path`, as the DARTS networks "
+            "do",
+            argument="drop_path",
+        )
+    return layers
 
 
 def _tensors(network: nn.Module) -> dict[str, Tensor]:

@@ -4,7 +4,7 @@ A super-net uses other tensors at each step, which `DistributedDataParallel` wou
 for. One exchange after the backward pass serves it and single networks alike.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor, distributed
@@ -21,12 +21,6 @@ def rank() -> int:
 def size() -> int:
     is_group = distributed.is_available() and distributed.is_initialized()
     return distributed.get_world_size() if is_group else 1
-
-
-def shares(batches: Sequence[Tensor]) -> tuple[Sequence[Tensor], list[float]]:
-    """This process's part of each batch, and the share of its batch that each part is."""
-    own = [batch.tensor_split(size())[rank()] for batch in batches] if size() > 1 else batches
-    return own, [len(part) / len(batch) for part, batch in zip(own, batches, strict=True)]
 
 
 @torch.no_grad()
