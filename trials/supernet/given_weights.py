@@ -1,15 +1,27 @@
 """Fitting a user's weights to a family of networks, with a new head for other classes."""
 
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from raynas.errors import InputError, listing
+from raynas.networks.weight_files import as_weights, read_weights
 from raynas.spaces.family import Family
 from raynas.system.progress import say
 from raynas.system.scoped import seeded
 from trials.supernet.shared_weights import initial_weights
+
+FILE = "supernet.safetensors"
+
+
+def loaded(given: object, described: str) -> dict[str, Tensor]:
+    """The tensors of a file, a run directory or a dict."""
+    if not isinstance(given, Path | str):
+        return as_weights(given, described)
+    path = Path(given).expanduser()
+    return read_weights(path / FILE if path.is_dir() else path)
 
 
 def fitted(

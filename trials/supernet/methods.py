@@ -2,18 +2,17 @@
 
 import math
 import random
-from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from raynas.spaces.choices import Options
 from raynas.spaces.family import Decide, Family
 from trials.data.data import Data
-from trials.supernet.shared_weights import SharedWeights
+from trials.supernet.shared_weights import SharedWeights, by_genes
 from trials.supernet.within_limits import LimitedSampler
 
 RANDOM_NETWORKS = 2  # Between the two ends of the sandwich.
@@ -21,43 +20,41 @@ MOST_FAIR = 12  # Networks in a fair step, unless one choice has more options.
 DISTILLED = 0.5  # The share of a smaller network's loss that comes from the largest one's outputs.
 
 
-class Method(ABC):
-    def __init__(self, family: Family, data: Data, within: LimitedSampler | None = None) -> None:
-        self.data, self.within = data, within
+@dataclass
+class Uniform:
+    """One uniformly drawn network a step (Guo et al., 2020). The other methods extend it."""
 
-    @abstractmethod
+    family: Family
+    data: Data
+    within: LimitedSampler | None = None
+
     def backward(
         self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
     ) -> Tensor:
         """Add one batch's gradients to the shared tensors, and return the loss to show."""
+        return backpropagate(self.data.loss(shared.forward(self._drawn(rng), inputs), targets))
+
+    def _drawn(self, rng: random.Random) -> Decide:
+        if self.within:
+            return by_genes(self.within.draw(rng).genes)
+        options: dict[str, Any] = {}
+        return lambda choice: options.setdefault(choice.name, rng.choice(choice.options))
 
 
-class Uniform(Method):
-    """One uniformly drawn network a step (Guo et al., 2020)."""
-
-    def backward(
-        self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
-    ) -> Tensor:
-        outputs = shared.forward(drawn(rng, self.within), inputs)
-        return backpropagate(self.data.loss(outputs, targets))
-
-
-class Fair(Method):
+class Fair(Uniform):
     """The networks of a step hold each option equally often (Chu et al., 2021)."""
 
-    def __init__(self, family: Family, data: Data, within: LimitedSampler | None = None) -> None:
-        super().__init__(family, data, within)
-        self.choices = family.trace.choices
-        sizes = [choice.size for choice in self.choices.values()]
-        self.networks = math.lcm(*sizes) if math.lcm(*sizes) <= MOST_FAIR else max(sizes)
-
     def draw(self, rng: random.Random) -> list[Decide]:
+        sizes = {name: choice.size for name, choice in self.family.trace.choices.items()}
+        networks = math.lcm(*sizes.values())
+        if networks > MOST_FAIR:
+            networks = max(sizes.values())
         columns = {}
-        for name, choice in self.choices.items():
-            rounds, rest = divmod(self.networks, choice.size)
-            genes = [*range(choice.size)] * rounds + rng.sample(range(choice.size), rest)
+        for name, size in sizes.items():
+            rounds, rest = divmod(networks, size)
+            genes = [*range(size)] * rounds + rng.sample(range(size), rest)
             columns[name] = rng.sample(genes, len(genes))
-        return [_Fixed({k: xs[at] for k, xs in columns.items()}) for at in range(self.networks)]
+        return [by_genes({k: xs[at] for k, xs in columns.items()}) for at in range(networks)]
 
     def backward(
         self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
@@ -66,7 +63,7 @@ class Fair(Method):
         return torch.stack([backpropagate(self.data.loss(x, targets)) for x in outputs]).mean()
 
 
-class Sandwich(Method):
+class Sandwich(Uniform):
     """The largest network teaches the smallest and random ones (Yu and Huang, 2019).
 
     Only class scores are distilled: under another loss, all learn from the targets.
@@ -77,9 +74,9 @@ class Sandwich(Method):
         self.largest, self.smallest = extreme(family, max), extreme(family, min)
         if within:
             by_macs = sorted(within.fallbacks, key=lambda c: within.space.counts(c)["macs"])
-            self.smallest = _Fixed(by_macs[0].genes)
+            self.smallest = by_genes(by_macs[0].genes)
             if not family.pretrained:  # A pretrained model stays the teacher.
-                self.largest = _Fixed(by_macs[-1].genes)
+                self.largest = by_genes(by_macs[-1].genes)
 
     def backward(
         self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
@@ -88,7 +85,7 @@ class Sandwich(Method):
         shown = backpropagate(self.data.loss(outputs, targets))
         teacher = outputs.detach()
         statistics = {k: x.clone() for k, x in shared.tensors.items() if k not in shared.parameters}
-        for decide in (self.smallest, *(drawn(rng, self.within) for _ in range(RANDOM_NETWORKS))):
+        for decide in (self.smallest, *(self._drawn(rng) for _ in range(RANDOM_NETWORKS))):
             outputs = shared.forward(decide, inputs.clone())
             loss = self.data.loss(outputs, targets)
             if self.data.has_default_loss:
@@ -100,7 +97,7 @@ class Sandwich(Method):
         return shown
 
 
-METHODS: dict[str, type[Method]] = {"uniform": Uniform, "fair": Fair, "sandwich": Sandwich}
+METHODS: dict[str, type[Uniform]] = {"uniform": Uniform, "fair": Fair, "sandwich": Sandwich}
 
 
 def backpropagate(loss: Tensor) -> Tensor:
@@ -109,21 +106,14 @@ def backpropagate(loss: Tensor) -> Tensor:
     return loss.detach()
 
 
-def drawn(rng: random.Random, within: LimitedSampler | None = None) -> Decide:
-    if within:
-        return _Fixed(within.draw(rng).genes)
-    options: dict[str, Any] = {}
-    return lambda choice: options.setdefault(choice.name, rng.choice(choice.options))
-
-
 def extreme(family: Family, best: Callable[..., Any]) -> Decide:
     """The network of most (`max`) or fewest (`min`) MACs, found one choice at a time."""
     choices = family.trace.choices
     if family.pretrained:  # Each of its options is a share of the model.
-        return _Fixed({name: c.options.index(best(c.options)) for name, c in choices.items()})
+        return by_genes({name: c.options.index(best(c.options)) for name, c in choices.items()})
 
     def macs(genes: dict[str, int]) -> int:
-        return family.counter.count(family.stages(_Fixed(genes)))["macs"]
+        return family.counter.count(family.stages(by_genes(genes)))["macs"]
 
     ends = [{name: pick(0, c.size - 1) for name, c in choices.items()} for pick in (min, max)]
     here, before = best([*ends, *(ends[0] | g for g in family.trace.widening)], key=macs), None
@@ -131,12 +121,4 @@ def extreme(family: Family, best: Callable[..., Any]) -> Decide:
         before = here
         for name, choice in choices.items():  # In a tie, the first wins: the network as it is.
             here = best([here, *(here | {name: gene} for gene in range(choice.size))], key=macs)
-    return _Fixed(here)
-
-
-class _Fixed:
-    def __init__(self, genes: dict[str, int]) -> None:
-        self.genes = genes
-
-    def __call__(self, choice: Options) -> Any:
-        return choice.options[self.genes[choice.name]]
+    return by_genes(here)

@@ -1,7 +1,7 @@
 """Running any network of a family on views of one dict of tensors."""
 
 from collections import OrderedDict
-from collections.abc import Collection, Hashable
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
 
 import torch
@@ -16,6 +16,10 @@ from trials.training.channels_last import in_order, is_layout_fault, prepare_tra
 MOST_MODULES = 512
 
 
+def by_genes(genes: Mapping[str, int]) -> Decide:
+    return lambda choice: choice.options[genes[choice.name]]
+
+
 def initial_weights(family: Family, names: Collection[str] = ()) -> dict[str, Tensor]:
     """Each tensor, or those in `names`, as initialised by its layer at that layer's largest."""
     trace = family.trace
@@ -24,7 +28,7 @@ def initial_weights(family: Family, names: Collection[str] = ()) -> dict[str, Te
     found: dict[str, Tensor] = {}
     built = set()
     for genes in trace.widening:
-        for stage in family.stages(lambda c, genes=genes: c.options[genes[c.name]]):  # type: ignore[misc]
+        for stage in family.stages(by_genes(genes)):
             if (stage.name in stages or not names) and (stage.name, stage.recipe) not in built:
                 built.add((stage.name, stage.recipe))
                 for path, _, tensor in slots(stage.build()):

@@ -7,13 +7,11 @@ from pathlib import Path
 from torch import Tensor
 
 from raynas.errors import InputError, one_of, require_number
-from raynas.networks.weight_files import as_weights, read_weights
 from raynas.spaces.family import Family
-from trials.supernet.given_weights import fitted
+from trials.supernet.given_weights import fitted, loaded
 from trials.supernet.methods import METHODS
 from trials.training.recipe import OPTIMIZERS
 
-FILE = "supernet.safetensors"
 LR_WITHOUT_BATCH_NORM = 1e-4  # At AdamW's usual rate, a trained transformer forgets what it knew.
 
 
@@ -56,11 +54,8 @@ class Supernet:
                 'within_limits, use "uniform" or "sandwich"',
                 argument="within_limits",
             )
-        if isinstance(self.start, Path | str):
-            path = Path(self.start).expanduser()
-            object.__setattr__(self, "start", read_weights(path / FILE if path.is_dir() else path))
-        elif self.start is not None:
-            object.__setattr__(self, "start", as_weights(self.start, "start, which is not a path,"))
+        if self.start is not None:
+            object.__setattr__(self, "start", loaded(self.start, "start, which is not a path,"))
 
     def fine_tunes(self, family: Family) -> bool:
         return self.start is not None or family.pretrained is not None

@@ -23,10 +23,11 @@ from raynas.tracking.reads import Watcher
 from raynas.trial import Job, ResumePoint, StepEvaluator, Steps
 from raynas.trial_result import TrialResult
 from trials.data.data import Data, shuffled
-from trials.supernet.methods import METHODS, Method
+from trials.supernet.given_weights import FILE
+from trials.supernet.methods import METHODS, Uniform
 from trials.supernet.shared_weights import SharedWeights, initial_weights
 from trials.supernet.store import SupernetStore
-from trials.supernet.supernet import FILE, Supernet
+from trials.supernet.supernet import Supernet
 from trials.supernet.within_limits import LimitedSampler, limits_of
 from trials.training import parallel
 from trials.training.loop import EpochSteps, TrainingLoop, epoch_seed, parameter_groups
@@ -62,7 +63,7 @@ class Training:
         self.steps = max(1, len(data.train) // recipe.batch)  # In one epoch.
 
     @cached_property
-    def _method(self) -> Method:
+    def _method(self) -> Uniform:
         return METHODS[str(self.recipe.method)](self.family, self.data, self._within)
 
     @cached_property

@@ -6,13 +6,13 @@ from pathlib import Path
 from torch import Tensor
 
 from raynas.errors import InputError
-from raynas.networks.weight_files import as_weights, read_weights
+from raynas.networks.weight_files import read_weights
 from raynas.spaces.family import Family
 from raynas.tracking.fingerprint import digest
 from raynas.trial import Fingerprint, Job
 from trials.data.data import Data
-from trials.supernet.given_weights import fitted
-from trials.supernet.supernet import FILE, Supernet
+from trials.supernet.given_weights import FILE, fitted, loaded
+from trials.supernet.supernet import Supernet
 from trials.supernet.training import Training
 
 Given = Supernet | Path | str | Mapping[str, Tensor]
@@ -22,17 +22,12 @@ class WeightSource:
     """Gives `Subnet(weights=...)` and `Train(inherit=...)` their tensors, training if need be."""
 
     def __init__(self, given: Given, data: Data, argument: str) -> None:
-        self.data, self._name = data, argument
+        self.data = data
+        self._name = str(given) if isinstance(given, Path | str) else argument
         self._is_trained_on = argument == "inherit"  # Then the head may be made anew.
         self.recipe = given if isinstance(given, Supernet) else None
-        self._tensors: dict[str, Tensor] = {}
-        if isinstance(given, Path | str):
-            path, self._name = Path(given).expanduser(), str(given)
-            self._tensors = read_weights(path / FILE if path.is_dir() else path)
-        elif self.recipe is None:
-            self._tensors = as_weights(
-                given, f"{argument}, which is not a Supernet(...) or a path,"
-            )
+        described = f"{argument}, which is not a Supernet(...) or a path,"
+        self._tensors = {} if self.recipe else loaded(given, described)
 
     def check(self, family: Family) -> None:
         if self.recipe is None:
