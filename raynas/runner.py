@@ -47,8 +47,12 @@ def run(
     if inline and address:
         raise InputError("--inline runs without Ray, so it takes no --address")
     folder = RunDirectory(out)
-    executor = Executor(search, folder, config, address, inline)
-    launch_group = None if inline else executor.launch_group
+    executor, launch_group = Executor(folder), None
+    if not inline:
+        from raynas.executors.ray.executor import RayExecutor
+
+        executor = RayExecutor(search, folder, config, address)
+        launch_group = executor.launch_group
     plan = Plan(search, folder.path, launch_group=launch_group, config=folder.home_of(config))
     plan.check_space()
     final = finish_plan(plan) if search.finish else plan  # Its faults show before the search.
@@ -118,13 +122,14 @@ def _evaluate(
     title: str,
 ) -> Controller:
     """Run the opened controller to its end. Returns the one that ended the search."""
-    executor.run(plan, controller, title)
+    if controller.has_work():
+        executor.run(plan, controller, title)
     if controller.found_steps:
         say("The trial reports several steps, so it starts again with each step recorded")
         plan.stepwise = True
         controller = _controller(plan, journal, replace(terms, scores_hold=True))
         controller.open()
-        executor.run(plan, controller, title)
+        return _evaluate(plan, controller, journal, executor, terms, title)
     controller.close(controller.reason or "the workers have stopped")
     return controller
 
@@ -290,12 +295,12 @@ def _opened(
     search: SearchSpec, out: Path | str, config: Config | None, changed: str | None
 ) -> Iterator[tuple[Plan, Journal, Executor, Review]]:
     """For a training in this process, which needs Ray only if it has several workers."""
+    from raynas.executors.ray.executor import RayExecutor
+
     folder = RunDirectory(out)
-    executor = Executor(search, folder, config, None, inline=True)
-    plan = Plan(
-        search, folder.path, launch_group=executor.launch_group, config=folder.home_of(config)
-    )
-    with _claimed(folder, config) as journal, executor:
+    on_ray = RayExecutor(search, folder, config, None)
+    plan = Plan(search, folder.path, None, on_ray.launch_group, folder.home_of(config))
+    with _claimed(folder, config) as journal, on_ray, Executor(folder) as executor:
         review = Review(plan, folder, journal.history, changed)
         review.mark_stale(journal)
         folder.begin(review.record(), plan.job.seed, config)

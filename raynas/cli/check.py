@@ -14,8 +14,8 @@ from raynas.engine.plan import ENDLESS, Plan
 from raynas.engine.stepwise_controller import StepwiseTask
 from raynas.errors import SearchError, counted, figure
 from raynas.executors.attempt import StepwiseAttempt, attempt
+from raynas.executors.ray.resources import Resources
 from raynas.executors.ray.session import local_resources
-from raynas.executors.resources import Resources
 from raynas.spaces.candidate import Candidate
 from raynas.storage.directory import RunDirectory
 from raynas.storage.journal import read

@@ -28,7 +28,7 @@ INTERRUPTED = {
 
 
 def interrupted(kind, count):
-    write, written = Journal.write, []
+    write, written = Journal._append, []
 
     def counted(journal, event):
         write(journal, event)
@@ -36,7 +36,7 @@ def interrupted(kind, count):
         if written.count(kind) == count:
             raise KeyboardInterrupt
 
-    return mock.patch.object(Journal, "write", counted)
+    return mock.patch.object(Journal, "_append", counted)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,8 @@ from typing import Any
 from ray import cloudpickle
 
 from raynas.engine.controller import Controller
-from raynas.executors.crashes import Crashes
 from raynas.executors.ray.callbacks import PerCandidate
+from raynas.executors.ray.crashes import Crashes
 from raynas.executors.ray.experiment import Experiment, Setting, cannot_start
 from raynas.executors.ray.worker import BatchWorker
 from raynas.spaces.candidate import Candidate

@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raynas.errors import InputError
 from raynas.executors.ray import versions
-from raynas.executors.resources import Node, Resources
+from raynas.executors.ray.resources import Node, Resources
 from raynas.system import ray_internals
 from raynas.system.progress import waiting
 

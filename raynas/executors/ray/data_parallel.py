@@ -15,11 +15,11 @@ from ray import cloudpickle
 
 from raynas.errors import InputError, SearchError
 from raynas.executors.attempt import describe
-from raynas.executors.crashes import Crashes
 from raynas.executors.ray import task_queue
+from raynas.executors.ray.crashes import Crashes
 from raynas.executors.ray.experiment import silenced
 from raynas.executors.ray.payload import LOG, Payload
-from raynas.executors.resources import Resources
+from raynas.executors.ray.resources import Resources
 from raynas.spaces.candidate import Candidate
 from raynas.system.progress import say
 from raynas.trial import ResumePoint, StepEvaluator, Steps

@@ -19,8 +19,8 @@ from raynas.errors import SearchError
 from raynas.executors.ray import task_queue
 from raynas.executors.ray.cluster import Cluster
 from raynas.executors.ray.payload import LOG, Payload
+from raynas.executors.ray.resources import Resources
 from raynas.executors.ray.tensorboard_logger import TensorBoardLogger
-from raynas.executors.resources import Resources
 from raynas.system import activity, ray_internals
 from raynas.system.scoped import environment, log_level, signal_handler
 
@@ -80,11 +80,10 @@ class Experiment(tune.Callback):
         limit, path = self.controller.search.trial_seconds, self._path
         trainable = tune.with_parameters(worker, queue=self.queue, trial_seconds=limit, **given)
         trainable = tune.with_resources(trainable, tune.PlacementGroupFactory([needs]))
-        name = f"Raynas{worker.__name__}"  # For Ray's dashboard.
         try:
             with environment(**_TUNE), silenced(), signal_handler(SIGINT, self._interrupt):
                 tune.Tuner(
-                    type(name, (trainable,), {}),
+                    type("RaynasWorker", (trainable,), {}),  # The name is for Ray's dashboard.
                     tune_config=tune.TuneConfig(
                         num_samples=-1,
                         search_alg=_Searcher(self),

@@ -20,7 +20,7 @@ from raynas.engine.spec import SearchSpec
 from raynas.errors import InputError, SearchError, gist
 from raynas.executors.ray import address, reaper, startup
 from raynas.executors.ray.cluster import Cluster
-from raynas.executors.resources import Node, Resources, for_trial
+from raynas.executors.ray.resources import Node, Resources, for_trial
 from raynas.system import ray_internals
 from raynas.system.progress import say
 from raynas.system.scoped import environment, patched

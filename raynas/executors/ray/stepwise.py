@@ -13,7 +13,7 @@ from ray.tune.experiment import Trial
 from ray.tune.schedulers import FIFOScheduler
 
 from raynas.engine.stepwise_controller import StepwiseController, StepwiseTask
-from raynas.executors.crashes import Crashes
+from raynas.executors.ray.crashes import Crashes
 from raynas.executors.ray.experiment import Experiment, Setting, cannot_start
 from raynas.executors.ray.worker import StepwiseWorker
 from raynas.system import ray_internals

@@ -14,7 +14,7 @@ from ray import tune
 from raynas.errors import SearchError
 from raynas.executors.attempt import StepwiseAttempt, attempt, describe
 from raynas.executors.ray.payload import Payload
-from raynas.executors.resources import Resources
+from raynas.executors.ray.resources import Resources
 from raynas.storage.shared import SharedStorage
 from raynas.tracking.reads import Watcher
 

@@ -14,7 +14,7 @@ from tensorboard.plugins.hparams import backend_context
 
 from raynas import ASHA, Grid, InputError, Search, SearchError
 from raynas.executors.ray import cluster
-from raynas.executors.resources import Node, Resources
+from raynas.executors.ray.resources import Node, Resources
 
 pytestmark = pytest.mark.usefixtures("shared_ray")
 ROOT = Path(__file__).parents[3]

@@ -2,7 +2,7 @@ import pytest
 from ray import tune
 
 from raynas import InputError, Search
-from raynas.executors.resources import Node, Resources, divide, on_nodes
+from raynas.executors.ray.resources import Node, Resources, divide, on_nodes
 
 
 def divided(machine, **asked):
