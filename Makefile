@@ -10,9 +10,11 @@ setup: .venv/installed
 	$(BIN)/pip install --disable-pip-version-check -e '.[dev]'
 	touch $@
 
-# For the test that compares the two image loaders. The tests themselves download nothing.
+# For the tests of a trained ResNet and DistilBERT. The tests themselves download nothing.
 pretrained: setup
 	$(BIN)/hf download timm/resnet18.a1_in1k model.safetensors
+	$(BIN)/hf download distilbert/distilbert-base-uncased-finetuned-sst-2-english \
+		config.json model.safetensors tokenizer_config.json vocab.txt
 
 demo: setup
 	$(BIN)/raynas search examples/digits.py

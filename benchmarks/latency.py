@@ -48,7 +48,7 @@ def measure(instances, configs, latency):
     watch = timing.Stopwatch(profiling.reference_model(instances, latency), latency)
     networks = (timing.stand_in(partial(instances.build, config)) for config in configs)
     ratios = [
-        watch.ratio(timing.exported(n, instances.shape, latency), FILE_SECONDS) for n in networks
+        watch.ratio(timing.exported(n, instances.spec, latency), FILE_SECONDS) for n in networks
     ]
     watch.warn_if_busy()
     return np.array(ratios) * watch.reference_ms

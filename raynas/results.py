@@ -45,6 +45,10 @@ class Results(Run):
         """The network with the weights and batch-norm statistics that earned the row's score."""
         return self.networks.find(row).module
 
+    def own_model(self, row: Row | str) -> nn.Module:
+        """Of a run of `shrink`: that network as an instance of the model's own class."""
+        return self.networks.own_model(row)
+
     def best_network(self, at_most: Mapping[str, float]) -> Row:
         """A search that was given to `load` may have tighter limits than the run."""
         given = (self.search and self.search.at_most) or {}

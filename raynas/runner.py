@@ -139,6 +139,8 @@ def _search(
 ) -> None:
     for note in plan.notes:
         say(f"warning: {note}")
+    if plan.known and plan.space.family and (inputs := plan.space.family.inputs) and inputs.length:
+        say(f"Costs are for a length of {inputs.length}")
     controller.open()
     if controller.count or controller.pending:
         running = f" and {controller.pending:,} unfinished trials" if controller.pending else ""

@@ -19,6 +19,8 @@ from raynas.trial_result import Event, TrialResult
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
+    from raynas.networks.batch import Inputs as Batch
+    from raynas.networks.batch import InputSpec
     from raynas.problem import Problem
     from raynas.spaces.tabular import TabularBenchmark
 
@@ -117,11 +119,15 @@ class NetworkEvaluator(Evaluator):
         """`state` is that of the candidate's last step, for a trial that has one."""
 
     @abstractmethod
-    def example(self, count: int) -> Tensor:
+    def example(self, count: int) -> Batch:
         """Real inputs."""
 
     @abstractmethod
-    def measure(self, forward: Callable[[Tensor], Tensor]) -> dict[str, float]:
+    def input_spec(self) -> InputSpec:
+        """What the network that `model` last gave takes."""
+
+    @abstractmethod
+    def measure(self, forward: Callable[..., Any]) -> dict[str, float]:
         """The metrics of any function from inputs to outputs, such as an exported file."""
 
     def shared_weights(self) -> Mapping[str, Tensor]:

@@ -11,6 +11,7 @@ from searchspaces.once_for_all.checkpoint import ofa_weights
 from searchspaces.once_for_all.family import ofa
 from searchspaces.shrinking.space import shrink
 from searchspaces.single_path import spos
+from searchspaces.transformer import transformer
 
 __all__ = [
     "darts",
@@ -26,4 +27,5 @@ __all__ = [
     "ofa_weights",
     "shrink",
     "spos",
+    "transformer",
 ]

@@ -82,6 +82,63 @@ def resnet18():
 
 
 @pytest.fixture(scope="session")
+def distilbert():
+    """The folder of DistilBERT, as fine-tuned on SST-2."""
+    from huggingface_hub import try_to_load_from_cache
+
+    name = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+    path = try_to_load_from_cache(name, "model.safetensors")
+    if not isinstance(path, str):
+        _missing(f"{name} is missing: run `make pretrained`")
+    return Path(path).parent
+
+
+@pytest.fixture(scope="session")
+def sst2():
+    return _needed(TEST_DATA / "text" / "sst2", "set RAYNAS_TEST_DATA")
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    """BERT's, with the words w0 to w89, and good and bad."""
+    from transformers import BertTokenizer
+
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad"]
+    words += [f"w{number}" for number in range(90)]
+    return BertTokenizer({word: place for place, word in enumerate(words)})
+
+
+@pytest.fixture(scope="session")
+def tiny():
+    """Makes a classifier from transformers with two layers of four heads, and random weights."""
+    import torch
+    import transformers
+
+    own = {
+        "distilbert": {"hidden_dim": 64},
+        "gpt2": {"n_inner": 64, "bos_token_id": 1, "eos_token_id": 2},
+        "llama": {"num_key_value_heads": 2},
+        "opt": {"ffn_dim": 64, "word_embed_proj_dim": 32},
+        "modernbert": {f"{name}_token_id": 1 for name in ("cls", "sep", "bos", "eos")},
+    }
+
+    def tiny(kind, task="Sequence", **settings):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+        sizes |= {"intermediate_size": 64, "initializer_range": 0.2, **own.get(kind, {})}
+        if task == "Image":
+            sizes |= {"image_size": 16, "patch_size": 4}
+        else:
+            sizes |= {"vocab_size": 97, "pad_token_id": 0}
+        config = transformers.AutoConfig.for_model(kind, **sizes, **settings)
+        maker = getattr(transformers, f"AutoModelFor{task}Classification")
+        attention = {k: x for k, x in settings.items() if k == "attn_implementation"}
+        return maker.from_config(config, **attention).eval()
+
+    return tiny
+
+
+@pytest.fixture(scope="session")
 def fashion_folder():
     from trials.data.datasets import DEBIAN_FASHION_MNIST
 

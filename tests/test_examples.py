@@ -132,6 +132,17 @@ def test_shrinking_a_pretrained_resnet(cli, write, cifar_folder, resnet18, monke
     assert Results.load("runs/config").final[0]["status"] == "ok"
 
 
+def test_distilbert_as_it_comes_earns_its_published_score(cli, write, distilbert, sst2):
+    """Its model card gives an accuracy of 0.9105504587 on SST-2's validation set."""
+    Path("sst2").symlink_to(sst2)
+    changes = {r'name = ".*"': f"name = '{distilbert}'", r"samples=\d+": "samples=1"}
+    changes |= {r"costs=\{.*?\},": "", "latency_ms": "macs", "train.tsv": "test.tsv"}
+    done = cli("search", write(example("shrink_distilbert", changes)), "--inline")
+    original = Results.load("runs/config").original
+    assert original["accuracy"] == 794 / 872, done.err
+    assert len(re.findall(r"layer_\d_(attention|ffn)=", original["arch"])) == 12
+
+
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 

@@ -20,8 +20,9 @@ PACKAGES = ["raynas", "searchspaces", "trials"]
 # The members that the manual names. Users make neither a Results nor a Space themselves.
 MEMBERS = {
     raynas.Search: "run",
-    raynas.Results: "load path rows front best final pick model checkpoint folder schedule",
-    raynas.Space: "params build parse format cost only weights largest __or__",
+    raynas.Results: "load path rows front best final pick model own_model checkpoint folder "
+    "schedule",
+    raynas.Space: "params build parse format cost only weights largest own_model __or__",
     raynas.Strategy: "start ask tell",
     Problem: "draw near admits costs point at",
     Statistics: "as_dict write_graph",

@@ -10,6 +10,7 @@ from trials.data.datasets import (
     imagenet,
     mnist,
 )
+from trials.data.texts import texts
 from trials.differentiable.strategy import Differentiable
 from trials.lookup import Lookup
 from trials.proxy import Proxy
@@ -32,4 +33,5 @@ __all__ = [
     "image_folder",
     "imagenet",
     "mnist",
+    "texts",
 ]

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from raynas.errors import InputError, one_of, require_number
+from raynas.networks.batch import Inputs, call, cloned, each, rows_of
 from raynas.networks.modules import copy_module
+from raynas.networks.outputs import top_level
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.space import Space
 from raynas.system.scoped import seeded
@@ -78,12 +80,17 @@ class _Scorer(Evaluator):
         data = trial.data.for_family(space.network)
         train, self.loss, self.device = data.train.plain(), data.loss, CPU
         with seeded(seed):
-            inputs, targets = next(train.batches([shuffled(len(train), seed)[: trial.batch]], CPU))
+            # Where lengths vary, these all have one, so that no padding is scored.
+            rows = max(train.scoring_batches(shuffled(len(train), seed), trial.batch), key=len)
+            inputs, targets = next(train.batches([rows], CPU))
         self.inputs, self.targets = in_order(inputs), targets
 
     def start(self, gpu: bool) -> None:
         self.device = device_for(gpu)
-        self.inputs, self.targets = self.inputs.to(self.device), self.targets.to(self.device)
+        self.inputs, self.targets = (
+            each(lambda x: x.to(self.device), self.inputs),
+            self.targets.to(self.device),
+        )
 
     def __call__(self, candidate: Candidate) -> dict[str, float]:
         with seeded(self.seed):
@@ -95,9 +102,9 @@ class _Scorer(Evaluator):
 
     def _on_batch(self, network: nn.Module) -> dict[str, float]:
         """One pass serves nwot (Mellor et al., 2021), snip (Lee et al., 2019) and grad_norm."""
-        scores, codes = {}, _Codes(len(self.inputs), counts="nwot" in self.names)
+        scores, codes = {}, _Codes(len(self.targets), counts="nwot" in self.names)
         with torch.set_grad_enabled(not {"snip", "grad_norm"}.isdisjoint(self.names)), codes:
-            loss = self.loss(network(self.inputs.clone()), self.targets)
+            loss = self.loss(call(network, cloned(self.inputs)), self.targets)
         if codes.counts:
             scores["nwot"] = codes.log_determinant()
         pairs = _gradients(network, loss)
@@ -115,17 +122,16 @@ def _gradients(network: nn.Module, loss: Tensor) -> list[tuple[Tensor, Tensor]]:
     return [(w.detach(), s) for w, s in zip(weights, grads, strict=True) if s is not None]
 
 
-def synflow(network: nn.Module, inputs: Tensor) -> float:
+def synflow(network: nn.Module, inputs: Inputs) -> float:
     """Tanaka et al., 2020, as log(1 + x): the flow itself grows exponentially with depth."""
     positive = copy_module(network).double().eval()
     for parameter in positive.parameters():
         parameter.detach().abs_()
     # Integer inputs are kept, as 1 need not be a valid index.
-    ones = (
-        torch.ones_like(inputs[:1]).double() if inputs.is_floating_point() else inputs[:1].clone()
-    )
+    first = rows_of(inputs, slice(1))
+    ones = each(lambda x: torch.ones_like(x).double() if x.is_floating_point() else x, first)
     with _WithoutNorms():
-        total = positive(ones).sum()
+        total = torch.stack([x.sum() for x in top_level(call(positive, ones)).values()]).sum()
     flows = [(weight * grad).abs().sum() for weight, grad in _gradients(positive, total)]
     return float(torch.stack(flows).sum().log1p()) if flows else 0.0
 

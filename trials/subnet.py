@@ -79,6 +79,8 @@ class Subnet(Trial):
             raise InputError("Subnet needs a space of networks, such as macro()", argument="space")
         family = self.data.fitted(space.family)
         self.source.check(family)
+        if not (self.settings.finetune or (self.source.recipe and self.source.recipe.epochs)):
+            self.data.check_labels(family)
         return Space(family, space.hyper)
 
     def alone(self, space: Space) -> Trial:

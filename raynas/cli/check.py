@@ -138,7 +138,10 @@ def _describe(plan: Plan) -> list[str]:
         lines.append(f"The table has {len(plan.benchmark.genes):,} of them")
     if problem.known:
         drawn = [problem.at([math.nan] * len(space.choices)) for _ in range(DRAWS)]
-        lines.append(f"Of {DRAWS} random candidates:")
+        length = space.family and space.family.inputs and space.family.inputs.length
+        lines.append(
+            f"Of {DRAWS} random candidates{f', at a length of {length}' if length else ''}:"
+        )
         for name in problem.known:
             values = [problem.costs(candidate)[name] for candidate in drawn]
             lines.append(f"  {name} {figure(min(values))} to {figure(max(values))}")

@@ -29,6 +29,7 @@ def _of_name(arguments: argparse.Namespace) -> None:
     import torch
 
     from raynas.networks import export
+    from raynas.networks.batch import InputSpec, takes_indices
     from raynas.statistics import named_networks
 
     name, path = arguments.run, Path(arguments.output).expanduser()
@@ -41,6 +42,8 @@ def _of_name(arguments: argparse.Namespace) -> None:
     network = named_networks.network(name, arguments.arch, given, arguments.classes)
     shape = given or shape
     example = torch.randn(7, *shape)
+    if takes_indices(network, example[:1] * 0):
+        example = torch.randint(2, example.shape)
     try:
         with torch.no_grad():
             network(example[:1])
@@ -51,7 +54,7 @@ def _of_name(arguments: argparse.Namespace) -> None:
     weights = "its own" if is_file else "untrained"
     print(f"Wrote {path}: {arguments.arch or name}, with {weights} weights")
     print(f"Its outputs are within {gap:.1g} of the network's")
-    print(f"It takes floats of shape ({', '.join(map(str, ['N', *shape]))})")
+    print(f"It takes {InputSpec.of(example)}")
 
 
 def _of_run(arguments: argparse.Namespace) -> None:
@@ -70,7 +73,7 @@ def _of_run(arguments: argparse.Namespace) -> None:
     row, example, notes = network.row, network.example, {"arch": network.name, **network.notes}
     plan = trained.plan if trained.has_plan else None
     latencies = before_export(plan, results.history, network.module, network.name, at_most)
-    forward, gap = export.export(network.module, example, path, notes, results.path)
+    forward, gap = export.export(network.module, example, path, notes, results.path, network.spec)
     counted = row if row or plan is None else plan.space.cost(network.name)
     costs = [f"{name} {figure(counted[name])}" for name in ("macs", "params") if name in counted]
     written = f"Wrote {path}: {network.name}" if network.name else f"Wrote {path}"
@@ -81,10 +84,8 @@ def _of_run(arguments: argparse.Namespace) -> None:
         print(line.replace("FILE" + path.suffix.lower(), shlex.quote(path.name)))
     if row.get("status") == "infeasible":
         say(f"warning: you named a network that has {results.goal.broken(row)}")
-    shape = ", ".join(map(str, ["N", *example.shape[1:]]))
-    kind = "floats" if example.is_floating_point() else "int64"
     note = f": {notes['input']}" if "input" in notes else ""
-    print(f"It takes {kind} of shape ({shape}){note}")
+    print(f"It takes {network.spec}{note}")
 
 
 def _print_scores(network: Network, forward: Forward, wanted: list[str]) -> None:

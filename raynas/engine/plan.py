@@ -16,7 +16,8 @@ from raynas.problem import COUNTS, Cost, Problem
 from raynas.schedulers.adapter import adapter_for
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.refusals import refuse_uncounted_macs, refuse_unread_choices
-from raynas.spaces.space import as_space
+from raynas.spaces.space import Space, as_space
+from raynas.storage.directory import RunDirectory
 from raynas.strategies.random_and_grid import Grid, Random
 from raynas.trainables.trial import UserTrial, as_trial
 from raynas.trial import Fingerprint, GroupLauncher, Job
@@ -61,7 +62,10 @@ class Plan:
     ) -> None:
         self.finish = finalists.name if finalists else None
         self.search, self.goal, self.trial = search, goal_of(search), as_trial(search.trial)
-        self.space = self.trial.fit(as_space(search.space))
+        space = as_space(search.space)
+        if space.family and space.family.pretrained and RunDirectory(folder).first_format == 1:
+            space = Space(space.family.of_format_1(), space.hyper)
+        self.space = self.trial.fit(space)
         seed = int(search.seed) if seed is None else seed
         self.until = self.goal.target(bounds("until", search.until), "until")
         # With a `finish`, it is that trial's results which are held against `require`.

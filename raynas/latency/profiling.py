@@ -45,7 +45,7 @@ def profile(instances: StageInstances, latency: Latency, effort: Effort = FULL) 
         # First, so that a network which the runtime cannot take is found at once.
         with _timing(f"a network of {instances.family.name}", latency):
             network = _typical(instances)
-            reference = timing.quick_network(network, instances.shape, latency)
+            reference = timing.quick_network(network, instances.spec, latency)
             watch = timing.Stopwatch(reference, latency)
             configs, times = _time_networks(instances, latency, effort, watch, bar)
         alone, is_sample = _time_stages(instances, latency, effort, watch, bar)
@@ -53,7 +53,7 @@ def profile(instances: StageInstances, latency: Latency, effort: Effort = FULL) 
         ratio = 1.0
         if not effort.is_rough:
             bar.show(None, "an exported file")
-            ratio = watch.ratio(timing.real(network, instances.shape, latency), 4 * NETWORK_SECONDS)
+            ratio = watch.ratio(timing.real(network, instances.spec, latency), 4 * NETWORK_SECONDS)
     watch.warn_if_busy()
     times = [x * ratio * watch.reference_ms for x in times]
     entries = [
@@ -92,7 +92,7 @@ def fit(sums: np.ndarray, times: np.ndarray) -> np.ndarray:
 
 
 def reference_model(instances: StageInstances, latency: Latency) -> timing.Call:
-    return timing.quick_network(_typical(instances), instances.shape, latency)
+    return timing.quick_network(_typical(instances), instances.spec, latency)
 
 
 def _typical(instances: StageInstances) -> nn.Module:
@@ -123,7 +123,7 @@ def _time_networks(
             break
         bar.show(None, f"{count} of {len(configs)} whole networks")
         network = timing.stand_in(partial(instances.build, config))
-        call = timing.quick_network(network, instances.shape, latency)
+        call = timing.quick_network(network, instances.spec, latency)
         times.append(watch.ratio(call, NETWORK_SECONDS))
     return configs[: len(times)], times
 

@@ -41,11 +41,9 @@ class StageInstances:
     """Lists the stage instances of a family's networks, with shapes from the counter of MACs."""
 
     def __init__(self, family: Family, batch: int) -> None:
-        self.family, self.shape = family, family.counter.shape
-        self.input = "x".join(map(str, [batch, *self.shape]))
-        self._counter = family.counter
-        if batch > 1:
-            self._counter = Counter(self.shape, family.input_type, batch)
+        self.family, self.spec = family, family.input_spec
+        self.input = " + ".join("x".join(map(str, [batch, *x.shape])) for x in self.spec)
+        self._counter = family.counter if batch == 1 else Counter(self.spec, batch)
         self._by_count: dict[StageCount, StageInstance] = {}
         self._by_text: dict[tuple[str, str], StageInstance] = {}
 

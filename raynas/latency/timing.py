@@ -17,7 +17,8 @@ from torch import Tensor, nn
 from raynas.errors import InputError, SearchError, gist
 from raynas.latency.cost import Latency
 from raynas.networks import export
-from raynas.networks.input_type import input_type
+from raynas.networks.batch import InputSpec, takes_indices, tensors_in
+from raynas.networks.signature import Signature
 from raynas.system.progress import say
 from raynas.system.scoped import threads
 
@@ -30,6 +31,8 @@ BUSY = 1.25  # A median so many times that quantile draws a warning.
 _ONNX_TYPES = {
     "tensor(float)": torch.float32,
     "tensor(float16)": torch.float16,
+    "tensor(bool)": torch.bool,
+    "tensor(uint8)": torch.uint8,
     "tensor(int32)": torch.int32,
     "tensor(int64)": torch.int64,
 }
@@ -112,12 +115,18 @@ def require_device(latency: Latency) -> str:
     return name
 
 
-def quick_network(network: nn.Module, shape: Sequence[int], latency: Latency) -> Call:
-    return quick(network, [_inputs(network, [latency.batch, *shape])], latency)
+def quick_network(network: nn.Module, spec: InputSpec, latency: Latency) -> Call:
+    spec = _typed(network, spec)
+    signature = Signature(network, spec, spec.made_up(latency.batch))
+    return quick(signature.module, signature.example, latency)
 
 
-def _inputs(network: nn.Module, shape: Sequence[int]) -> Tensor:
-    return noise(shape, input_type(network.eval(), torch.zeros(2, *shape[1:])))
+def _typed(network: nn.Module, spec: InputSpec) -> InputSpec:
+    """Without data, only running the network shows that it takes token ids."""
+    network.eval()
+    if spec == InputSpec.single(spec.shape) and takes_indices(network, torch.zeros(2, *spec.shape)):
+        return InputSpec.single(spec.shape, "int64")
+    return spec
 
 
 def quick(module: nn.Module, inputs: Sequence[Tensor], latency: Latency) -> Call:
@@ -141,48 +150,56 @@ def quick(module: nn.Module, inputs: Sequence[Tensor], latency: Latency) -> Call
     return _in_session(_session(model, latency), dict(zip(names, inputs, strict=True)), latency)
 
 
-def exported(network: nn.Module, shape: Sequence[int], latency: Latency) -> Call:
+def exported(network: nn.Module, spec: InputSpec, latency: Latency) -> Call:
     """The same file that `raynas export` writes."""
     with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, f"network{latency.suffix}")
-        export.export(network, _inputs(network, [2, *shape]), path, {})
+        path, spec = Path(folder, f"network{latency.suffix}"), _typed(network, spec)
+        export.export(network, spec.made_up(2), path, {}, spec=spec)
         return loaded(path, latency)[0]
 
 
-def real(network: nn.Module, shape: Sequence[int], latency: Latency) -> Call:
+def real(network: nn.Module, spec: InputSpec, latency: Latency) -> Call:
     """The exported file or, where torch cannot write one, the result of `quick_network`."""
     try:
-        return exported(network, shape, latency)
+        return exported(network, spec, latency)
     except SearchError as error:
         say(f"warning: a network is timed without its file, which `export` fails on: {error}")
-        return quick_network(network, shape, latency)
+        return quick_network(network, spec, latency)
 
 
 def loaded(path: Path, latency: Latency) -> tuple[Call, list[int]]:
-    """Load a file that takes one input. Return a call of it, and that input's shape."""
+    """Load a file. Return a call of it, and the shape of its first input.
+
+    Where a length is free, the file's note `length` gives it.
+    """
     if latency.runtime == "torch":
         with export.quietly():
             program = torch.export.load(path)
-        example = program.example_inputs[0][0]
-        shape = [latency.batch, *example.shape[1:]]
-        return _in_torch(program.module(), [noise(shape, example.dtype)], latency), shape
-    session = _session(path, latency)
-    given, *others = session.get_inputs()
-    batch, *shape = given.shape
-    if others or given.type not in _ONNX_TYPES or not all(isinstance(x, int) for x in shape):
-        raise InputError(
-            f"{path} cannot be timed: it needs one input, of numbers, in which only the batch "
-            f"may vary, and it has {', '.join(f'{i.type} {i.shape}' for i in [given, *others])}"
-        )
-    if isinstance(batch, int) and batch != latency.batch:
-        raise InputError(f"{path} takes batches of {batch} only. Give --batch {batch}")
-    inputs = noise([latency.batch, *shape], _ONNX_TYPES[given.type])
-    return _in_session(session, {given.name: inputs}, latency), list(inputs.shape)
+        args, named = program.example_inputs
+        tensors = [noise([latency.batch, *x.shape[1:]], x.dtype) for x in (*args, *named.values())]
+        return _in_torch(program.module(), tensors, latency, list(named)), list(tensors[0].shape)
+    session, inputs = _session(path, latency), {}
+    length = session.get_modelmeta().custom_metadata_map.get("length", "")
+    for given in session.get_inputs():
+        batch, *shape = given.shape
+        if shape and not isinstance(shape[0], int) and length.isdecimal():
+            shape[0] = int(length)
+        if given.type not in _ONNX_TYPES or not all(isinstance(x, int) for x in shape):
+            raise InputError(
+                f"{path} cannot be timed: it needs inputs of numbers, in which only the batch "
+                f"may vary, and it has {given.type} {given.shape}"
+            )
+        if isinstance(batch, int) and batch != latency.batch:
+            raise InputError(f"{path} takes batches of {batch} only. Give --batch {batch}")
+        inputs[given.name] = noise([latency.batch, *shape], _ONNX_TYPES[given.type])
+        if "mask" in given.name:
+            inputs[given.name].fill_(1)
+    return _in_session(session, inputs, latency), list(tensors_in(inputs)[0].shape)
 
 
 def noise(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
-    if not dtype.is_floating_point:
-        return torch.zeros(shape, dtype=dtype)  # As an index, 0 is always valid.
+    if not dtype.is_floating_point:  # As an index, 0 is always valid. A mask lets all through.
+        return torch.full(shape, dtype == torch.bool, dtype=dtype)
     return torch.randn(shape, dtype=dtype, generator=torch.Generator().manual_seed(0))
 
 
@@ -198,14 +215,17 @@ def stand_in(build: Callable[[], nn.Module]) -> nn.Module:
     return module
 
 
-def _in_torch(module: nn.Module, inputs: Sequence[Tensor], latency: Latency) -> Call:
+def _in_torch(
+    module: nn.Module, inputs: Sequence[Tensor], latency: Latency, names: Sequence[str] = ()
+) -> Call:
     module.to(latency.device)
     inputs = [x.to(latency.device) for x in inputs]
+    args, named = ((), dict(zip(names, inputs, strict=True))) if names else (inputs, {})
     if latency.device == "cpu":
-        return lambda: module(*inputs)
+        return lambda: module(*args, **named)
 
     def call() -> None:
-        module(*inputs)
+        module(*args, **named)
         torch.cuda.synchronize(latency.device)
 
     return call

@@ -6,16 +6,20 @@ import logging
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from raynas.errors import InputError, SearchError, gist, listing
+from raynas.networks.batch import Inputs, InputSpec, call, cloned, each, rows_of, tensors_in
 from raynas.networks.modules import copy_module
+from raynas.networks.outputs import top_level
+from raynas.networks.signature import Signature
 from raynas.system.files import write_bytes
 
-Forward = Callable[[Tensor], Tensor]
-Written = tuple[bytes, Forward]  # A file's content, and the function that is loaded from it.
+Forward = Callable[..., Any]  # It is called as the network is.
+Written = tuple[bytes, Forward]  # A file's content, and a function of its inputs in their order.
 
 TOLERANCE = 1e-4  # Of the largest output, where that is above 1.
 
@@ -29,24 +33,30 @@ def check_path(path: Path) -> None:
 
 def export(
     network: nn.Module,
-    example: Tensor,
+    example: Inputs,
     path: Path,
     notes: Mapping[str, str],
     like: Path | None = None,
+    spec: InputSpec | None = None,
 ) -> tuple[Forward, float]:
     """Write the file. Return a function that runs it, and its largest difference from the network.
 
     The file is made and checked in memory. Its permissions are no wider than those of `like`.
+    `spec` says which lengths vary.
     """
     check_path(path)
-    example = _contiguous(example)
+    example, spec = each(_contiguous, example), spec or InputSpec.of(example)
     written = copy_module(network)
     for tensor in (*written.parameters(), *written.buffers()):
         tensor.data = _without_denormals(tensor.data)
+    if spec.length:
+        notes = {**notes, "length": str(spec.length)}
     with quietly():
         try:
             # An example batch of one would be taken for a constant.
-            content, forward = _WRITERS[path.suffix.lower()](written, example[:2].clone(), notes)
+            two = rows_of(spec.stretched(example, max(spec.length or 0, 2)), slice(2))
+            signature = Signature(written, spec, two)
+            content, run = _WRITERS[path.suffix.lower()](signature, notes)
         except OSError:
             raise
         except Exception as error:
@@ -54,20 +64,39 @@ def export(
             raise SearchError(
                 f"torch cannot write this network as {path.suffix}: {cause}"
             ) from error
-        gap = 0.0
-        for inputs in (example[:1], example):
-            with torch.no_grad():
-                expected = network(inputs)
-                difference = float((forward(inputs) - expected).abs().max())
-            if not difference <= TOLERANCE * max(1.0, float(expected.abs().max())):
-                raise SearchError(
-                    f"{path} was not written: at a batch of {len(inputs)}, its outputs differ "
-                    f"from the network's by {difference:.2g}"
-                )
-            gap = max(gap, difference)
+        forward = signature.like_the_network(lambda *tensors: run(*map(_contiguous, tensors)))
+        batches = [example, *(spec.stretched(example, length) for length in spec.other_lengths)]
+        batches = [inputs for whole in batches for inputs in (rows_of(whole, slice(1)), whole)]
+        gap = max(_checked_gap(network, forward, inputs, spec, path) for inputs in batches)
     path.parent.mkdir(parents=True, exist_ok=True)
     write_bytes(path, content, like=like)
-    return lambda inputs: forward(_contiguous(inputs)), gap
+    return forward, gap
+
+
+@torch.no_grad()
+def _checked_gap(
+    network: nn.Module, forward: Forward, inputs: Inputs, spec: InputSpec, path: Path
+) -> float:
+    shapes = [x.shape for x in tensors_in(inputs)]
+    refusal = f"{path} was not written: at a batch of {shapes[0][0]}"
+    refusal += "".join(
+        {f" and a length of {n[1]}" for n, x in zip(shapes, spec, strict=True) if x.length}
+    )
+    expected, gap = top_level(call(network, cloned(inputs))).values(), 0.0
+    try:
+        pairs = list(zip(top_level(call(forward, inputs)).values(), expected, strict=True))
+        differences = [
+            float((found.float() - wanted.float()).abs().max()) for found, wanted in pairs
+        ]
+    except Exception as error:  # Each runtime has errors of its own.
+        raise SearchError(f"{refusal}, it fails: {gist(error)}") from error
+    for difference, wanted in zip(differences, expected, strict=True):
+        if not difference <= TOLERANCE * max(1.0, float(wanted.float().abs().max())):
+            raise SearchError(
+                f"{refusal}, its outputs differ from the network's by {difference:.2g}"
+            )
+        gap = max(gap, difference)
+    return gap
 
 
 def _without_denormals(values: Tensor) -> Tensor:
@@ -81,16 +110,16 @@ def _contiguous(inputs: Tensor) -> Tensor:
     return inputs.clone(memory_format=torch.contiguous_format)  # As users will pass them.
 
 
-def _onnx(network: nn.Module, example: Tensor, notes: Mapping[str, str]) -> Written:
+def _onnx(signature: Signature, notes: Mapping[str, str]) -> Written:
     import onnx
     import onnxruntime
 
     program = torch.onnx.export(
-        network,
-        (example,),
-        input_names=["input"],
-        output_names=["output"],
-        dynamic_shapes=({0: "batch"},),
+        signature.module,
+        signature.example,
+        input_names=signature.input_names,
+        output_names=signature.output_names,
+        dynamic_shapes=signature.free_axes,
         verbose=False,
     )
     assert program is not None
@@ -106,25 +135,33 @@ def _onnx(network: nn.Module, example: Tensor, notes: Mapping[str, str]) -> Writ
     content = model.SerializeToString()
     session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
 
-    def forward(inputs: Tensor) -> Tensor:
-        return torch.from_numpy(session.run(None, {"input": inputs.contiguous().numpy()})[0])
+    def run(*tensors: Tensor) -> list[Tensor]:
+        arrays = dict(zip(signature.input_names, map(Tensor.numpy, tensors), strict=True))
+        return list(map(torch.from_numpy, session.run(None, arrays)))
 
-    return content, forward
+    return content, run
 
 
-def _program(network: nn.Module, example: Tensor, notes: Mapping[str, str]) -> Written:
-    batch = {0: torch.export.Dim.DYNAMIC}
-    program = torch.export.export(network, (example,), dynamic_shapes=(batch,))
-    program.example_inputs = (torch.zeros_like(example),), {}  # The real ones are the user's data.
+def _program(signature: Signature, notes: Mapping[str, str]) -> Written:
+    free = [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in signature.free_axes]
+    args, named = signature.example, dict[str, Tensor]()
+    if signature.is_by_name:
+        args, named = (), dict(zip(signature.input_names, args, strict=True))
+    program = torch.export.export(signature.module, args, named, dynamic_shapes=tuple(free))
+    program.example_inputs = each(torch.zeros_like, (args, named))  # Those are the user's data.
     for node in program.graph.nodes:
         node.meta.pop("stack_trace", None)  # It holds paths of this machine.
     torch.export.save(program, file := io.BytesIO(), extra_files=dict(notes))
     file.seek(0)
-    return file.getvalue(), torch.export.load(file).module()
+    module = torch.export.load(file).module()
+    if not signature.is_by_name:
+        return file.getvalue(), module
+    return file.getvalue(), lambda *tensors: module(**dict(zip(named, tensors, strict=True)))
 
 
-def _script(network: nn.Module, example: Tensor, notes: Mapping[str, str]) -> Written:
-    traced = torch.jit.trace(network, example, _store_inputs=False)  # They are the user's data.
+def _script(signature: Signature, notes: Mapping[str, str]) -> Written:
+    # Its inputs are not stored, as they are the user's data. `strict` would refuse a dict.
+    traced = torch.jit.trace(signature.module, signature.example, strict=False, _store_inputs=False)
     torch.jit.save(traced, file := io.BytesIO(), _extra_files=dict(notes))
     file.seek(0)
     return file.getvalue(), torch.jit.load(file)

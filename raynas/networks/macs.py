@@ -13,12 +13,12 @@ from numbers import Real
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.utils import _pytree as pytree
+from torch import nn
 from torch.utils import flop_counter
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from raynas.errors import InputError
+from raynas.networks.batch import tensors_in
 from raynas.system.progress import say
 
 Shape = tuple[int, ...]
@@ -69,10 +69,6 @@ def short_name(operation: Any) -> str:
     """`add` for `aten.add_.Tensor`, and `torchvision.nms` for another library's."""
     name = str(getattr(operation, "_overloadpacket", operation))
     return name.removeprefix("aten.").strip("_")
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
 def shapes_in(value: Any) -> list[Shape]:

@@ -8,7 +8,7 @@ user's examples is stored.
 import contextlib
 import json
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +18,8 @@ from torch import Tensor, nn
 
 from raynas.errors import InputError
 from raynas.networks import aten_graph
+from raynas.networks.batch import Inputs, InputSpec, call, cloned, parameter_names
+from raynas.networks.outputs import top_level
 from raynas.networks.weight_files import read_notes, read_weights, write_weights
 from raynas.system.scoped import seeded
 
@@ -26,74 +28,57 @@ MOST_OUTPUTS = 512
 TOLERANCE = 1e-4  # Of the largest output.
 
 
-@dataclass(frozen=True)
-class InputForm:
-    """The shape, type and range of one input."""
-
-    shape: list[int]
-    dtype: str
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, examples: Tensor) -> "InputForm":
-        dtype = str(examples.dtype).removeprefix("torch.")
-        examples = examples.nan_to_num(0, 0, 0) if examples.is_floating_point() else examples
-        return cls(list(examples.shape[1:]), dtype, float(examples.min()), float(examples.max()))
-
-    def made_up(self, count: int) -> Tensor:
-        """numpy promises that `RandomState` never changes, and stored outputs depend on that."""
-        values = np.random.RandomState(0).uniform(self.low, self.high, (count, *self.shape))
-        dtype = getattr(torch, self.dtype)
-        return torch.from_numpy(values if dtype.is_floating_point else values.round()).to(dtype)
-
-
 @dataclass
 class Snapshot:
     tensors: dict[str, Tensor]
-    form: InputForm
+    spec: InputSpec
     outputs: list[float]
     graph: aten_graph.Graph | None  # None if what the network runs depends on its input's values.
     notes: dict[str, str]  # For the exported file: how to prepare inputs, and the classes' names.
     validation: str  # A digest of the examples that it was scored on.
+    input_names: list[str]
 
     @classmethod
     def of(
-        cls, network: nn.Module, examples: Tensor, notes: dict[str, str], validation: str
+        cls, network: nn.Module, spec: InputSpec, notes: dict[str, str], validation: str
     ) -> "Snapshot":
-        form = InputForm.of(examples)
         tensors = {k: x for k, x in network.state_dict().items() if isinstance(x, Tensor)}
-        outputs = _outputs(network, form.made_up(PROBES))
-        snapshot = cls(tensors, form, outputs, None, notes, validation)
+        outputs = _outputs(network, spec.made_up(PROBES))
+        snapshot = cls(tensors, spec, outputs, None, notes, validation, parameter_names(network))
         with contextlib.suppress(aten_graph.Unrecordable, RuntimeError, TypeError, IndexError):
-            graph, constants = aten_graph.record(network, form.made_up)
-            recorded, one = aten_graph.Recorded(graph, tensors | constants), form.made_up(1)
-            if snapshot.is_computed_by(recorded) and _agree(
-                _outputs(recorded, one), _outputs(network, one)
+            graph, constants = aten_graph.record(network, spec)
+            recorded = aten_graph.Recorded(graph, tensors | constants, spec, snapshot.input_names)
+            others = [spec, *map(spec.at_length, spec.other_lengths)]
+            if snapshot.is_computed_by(recorded) and all(
+                _agree(_outputs(recorded, one), _outputs(network, one))
+                for one in (other.made_up(1) for other in others)
             ):
                 snapshot.graph, snapshot.tensors = graph, tensors | constants
         return snapshot
 
     def is_computed_by(self, network: nn.Module) -> bool:
-        return _agree(_outputs(network, self.form.made_up(PROBES)), self.outputs)
+        return _agree(_outputs(network, self.spec.made_up(PROBES)), self.outputs)
 
     def has_graph_of(self, network: nn.Module) -> bool:
         """Whether it runs the same operators and constants, and so agrees on every input."""
         try:
-            graph, constants = aten_graph.record(network, self.form.made_up)
+            graph, constants = aten_graph.record(network, self.spec)
         except aten_graph.Unrecordable:
             return False
         return graph == self.graph and all(x.equal(self.tensors[k]) for k, x in constants.items())
 
     def recorded(self) -> nn.Module | None:
         """The network, from its graph."""
-        network = self.graph and aten_graph.Recorded(self.graph, self.tensors)
-        return network if network and self.is_computed_by(network) else None
+        if self.graph is None:
+            return None
+        network = aten_graph.Recorded(self.graph, self.tensors, self.spec, self.input_names)
+        return network if self.is_computed_by(network) else None
 
     def write(self, path: Path, base: Path | None, shared: Mapping[str, Tensor]) -> None:
         """`shared` are the tensors in the file `base`. Slices of them are not stored again."""
         places = {k: at for k, x in self.tensors.items() if (at := _place(x, shared.get(k)))}
-        about: dict[str, Any] = {"input": asdict(self.form), "outputs": self.outputs}
+        about: dict[str, Any] = {"inputs": self.spec.to_json(), "outputs": self.outputs}
+        about["input_names"] = self.input_names
         about |= {"graph": self.graph, "notes": self.notes, "validation": self.validation}
         if base and places:
             about |= {"base": base.relative_to(path.parent.parent).as_posix(), "slices": places}
@@ -107,8 +92,10 @@ class Snapshot:
             shared = read_weights(path.parent.parent / about["base"]) if "base" in about else {}
             for name, place in about.get("slices", {}).items():
                 tensors[name] = shared[name][tuple(slice(*ends) for ends in place)].clone()
-            fields = (about[key] for key in ("outputs", "graph", "notes", "validation"))
-            return cls(tensors, InputForm(**about["input"]), *fields)
+            fields = (
+                about[key] for key in ("outputs", "graph", "notes", "validation", "input_names")
+            )
+            return cls(tensors, InputSpec.from_json(about["inputs"]), *fields)
         except (LookupError, TypeError, ValueError) as error:
             raise InputError(f"{path} is damaged ({error})") from None
 
@@ -121,9 +108,10 @@ def base_of(path: Path) -> str | None:
 
 
 @torch.no_grad()
-def _outputs(network: nn.Module, inputs: Tensor) -> list[float]:
+def _outputs(network: nn.Module, inputs: Inputs) -> list[float]:
     with seeded(0):
-        values = network(inputs).flatten().double()
+        outputs = top_level(call(network, cloned(inputs))).values()
+    values = torch.cat([tensor.flatten().double() for tensor in outputs])
     places = torch.linspace(0, len(values) - 1, min(len(values), MOST_OUTPUTS), dtype=torch.double)
     return [len(values), *values[places.long()].tolist()]
 

@@ -9,6 +9,7 @@ import torch
 from torch.utils import _pytree as pytree
 
 from raynas.errors import InputError
+from raynas.networks.batch import InputSpec
 from raynas.networks.macs import count_macs
 from raynas.spaces.meta_device import MetaDeviceMode
 from raynas.spaces.stage import Stage
@@ -33,24 +34,25 @@ class Counter:
     Otherwise a cell would be counted again for every width of the cells before it.
     """
 
-    def __init__(
-        self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32, batch: int = 1
-    ) -> None:
-        self.shape, self._dtype, self._batch = shape, dtype, batch
+    def __init__(self, inputs: InputSpec, batch: int = 1) -> None:
+        self._inputs, self._batch = inputs, batch
         self.uncounted: set[str] = set()  # Operations that some count has left out.
         self._forget()
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return Counter, (self.shape, self._dtype, self._batch)
+        return Counter, (self._inputs, self._batch)
 
     def _forget(self) -> None:
         self._stages: dict[Hashable, dict[Shapes, tuple[Any, dict[Any, StageCount]]]] = {}
         self._parts: list[Any] = []
         self._indices: dict[str, int] = {}
         self._size = 0
-        example = torch.empty(self._batch, *self.shape, dtype=self._dtype, device="meta")
-        (leaf,), nesting = pytree.tree_flatten(example)
-        self.input_shapes: Shapes = self._index(nesting), self._index(leaf)
+        tensors = [
+            torch.empty(self._batch, *spec.shape, dtype=getattr(torch, spec.dtype), device="meta")
+            for spec in self._inputs
+        ]
+        leaves, nesting = pytree.tree_flatten(self._inputs.packed(tensors))
+        self.input_shapes: Shapes = self._index(nesting), *map(self._index, leaves)
 
     def _index(self, part: Any) -> int:
         text = repr((part.shape, part.dtype) if isinstance(part, torch.Tensor) else part)

@@ -21,8 +21,9 @@ from raynas.spaces.tune_dict import Reading
 from raynas.tracking.fingerprint import parts_of
 
 if TYPE_CHECKING:
-    from torch import Tensor, dtype, nn
+    from torch import Tensor, nn
 
+    from raynas.networks.batch import InputSpec
     from raynas.spaces.counting import Counter
     from raynas.spaces.tensors import Layout
 
@@ -36,6 +37,8 @@ class Pretrained(Protocol):
     """The trained model behind a family that `shrink` has made."""
 
     notes: list[str]  # What will shrink and what will not, for `raynas check`.
+    class_names: list[str]  # The model's own names for its outputs, if it has any.
+    input_names: list[str]  # Its parameters, unless it is from one tensor to one tensor.
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -47,6 +50,15 @@ class Pretrained(Protocol):
 
     def translated(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A `state_dict` of the model as a super-net of the family. Others stay as they are."""
+
+    def own_model(self, choices: Mapping[str, Any], network: nn.Module) -> nn.Module:
+        """A network of the family as an instance of the model's class."""
+
+    def as_first_given(self, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """In a family of format 1, what the config's `space.weights` were then. Others stay."""
+
+    def of_format_1(self, shape: tuple[int, ...]) -> Family:
+        """The family as it was analysed for runs that were begun in format 1."""
 
 
 @dataclass
@@ -77,7 +89,7 @@ class Family:
     masks: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     parent: Family | None = None  # The family that `masks` narrow.
     pretrained: Pretrained | None = None
-    takes_indices: bool = False  # Whether its inputs are int64, as for `nn.Embedding`.
+    inputs: InputSpec | None = None  # From the data. Without it, floats of the `shape`.
 
     @property
     def name(self) -> str:
@@ -122,10 +134,37 @@ class Family:
         return self.arguments.get("shape") or self._settings.get("shape")
 
     @property
-    def input_type(self) -> dtype:
-        import torch
+    def input_spec(self) -> InputSpec:
+        from raynas.networks.batch import InputSpec
 
-        return torch.long if self.takes_indices else torch.float32
+        if self.shape is None:
+            raise self._lacks("shape")
+        return self.inputs or InputSpec.single(self.shape)
+
+    @property
+    def wants_vocabulary(self) -> bool:
+        """Whether the generator has `vocabulary=None`, for the data's number of token ids."""
+        wanted = self._parameters.get("vocabulary")
+        return bool(wanted and wanted.default is None and "vocabulary" not in self.arguments)
+
+    def given_vocabulary(self, size: int) -> Family:
+        parent = self.parent and self.parent.given_vocabulary(size)
+        return replace(self, arguments={**self.arguments, "vocabulary": size}, parent=parent)
+
+    def taking(self, inputs: InputSpec) -> Family:
+        if inputs == self.inputs:
+            return self
+        family = replace(self, inputs=inputs, parent=self.parent and self.parent.taking(inputs))
+        if "trace" in vars(self):  # It is slow to make, and does not depend on them.
+            vars(family)["trace"] = self.trace
+        return family
+
+    def of_format_1(self) -> Family:
+        """The family that a run has which was begun in format 1."""
+        if self.pretrained is None:
+            return self
+        widest = self.pretrained.of_format_1(self.arguments["shape"])
+        return widest.narrowed(self.masks) if self.masks else widest
 
     def fitted(self, shape: tuple[int, ...], classes: int) -> Family:
         """This family for data of that shape and number of classes."""
@@ -217,17 +256,18 @@ class Family:
         )
 
     def build(self, decide: Decide) -> nn.Sequential:
-        from torch import nn
+        return self.chained(OrderedDict((s.name, s.build()) for s in self.stages(decide)))
 
-        return nn.Sequential(OrderedDict((s.name, s.build()) for s in self.stages(decide)))
+    def chained(self, modules: OrderedDict[str, nn.Module]) -> nn.Sequential:
+        from raynas.spaces.chain import chained
+
+        return chained(modules, self.inputs, self.pretrained.input_names if self.pretrained else ())
 
     @cached_property
     def counter(self) -> Counter:
         from raynas.spaces.counting import Counter
 
-        if self.shape is None:
-            raise self._lacks("shape")
-        return Counter(self.shape, self.input_type)
+        return Counter(self.input_spec)
 
     @cached_property
     def trace(self) -> SpaceTrace:

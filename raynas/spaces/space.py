@@ -113,6 +113,11 @@ class Space:
         """Of a space from `shrink`: the choices that give the model itself."""
         return self._pretrained("largest").largest
 
+    def own_model(self, arch: Arch) -> nn.Module:
+        """Of a space from `shrink`: the network as an instance of the model's own class."""
+        pretrained = self._pretrained("own_model")
+        return pretrained.own_model(self._part(arch).config, self.build(arch))
+
     def _pretrained(self, wanted: str) -> Pretrained:
         if self.family is None or self.family.pretrained is None:
             raise AttributeError(f"only a space made by shrink(...) has `{wanted}`")

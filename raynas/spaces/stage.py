@@ -27,6 +27,8 @@ class Stage:
     def build(self) -> nn.Module:
         from torch import nn
 
+        from raynas.spaces.chain import spread_inputs
+
         if isinstance(self.make, nn.Module) or not callable(self.make):
             raise InputError(
                 f"stage {self.name!r}: give a class or function and then its arguments, as in "
@@ -38,6 +40,7 @@ class Stage:
                 f"stage {self.name!r} made {type(module).__name__}, not an nn.Module. "
                 "Have its function return the layer"
             )
+        spread_inputs(module)
         return module
 
     @property

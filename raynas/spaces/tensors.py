@@ -1,7 +1,7 @@
 """A super-net is a dict of tensors, each at its largest size. Networks take slices of them."""
 
 import re
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -15,6 +15,10 @@ from raynas.spaces.stage import Stage
 
 _GATES = {"LSTM": 4, "GRU": 3}
 
+Runs = tuple[tuple[int, int], ...]  # The start and length of each run of channels.
+# For each axis that is not a leading slice of the shared tensor's: its place, its size, and runs.
+Scattered = tuple[tuple[int, int, Runs], ...]
+
 
 @dataclass(frozen=True)
 class Slot:
@@ -25,12 +29,15 @@ class Slot:
     is_kernel: bool
     is_trained: bool
     parts: tuple[int, ...] = ()  # Of a fused tensor: the number of equal parts along each axis.
+    scattered: Scattered = ()  # Of one that reads concatenated channels.
 
     def cut_from(self, whole: Tensor) -> Tensor:
         """This slot's part of a larger tensor: leading channels, and the centre of a kernel.
 
-        It is a view or, if the tensor is fused, a copy that passes gradients on.
+        It is a view or, if the tensor is fused or scattered, a copy that passes gradients on.
         """
+        if self.scattered:
+            return gathered(whole, self.scattered, self.shape)
         if not self.parts:
             index = []
             for axis, size in enumerate(self.shape):
@@ -42,6 +49,12 @@ class Slot:
             whole = leading.flatten(axis, axis + 1)
         # Never a view: for cuDNN, a recurrent layer moves its tensors to other memory in place.
         return whole.clone()
+
+    def write_back(self, part: Tensor, whole: Tensor) -> None:
+        """Pass on a change to the copy of a scattered vector, such as a running mean."""
+        ((_, _, runs),) = self.scattered
+        for (start, size), values in zip(runs, part.split([n for _, n in runs]), strict=True):
+            whole[start : start + size] = values
 
     def fits_in(self, whole: tuple[int, ...]) -> bool:
         if any(size % count for size, count in zip(whole, self.parts, strict=False)):
@@ -55,8 +68,23 @@ class Slot:
             parts = tuple(map(max, self.parts, other.parts))
             each = (map(int.__floordiv__, slot.shape, slot.parts) for slot in (self, other))
             shape = tuple(map(int.__mul__, parts, map(max, *each)))
+        sizes = {axis: size for axis, size, _ in other.scattered}
+        shape = tuple(sizes.get(axis, size) for axis, size in enumerate(shape))
         is_trained = self.is_trained or other.is_trained
         return replace(other, shape=shape, parts=parts, is_trained=is_trained)
+
+
+def gathered(whole: Tensor, scattered: Scattered, shape: Sequence[int]) -> Tensor:
+    """The runs of the scattered axes, and the leading channels of all others."""
+    for axis, _, runs in scattered:
+        whole = torch.cat([whole.narrow(axis, *run) for run in runs], axis)
+    return whole[tuple(map(slice, shape))]
+
+
+def declare_runs(module: nn.Module, path: str, scattered: Scattered) -> None:
+    """Record where a module's tensor lies in the shared one."""
+    place, _, name = path.rpartition(".")
+    vars(module.get_submodule(place)).setdefault("_scattered", {})[name] = scattered
 
 
 def slots(module: nn.Module) -> Iterator[tuple[str, Slot, Tensor]]:
@@ -71,6 +99,7 @@ def slots(module: nn.Module) -> Iterator[tuple[str, Slot, Tensor]]:
 def _slot(module: nn.Module, path: str, tensor: Tensor) -> Slot:
     place, _, name = path.rpartition(".")
     layer = module.get_submodule(place)
+    scattered = vars(layer).get("_scattered", {}).get(name, ())
     if isinstance(layer, ParametrizationList):  # At `layer.parametrizations.weight.original`.
         *above, _, name = place.split(".")
         layer = module.get_submodule(".".join(above))
@@ -82,7 +111,7 @@ def _slot(module: nn.Module, path: str, tensor: Tensor) -> Slot:
     else:
         parts = ()
     is_kernel = isinstance(layer, nn.modules.conv._ConvNd)
-    return Slot(shape, type(layer).__name__, is_kernel, tensor.requires_grad, parts)
+    return Slot(shape, type(layer).__name__, is_kernel, tensor.requires_grad, parts, scattered)
 
 
 def _fused_parts(layer: Any, name: str) -> tuple[int, ...]:

@@ -9,6 +9,7 @@ from torch import nn
 from raynas.config import Config
 from raynas.errors import InputError, listing, suggestion
 from raynas.networks.aten_graph import Recorded
+from raynas.networks.batch import rows_of
 from raynas.results import Results
 from raynas.spaces.candidate import Arch
 from raynas.statistics.fields import Shape
@@ -38,10 +39,11 @@ def of_run(
         network = plan.space.build(wanted)
         cause = error if plan.trial.keeps_weights else "the run keeps no weights"
         say(f"This is {plan.space.format(wanted)}, untrained: {cause}")
-        return network, plan.space.family.shape
+        spec = plan.space.family.input_spec
+        return network, spec.shape if spec.is_single else spec.made_up(1)
     if found.name:
         say(f"This is {found.name}")
-    return found.module, found.example[:1]
+    return found.module, rows_of(found.example, slice(1))
 
 
 def of_file(path: str, name: str, shape: Shape | None, classes: int | None) -> nn.Module:

@@ -14,7 +14,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from raynas.errors import InputError
 from raynas.input_limits import checked_shape
-from raynas.networks.macs import Counts, MacCounter, short_name, tensors_in
+from raynas.networks.batch import parameter_names, tensors_in
+from raynas.networks.macs import Counts, MacCounter, short_name
 from raynas.statistics import arrays, fields, torch_fields
 from raynas.statistics.arrays import Arrays
 from raynas.statistics.records import Layer, Statistics, Values, unique
@@ -110,7 +111,10 @@ class _Recorder(MacCounter):
 
     def record(self, given: Arrays) -> list[Layer]:
         tensors = self._tensors(given)
-        by_keyword = set(tensors) <= set(inspect.signature(self._network.forward).parameters)
+        by_keyword = set(tensors) <= {
+            *inspect.signature(self._network.forward).parameters,
+            *parameter_names(self._network),
+        }
         for place, (key, tensor) in enumerate(tensors.items()):
             name = key if by_keyword else f"input{place + 1 if place else ''}"
             self.inputs[name] = tuple(tensor.shape)

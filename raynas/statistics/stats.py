@@ -57,7 +57,7 @@ def stats(
     network, usual = _network(model, shape, real, classes, arch, at_most)
     if real:
         given = _with_batch(real, of_module.usual_shape(network) if usual is None else usual)
-    elif shape is None and hasattr(usual, "shape"):
+    elif shape is None and not _is_shape(usual):
         given = arrays.read(usual)
     else:
         given = of_module.blank_input(network, usual if shape is None else shape)
@@ -123,9 +123,13 @@ def _network(
         return named_networks.network(model, arch, shape, classes), usual
 
 
+def _is_shape(usual: Any) -> bool:
+    return usual is None or (isinstance(usual, tuple) and all(type(x) is int for x in usual))
+
+
 def _with_batch(real: arrays.Arrays, usual: Any) -> arrays.Arrays:
     """One example may come without a batch."""
-    if usual is None or len(real) > 1:
+    if usual is None or len(real) > 1 or isinstance(usual, dict):
         return real
     rank = usual.ndim - 1 if hasattr(usual, "ndim") else len(usual)
     return {name: x[None] if x.ndim == rank else x for name, x in real.items()}

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from raynas.networks.macs import ACTIVATIONS, MOVES, short_name, tensors_in
+from raynas.networks.batch import tensors_in
+from raynas.networks.macs import ACTIVATIONS, MOVES, short_name
 from raynas.statistics import fields
 from raynas.statistics.fields import LOST, Field
 

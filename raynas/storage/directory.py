@@ -21,6 +21,7 @@ _ELSEWHERE = "another --out (in Python, `out`)"
 _PARTS = {str: {str: str}}
 _ABOUT = {
     "seed": int,
+    "first_format?": int,
     "fingerprint": _PARTS,
     "finishes?": {str: _PARTS},
     "config": (None, {"path": str, "cwd": str, "run": str}),
@@ -48,6 +49,12 @@ class RunDirectory:
     @property
     def has_begun(self) -> bool:
         return self._about.exists()
+
+    @property
+    def first_format(self) -> int:
+        """The format in which the run was begun."""
+        about = self.about() if self.has_begun else {"format": FORMAT}
+        return int(about.get("first_format", about["format"]))
 
     def about(self) -> dict[str, Any]:
         """What `run.json` holds."""
@@ -139,7 +146,7 @@ class RunDirectory:
         old = self.about() if self.has_begun else {}
         about: dict[str, Any] = {"fingerprint": fingerprint, "finishes": old.get("finishes", {})}
         versions = {name: importlib.metadata.version(name) for name in PACKAGES}
-        about |= {"format": FORMAT, "seed": seed}
+        about |= {"format": FORMAT, "first_format": self.first_format, "seed": seed}
         about["versions"] = {"python": platform.python_version(), **versions}
         is_copy = config is not None and config.path == self.config.resolve()
         if config and is_copy and old.get("config"):

@@ -125,13 +125,13 @@ class _Timer:
         return True
 
     def _ratio(self, network: nn.Module) -> float:
-        shape, watch = self._predictor.instances.shape, self._watch
+        spec, watch = self._predictor.instances.spec, self._watch
         if self._rounds > 2:  # The table is off, so many may follow, and exporting is slow.
-            quick = timing.quick_network(network, shape, self._latency)
+            quick = timing.quick_network(network, spec, self._latency)
             ratio = watch.ratio(quick, FILE_SECONDS / 2)
             if ratio * watch.reference_ms > CLEARLY * self._limit:
                 return ratio
-        return watch.ratio(timing.real(network, shape, self._latency), FILE_SECONDS)
+        return watch.ratio(timing.real(network, spec, self._latency), FILE_SECONDS)
 
 
 def _warn_if_far_off(metric: str, rows: Sequence[Row]) -> None:
@@ -162,7 +162,7 @@ def before_export(
             continue
         ms = history.measured.get(arch, {}).get(measured(metric))
         if ms is None and predictor and known["local"] and predictor.is_on(known["device"]):
-            call = timing.real(module, predictor.instances.shape, predictor.latency)
+            call = timing.real(module, predictor.instances.spec, predictor.latency)
             ms = timing.milliseconds(call, predictor.latency, 2 * FILE_SECONDS)
             if ms > limit:
                 ms = min(ms, timing.milliseconds(call, predictor.latency, RETIMING_SECONDS))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from torch import Tensor, nn
+from torch import nn
 
 from raynas.config import Config
 from raynas.engine import changes
@@ -17,6 +17,8 @@ from raynas.engine.plan import Plan
 from raynas.engine.spec import SearchSpec, load_search
 from raynas.errors import InputError, gist
 from raynas.goal import Goal, Row
+from raynas.networks.aten_graph import Recorded
+from raynas.networks.batch import Inputs, InputSpec
 from raynas.networks.snapshot import Snapshot
 from raynas.networks.weight_files import to_bytes
 from raynas.plain import to_text
@@ -39,7 +41,8 @@ class Network:
     name: str
     row: Row  # Empty for a network of the super-net that the search never scored.
     is_finalist: bool
-    example: Tensor  # Seven inputs: real ones if the data is at hand.
+    spec: InputSpec
+    example: Inputs  # Seven inputs: real ones if the data is at hand.
     notes: dict[str, str]
     evaluator: NetworkEvaluator | None  # None without the validation data that it was scored on.
 
@@ -108,6 +111,15 @@ class NetworkLoader:
         if plan.trial.state_suffix and plan.trial.keeps_weights:
             raise InputError(self._lost(given, own or fitting))
         return self._rebuilt(Entry(None, TrialResult({}, choices=dict(named)), {}))
+
+    def own_model(self, given: Arch) -> nn.Module:
+        """As `find`, but as an instance of the class that `shrink` was given."""
+        network, space = self.find(given), self.plan.space
+        if space.family is None or space.family.pretrained is None:
+            raise InputError("own_model is for a space from shrink(...). Use `model` for this run")
+        if isinstance(network.module, Recorded):
+            raise InputError("own_model needs the config that built this network. Undo its edit")
+        return space.family.pretrained.own_model(space.parse(network.name), network.module)
 
     def _named(self, given: Arch, every: list[Entry]) -> Mapping[str, object]:
         """The choices that a text names. A result's own text form needs no config."""
@@ -189,9 +201,9 @@ class NetworkLoader:
             if (module := snapshot.recorded()) is None:
                 raise InputError(f"this network has no stored graph, so it needs its code: {cause}")
             say(f"This is the network as it was stored. The config does not build it: {cause}")
-        example = evaluator.example(7) if evaluator else snapshot.form.made_up(7)
-        name, is_finalist = entry.result.arch or "", bool(entry.finish)
-        return Network(module, name, entry.row, is_finalist, example, snapshot.notes, evaluator)
+        example = evaluator.example(7) if evaluator else snapshot.spec.made_up(7)
+        name, spec, notes = entry.result.arch or "", snapshot.spec, snapshot.notes
+        return Network(module, name, entry.row, bool(entry.finish), spec, example, notes, evaluator)
 
     def _is_unchanged(
         self, module: nn.Module, entry: Entry, snapshot: Snapshot, has_data: bool
@@ -219,8 +231,8 @@ class NetworkLoader:
                 )
             say(f"warning: {changes.described(changed, self._run.name)}")
             scorer = None
-        example, notes = evaluator.example(7), evaluator.input_notes()
-        return Network(module, name, entry.row, bool(entry.finish), example, notes, scorer)
+        spec, example, notes = evaluator.input_spec(), evaluator.example(7), evaluator.input_notes()
+        return Network(module, name, entry.row, bool(entry.finish), spec, example, notes, scorer)
 
     def _build(self, entry: Entry) -> nn.Module:
         path = self._checkpoint(entry)

@@ -14,7 +14,6 @@ from raynas.trial import Job, NetworkEvaluator, Trial
 from raynas.trial_result import TrialResult
 
 FOLDER = "networks"
-RANGE_EXAMPLES = 32  # Made-up inputs have the range of so many real ones.
 
 
 def snapshot_path(run: Path, finish: str | None, result: TrialResult) -> Path:
@@ -75,8 +74,9 @@ def _save(
     checkpoint: Path | None,
 ) -> None:
     network = evaluator.model(result.choices, checkpoint.read_bytes() if checkpoint else None)
-    examples, notes = evaluator.example(RANGE_EXAMPLES), evaluator.input_notes()
-    snapshot = Snapshot.of(network, examples, notes, trial.validation)
+    snapshot = Snapshot.of(
+        network, evaluator.input_spec(), evaluator.input_notes(), trial.validation
+    )
     if checkpoint:
         snapshot.write(path, checkpoint, read_weights(checkpoint))
         return

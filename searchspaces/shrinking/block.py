@@ -1,5 +1,7 @@
 """One block of a traced model, which can be built again at other widths."""
 
+import itertools
+import operator
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +11,7 @@ from torch import Tensor, fx, nn
 
 from raynas.networks.modules import copy_module, recompute_weights
 from raynas.spaces.settings import described, layer_settings
-from raynas.spaces.tensors import slots
+from raynas.spaces.tensors import Runs, Scattered, declare_runs, gathered, slots
 
 CLASSES = "classes"  # The name of the width that the model's output has.
 
@@ -25,9 +27,25 @@ class Result:
 Call = tuple[str, Any, Any, Any]
 
 
+# Consecutive channels of one axis: the name of the width that they follow, if any, that width's
+# original size, and their own. A concatenated or fused axis has several.
+Span = tuple[str | None, int, int]
+Spans = tuple[Span, ...]
+
+
+def span_sizes(spans: Spans, widths: Mapping[str, int]) -> list[int]:
+    return [size * widths.get(name or "", whole) // whole for name, whole, size in spans]
+
+
+def kept_runs(spans: Spans, widths: Mapping[str, int]) -> Runs:
+    """Where the leading channels of each span lie in the original axis."""
+    starts = itertools.accumulate((size for *_, size in spans), initial=0)
+    return tuple(zip(starts, span_sizes(spans, widths), strict=False))
+
+
 @dataclass(eq=False, repr=False)
 class Block:
-    """A part of a traced model, from one tensor to the next: its fx calls and their layers.
+    """A part of a traced model between two cuts: its fx calls and their layers.
 
     `resized` builds it at other widths. It is the function of the block's `Stage`.
     """
@@ -36,21 +54,32 @@ class Block:
     calls: Sequence[Call]
     parts: dict[str, nn.Module | Tensor]  # What the calls name.
     sources: dict[str, str]  # The path of each part in the user's model.
-    is_residual: bool = False
-    # For a tensor's path, the width that each axis follows, and that width's original size.
-    axes: dict[str, dict[int, tuple[str, int]]] = field(default_factory=dict)
+    owner: str  # That of the innermost module that makes all its calls.
+    # If it is residual: the arguments of the `Bypass` that stands in for it.
+    bypass: tuple[tuple[int, ...], int] | None = None
+    axes: dict[str, dict[int, Spans]] = field(default_factory=dict)  # By a tensor's path.
+    # By a call's place: sizes in its arguments that follow a width, such as the number of heads.
+    sizes: dict[int, list[Spans | None]] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         return f"<block {self.name}>"
 
-    def module(self, parts: Mapping[str, Any] | None = None) -> nn.Module:
+    @property
+    def is_residual(self) -> bool:
+        return self.bypass is not None
+
+    def module(
+        self, parts: Mapping[str, Any] | None = None, widths: Mapping[str, int] | None = None
+    ) -> fx.GraphModule:
         """A module that runs on the parts themselves, not on copies."""
         graph = fx.Graph()
         nodes: list[fx.Node] = []
-        for kind, target, *given in self.calls:
+        for place, (kind, target, *given) in enumerate(self.calls):
             args, kwargs = fx.node.map_aggregate(
                 tuple(given), lambda x: nodes[x.place] if isinstance(x, Result) else x
             )
+            if widths is not None and place in self.sizes:
+                args = _with_sizes(graph, target, args, self.sizes[place], widths)
             nodes.append(graph.create_node(kind, target, tuple(args), dict(kwargs)))
         return fx.GraphModule(dict(self.parts if parts is None else parts), graph, "Block")
 
@@ -62,7 +91,7 @@ class Block:
         )
         layers = {k: layer_settings(x) for k, x in self.parts.items() if isinstance(x, nn.Module)}
         tensors = [(path, x.detach(), x.requires_grad) for path, x in self._all_tensors()]
-        return [self.name, self.axes, list(map(described, calls)), layers, tensors]
+        return [self.name, self.axes, self.sizes, list(map(described, calls)), layers, tensors]
 
     def tensors(self) -> dict[str, Tensor]:
         return {path: tensor for path, _, tensor in slots(self.module())}
@@ -75,7 +104,8 @@ class Block:
     @property
     def widths(self) -> list[str]:
         """The names of the widths that it depends on."""
-        return list(dict.fromkeys(n for axes in self.axes.values() for n, _ in axes.values()))
+        spans = (span for axes in self.axes.values() for spans in axes.values() for span in spans)
+        return list(dict.fromkeys(name for name, *_ in spans if name))
 
     def copied_parts(self, memo: dict[int, Any]) -> dict[str, nn.Module | Tensor]:
         holder = nn.Module()
@@ -85,19 +115,23 @@ class Block:
         return parts
 
     def resized(self, **widths: int) -> nn.Module:
-        """A copy with the leading channels of each tensor. A new class count resets the head."""
+        """A copy with the leading channels of each span. A new class count resets the head."""
         copies: dict[int, Any] = {}
         renewed = set()
+        scattered: dict[str, Scattered] = {}
         for path, tensor in self._all_tensors():
             shape, is_new = list(tensor.shape), False
-            for axis, (name, whole) in self.axes.get(path, {}).items():
-                shape[axis] = shape[axis] * widths.get(name, whole) // whole
-                is_new = is_new or (name == CLASSES and shape[axis] != tensor.shape[axis])
+            for axis, spans in self.axes.get(path, {}).items():
+                shape[axis] = sum(span_sizes(spans, widths))
+                is_new = is_new or (spans[0][0] == CLASSES and shape[axis] != tensor.shape[axis])
+                if len(spans) > 1:
+                    entry = axis, tensor.shape[axis], kept_runs(spans, widths)
+                    scattered[path] = *scattered.get(path, ()), entry
             kept = torch.zeros(shape, dtype=tensor.dtype)  # On the meta device when only counting.
             if is_new:
                 renewed.add(path.rpartition(".")[0])
             elif not kept.is_meta:
-                kept.copy_(tensor.detach()[tuple(map(slice, shape))])
+                kept.copy_(gathered(tensor.detach(), scattered.get(path, ()), shape))
             is_parameter = isinstance(tensor, nn.Parameter)
             # A new head is trained, also in place of a frozen one.
             copy_ = nn.Parameter(kept, tensor.requires_grad or is_new) if is_parameter else kept
@@ -107,10 +141,13 @@ class Block:
         for name, part in layers.items():
             for path, layer in part.named_modules(prefix=name):
                 recompute_weights(layer)
-                _update_sizes(layer)
+                update_sizes(layer)
                 if path in renewed and hasattr(layer, "reset_parameters"):
                     _reinitialise(layer)
-        return self.module(parts).train()
+        module = self.module(parts, widths)
+        for path, runs in scattered.items():
+            declare_runs(module, path, runs)
+        return module.train()
 
     def _all_tensors(self) -> list[tuple[str, Tensor]]:
         found: list[tuple[str, Tensor]] = []
@@ -122,6 +159,37 @@ class Block:
         return found
 
 
+class Bypass(nn.Module):
+    """Stands in for a skipped block: it hands on some of its `count` inputs."""
+
+    def __init__(self, places: tuple[int, ...], count: int) -> None:
+        super().__init__()
+        self.places, self.count = places, count
+
+    def forward(self, given: Any) -> Any:
+        picked = tuple(given[place] if self.count > 1 else given for place in self.places)
+        return picked if len(picked) > 1 else picked[0]
+
+
+def _with_sizes(
+    graph: fx.Graph, target: Any, args: Any, sizes: list[Spans | None], widths: Mapping[str, int]
+) -> tuple[Any, ...]:
+    """The arguments of a reshape or split, with those sizes put in. Empty spans stand for -1."""
+    kept = args[:2] if getattr(target, "__name__", target) == "unflatten" else args[:1]
+    given, rest = args[len(kept) :], ()
+    if getattr(target, "__name__", target) == "split":
+        given, rest = [None] * len(sizes), args[2:]
+    elif len(given) == 1 and isinstance(given[0], tuple | list):
+        given = given[0]
+    elif len(given) < len(sizes):  # One node gives the whole shape.
+        given = [graph.call_function(operator.getitem, (*given, i)) for i in range(len(sizes))]
+    new = [
+        old if spans is None else sum(span_sizes(spans, widths)) or -1
+        for old, spans in zip(given, sizes, strict=True)
+    ]
+    return *kept, new, *rest
+
+
 def _reinitialise(layer: Any) -> None:
     layer.reset_parameters()
     for name in ("weight", "bias"):
@@ -130,7 +198,7 @@ def _reinitialise(layer: Any) -> None:
             getattr(layer, f"{name}_mask").fill_(1)
 
 
-def _update_sizes(layer: Any) -> None:
+def update_sizes(layer: Any) -> None:
     """Bring a layer's settings in line with its tensors."""
     if isinstance(layer, nn.modules.batchnorm._NormBase) and layer.running_mean is not None:
         layer.num_features = len(layer.running_mean)

@@ -1,53 +1,71 @@
 """A model as blocks of changeable width, with each change tested before it is offered."""
 
+import functools
 import random
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from raynas.errors import InputError, gist, listing
+from raynas.networks.batch import Inputs, InputSpec, call, cloned, rows_of
+from raynas.networks.outputs import class_names_of, main_output, top_level
 from raynas.spaces.stage import Stage
-from searchspaces.shrinking.block import CLASSES, Block
+from searchspaces.shrinking.block import CLASSES, Block, Bypass
 from searchspaces.shrinking.cutting import blocks_of, unused
-from searchspaces.shrinking.groups import Group, groups_of, reordered
+from searchspaces.shrinking.groups import Channels, Group, reordered
 from searchspaces.shrinking.tracing import untraceable
 
 TOLERANCE = 1e-4  # Of the largest output. Sums in another order round differently.
 SKIP = 0  # The option that leaves a block out.
 
 
+@dataclass(frozen=True)
+class Settings:
+    """The arguments of `shrink`."""
+
+    shares: Sequence[float]
+    multiple: int
+    depth: bool
+    keep: Sequence[str]
+    # For a run that was begun in format 1, whose rows and weights are of this analysis: one tensor
+    # between blocks, a transformer's layer as one block, and no heads or concatenated channels.
+    coarse: bool = False
+
+
 class Elastic:
     """A user's trained model as a chain of blocks, with choices of their widths and of skipping.
 
     It traces the model, finds the groups of channels that must change together, tests that each
-    can shrink, and sorts their channels by importance, so that a narrower block is a leading
-    slice. It is the `Pretrained` of the family that `shrink` makes.
+    can shrink, and sorts their channels by importance, so that a narrower block keeps the leading
+    ones. `example` has three rows.
     """
 
     def __init__(
-        self,
-        model: nn.Module,
-        example: Tensor,
-        shares: Sequence[float],
-        multiple: int,
-        depth: bool,
-        keep: Sequence[str],
+        self, model: nn.Module, spec: InputSpec, example: Inputs, settings: Settings
     ) -> None:
+        shares, multiple, depth = settings.shares, settings.multiple, settings.depth
         self._name, self._example = type(model).__name__, example
         with torch.no_grad():
-            self._expected = model(example.clone())
+            outputs = call(model, cloned(example))
+        self._expected, self.returns_tensor = top_level(outputs), isinstance(outputs, Tensor)
         # Traced on another size of batch than it is checked on.
-        self._blocks = blocks_of(model, example[1:])
+        fewer = rows_of(example, slice(1, None))
+        self.blocks = blocks_of(model, spec, fewer, settings.coarse)
+        self._class_names = class_names_of(model)  # They decide which label a word gets.
+        self._saved = set(model.state_dict())
         self._orders: dict[str, Tensor] = {}
-        if error := self._error_of(self._check_outputs):
-            raise untraceable("", model, f"its trace does not act like it: {error}")
-        groups = groups_of(self._blocks, example[1:])
+        for inputs in (example, *(spec.stretched(fewer, n) for n in spec.other_lengths)):
+            if error := self._error_of(functools.partial(self._check_trace, model, inputs)):
+                raise untraceable("", model, f"its trace does not act like it: {error}")
+        self._channels = Channels(self.blocks, fewer, settings.coarse)
+        groups = self._channels.groups
         self._sizes = {g.name: {s: g.sized(s, multiple) for s in shares} for g in groups}
 
         def is_kept(path: str) -> bool:
-            return any(f"{path}.".startswith(f"{name}.") for name in keep)
+            return any(f"{path}.".startswith(f"{name}.") for name in settings.keep)
 
         head = next((group for group in groups if group.name == CLASSES), None)
         groups = [group for group in groups if group is not head]
@@ -61,7 +79,7 @@ class Elastic:
         self._sort(free)
         skippable = [
             block
-            for block in self._blocks
+            for block in self.blocks
             if depth and block.is_residual and not any(map(is_kept, block.sources.values()))
         ]
         self._make_choices(free, skippable, shares)
@@ -76,6 +94,8 @@ class Elastic:
             why = "; ".join(stay) or "it has no hidden channels, and no residual block to skip"
             raise InputError(f"{self._name} has nothing to shrink: {why}", argument="space")
         self.notes = self._describe(free, stay, depth)
+        self.inner = {group.name: group.size // group.units for group in free if group.is_inner}
+        del self._channels  # It holds views of every tensor.
 
     def __repr__(self) -> str:
         return self._name
@@ -83,12 +103,12 @@ class Elastic:
     @property
     def identity(self) -> list[Any]:
         """The model's graph, settings and weights, and how it may shrink."""
-        blocks = [block.description for block in self._blocks]
-        return [blocks, self._sizes, self._options, self._choices]
+        blocks = [block.description for block in self.blocks]
+        return [blocks, self._sizes, self._options, self._choices, self._class_names]
 
     def freeze(self, paths: Collection[str]) -> None:
         """Keep the parameters at those paths of the user's model from being trained."""
-        for block in self._blocks:
+        for block in self.blocks:
             for path, tensor in block.tensors().items():
                 if block.source(path) in paths:
                     tensor.requires_grad_(False)
@@ -101,46 +121,59 @@ class Elastic:
     def weights(self) -> dict[str, Tensor]:
         return {
             f"{block.name}.{path}": tensor.detach().clone()
-            for block in self._blocks
+            for block in self.blocks
             for path, tensor in block.tensors().items()
         }
+
+    @property
+    def sources(self) -> dict[str, str]:
+        """What the user's model calls each of the `weights`."""
+        return {f"{b.name}.{path}": b.source(path) for b in self.blocks for path in b.tensors()}
 
     def translated(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A `state_dict` of the user's model as the space names and orders it. Others stay."""
         own, found = self.weights, {}
         if own.keys() <= weights.keys():
             return dict(weights)
-        for block in self._blocks:
+        for block in self.blocks:
             for path in block.tensors():
                 name, tensor = f"{block.name}.{path}", weights.get(block.source(path))
+                if block.source(path) not in self._saved:  # A constant, such as positions.
+                    found[name] = own[name]
                 if tensor is None:
                     continue
-                for axis, (width, _) in block.axes.get(path, {}).items():
-                    fits = tensor.shape[axis : axis + 1] == own[name].shape[axis : axis + 1]
-                    if fits and width in self._orders:
-                        tensor = reordered(tensor, axis, self._orders[width])
+                for axis, spans in block.axes.get(path, {}).items():
+                    if tensor.shape[axis : axis + 1] == own[name].shape[axis : axis + 1]:
+                        tensor = reordered(tensor, axis, spans, self._orders)
                 found[name] = tensor
-        return found if len(found) > len(own.keys() & weights.keys()) else dict(weights)
+        given = sum(source in weights for source in self.sources.values())
+        return found if given > len(own.keys() & weights.keys()) else dict(weights)
 
     def stages(self, choose: Callable[[str, Any], Any], classes: int | None) -> Iterator[Stage]:
-        if self._expected.ndim != 2 or classes is None:
-            classes = self._expected.shape[-1]
-        elif classes != self._expected.shape[1] and self._why_head_is_fixed:
+        scores = main_output(self._expected)
+        if scores is None or scores.ndim != 2:
+            classes = None
+        elif classes not in (None, scores.shape[1]) and self._why_head_is_fixed:
             raise InputError(
-                f"{self._name} has {self._expected.shape[1]:,} outputs and the data needs "
+                f"{self._name} has {scores.shape[1]:,} outputs and the data needs "
                 f"{classes:,}, but they cannot change: {self._why_head_is_fixed}. Give the model "
                 "a new head before shrink",
                 argument="space",
             )
+        elif classes is None:
+            classes = scores.shape[1]
         chosen = {name: choose(name, options) for name, options in self._options.items()}
-
-        def size(name: str) -> int:
-            return classes if name == CLASSES else self._sizes[name][chosen[self._choices[name]]]
-
-        for block in self._blocks:
+        widths = self.widths(chosen) | {CLASSES: classes}
+        for block in self.blocks:
             if chosen.get(block.name) != SKIP:
-                widths = {name: size(name) for name in block.widths}
-                yield Stage(block.name, block.resized, **widths)
+                yield Stage(block.name, block.resized, **{k: widths[k] for k in block.widths})
+            elif block.bypass and block.bypass[0] != tuple(range(block.bypass[1])):
+                yield Stage(block.name, Bypass, *block.bypass)
+
+    def widths(self, chosen: Mapping[str, Any]) -> dict[str, int]:
+        """The size of each group, but for those inside skipped blocks."""
+        shares = {group: chosen[choice] for group, choice in self._choices.items()}
+        return {group: self._sizes[group][x] for group, x in shares.items() if x != SKIP}
 
     def _resizable(self, accepted: list[Group], groups: list[Group]) -> list[Group]:
         """The accepted groups, plus those of `groups` that pass `_test_groups`, by bisection."""
@@ -155,7 +188,7 @@ class Elastic:
 
     def _test_groups(self, groups: Sequence[Group]) -> None:
         """Raise unless their channels can be permuted, and each can shrink without the others."""
-        self._set_axes(groups)
+        self._channels.assign(groups)
         rng = random.Random(0)
         orders = {g.name: torch.tensor(rng.sample(range(g.units), g.units)) for g in groups}
         self._check_outputs(orders)
@@ -167,38 +200,34 @@ class Elastic:
     def _fit_head(self, head: Group | None, free: list[Group]) -> None:
         self._why_head_is_fixed = head.fixed if head else "no layer's weights give them"
         if head and not self._why_head_is_fixed:
-            self._set_axes([*free, head])
+            self._channels.assign([*free, head])
             self._why_head_is_fixed = self._error_of(
                 lambda: self._check_runs({CLASSES: head.size + 1})
             )
-        self._set_axes([*free, head] if head and not self._why_head_is_fixed else free)
-
-    def _set_axes(self, groups: Sequence[Group]) -> None:
-        for block in self._blocks:
-            block.axes = {}
-        for group in groups:
-            for member in group.members:
-                member.block.axes.setdefault(member.path, {})[member.axis] = group.name, group.size
+        self._channels.assign([*free, head] if head and not self._why_head_is_fixed else free)
 
     def _sort(self, groups: Sequence[Group]) -> None:
         self._orders = {group.name: group.order() for group in groups}
-        for block in self._blocks:
+        for block in self.blocks:
             _reorder(block, block.module(), self._orders)
 
     def _make_choices(
         self, groups: Sequence[Group], skippable: Sequence[Block], shares: Sequence[float]
     ) -> None:
-        """All widths inside a block share one choice, which keeps a table of its latency short."""
+        """All widths inside a block share one choice, and so do those that it concatenates.
+
+        That keeps a table of its latency short.
+        """
         self._choices: dict[str, str] = {}  # By group.
         self._options: dict[str, list[float]] = {}
-        taken = {block.name for block in self._blocks}
-        for block in self._blocks:
+        taken = {block.name for block in self.blocks}
+        for block in self.blocks:
             own = [group for group in groups if group.writer.block is block]
-            inner = [g for g in own if all(member.block is block for member in g.members)]
-            sets = {block.name: inner}
-            for group in own:
-                if group not in inner:
-                    sets[unused(f"{block.name}_out", {*taken, *sets})] = [group]
+            sets = {block.name: [group for group in own if group.is_inner]}
+            outer = [group for group in own if not group.is_inner]
+            joint = [group for group in outer if group.is_concatenated]
+            for members in filter(None, [joint, *([g] for g in outer if g not in joint)]):
+                sets[unused(f"{block.name}_out", {*taken, *sets})] = members
             for name, members in sets.items():
                 self._choices |= {group.name: name for group in members}
                 by_sizes = {tuple(self._sizes[g.name][s] for g in members): s for s in shares}
@@ -216,10 +245,11 @@ class Elastic:
                 f"{g.writer.layer} {self._sizes[g.name][min(filter(None, options))]} to {g.size}"
                 for g in own
             ]
+            parts = [listing(parts, 6)] if parts else []
             if SKIP in options:
                 parts.append("can be skipped")
             lines.append(f"  {name}: {listing(options)} ({', '.join(parts)})")
-        needed = [b for b in self._blocks if SKIP not in self._options.get(b.name, ())]
+        needed = [b for b in self.blocks if SKIP not in self._options.get(b.name, ())]
         unasked = "`keep` names them" if depth else "depth=False"
         for is_residual, why in ((True, unasked), (False, "they have no identity shortcut")):
             if names := [block.name for block in needed if block.is_residual == is_residual]:
@@ -237,28 +267,45 @@ class Elastic:
             return gist(error)
         return None
 
-    def _check_outputs(self, orders: Mapping[str, Tensor] | None = None) -> None:
-        x = self._example.clone()
-        for block in self._blocks:
-            x = _reorder(block, block.resized().eval(), orders or {}).forward(x)
-        gap = float((x - self._expected).abs().max())
-        if not gap <= TOLERANCE * float(self._expected.abs().max()):
-            raise ValueError(f"its outputs move by {gap:.2g}")
+    def _check_trace(self, model: nn.Module, inputs: Inputs) -> None:
+        x = cloned(inputs)
+        for block in self.blocks:
+            x = block.module().forward(x)
+        check_agreement(x, call(model, cloned(inputs)))
+
+    def _check_outputs(self, orders: Mapping[str, Tensor]) -> None:
+        x = cloned(self._example)
+        for block in self.blocks:
+            x = _reorder(block, block.resized().eval(), orders).forward(x)
+        check_agreement(x, self._expected)
 
     def _check_runs(self, widths: Mapping[str, int]) -> None:
-        x, wanted = self._example.clone(), list(self._expected.shape)
-        for block in self._blocks:
+        x = cloned(self._example)
+        for block in self.blocks:
             x = block.resized(**widths).eval().forward(x)
-        wanted[-1] = widths.get(CLASSES, wanted[-1])
-        if list(x.shape) != wanted:
-            raise ValueError(f"its output gets the shape {list(x.shape)}")
+        for found, expected in zip(top_level(x).values(), self._expected.values(), strict=True):
+            wanted = list(expected.shape)
+            if expected is main_output(self._expected):
+                wanted[-1] = widths.get(CLASSES, wanted[-1])
+            if list(found.shape) != wanted:
+                raise ValueError(f"its output gets the shape {list(found.shape)}")
+
+
+def check_agreement(outputs: Any, expected: Any) -> None:
+    for found, wanted in zip(
+        top_level(outputs).values(), top_level(expected).values(), strict=True
+    ):
+        if found.shape != wanted.shape:
+            raise ValueError(f"its output gets the shape {list(found.shape)}")
+        gap = float((found.float() - wanted.float()).abs().max())
+        if not gap <= TOLERANCE * float(wanted.float().abs().max()):
+            raise ValueError(f"its outputs move by {gap:.2g}")
 
 
 @torch.no_grad()
 def _reorder(block: Block, module: nn.Module, orders: Mapping[str, Tensor]) -> nn.Module:
     tensors = module.state_dict()
     for path, axes in block.axes.items():
-        for axis, (name, _) in axes.items():
-            if name in orders:
-                tensors[path].copy_(reordered(tensors[path], axis, orders[name]))
+        for axis, spans in axes.items():
+            tensors[path].copy_(reordered(tensors[path], axis, spans, orders))
     return module

@@ -1,40 +1,27 @@
 """`shrink`, and the checks of its arguments."""
 
-import contextlib
-import io
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils.weak import WeakIdKeyDictionary
 
-from raynas.errors import InputError, gist, require_number, suggestion
-from raynas.networks.export import quietly
-from raynas.networks.macs import tensors_in
-from raynas.networks.modules import (
-    allow_pickling,
-    copy_module,
-    held_in_eval,
-    hold_in_eval,
-    recompute_weights,
-)
-from raynas.spaces.family import Family
+from raynas.errors import InputError, require_number, suggestion
+from raynas.networks.batch import Inputs, InputSpec, each
 from raynas.spaces.space import Space
-from raynas.spaces.stage import Stage
-from searchspaces.shrinking.elastic import Elastic
-from searchspaces.shrinking.tracing import untraceable
+from searchspaces.shrinking.elastic import Settings
+from searchspaces.shrinking.preparing import copied, unwrapped
+from searchspaces.shrinking.pretrained import PretrainedModel
 
-# Weights that decay has all but erased give denormal products, on which CPUs are very slow.
-NEGLIGIBLE = 1e-15
+EXAMPLES = 3
 
 
 def shrink(
     model: nn.Module,
     *,
-    shape: Sequence[int],
+    data: Any = None,
+    shape: Sequence[int] | None = None,
     widths: Sequence[float] = (0.25, 0.5, 0.75, 1.0),
     multiple: int = 8,
     depth: bool = True,
@@ -42,11 +29,21 @@ def shrink(
 ) -> Space:
     """The narrower and shallower versions of your own trained model.
 
-    `shape` is that of one input. `widths` are shares of each layer's channels, rounded to a
-    `multiple`. With `depth`, residual blocks may be skipped. Modules named in `keep` stay whole.
-    The space's `weights` are the model's, sorted by importance, and its `largest` is the model.
+    `data` gives its inputs, or else `shape` is that of its one input. `widths` are shares of each
+    layer's channels or heads, rounded to a `multiple`. With `depth`, residual blocks may be
+    skipped. Modules named in `keep` stay whole. The space's `weights` are the model's, sorted by
+    importance, and its `largest` is the model.
     """
-    if not (_all_of(shape, Integral) and min(shape) > 0):
+    if not (data is None or hasattr(data, "for_network")):
+        raise InputError(
+            f"data: give a Data, such as texts(...), not a {type(data).__name__}", argument="data"
+        )
+    if data is None and shape is None:
+        raise InputError(
+            "shrink needs data=, or the shape of one input, as in shape=(3, 224, 224)",
+            argument="shape",
+        )
+    if shape is not None and not (_all_of(shape, Integral) and min(shape) > 0):
         raise InputError(
             f"shape: {shape!r} is not the shape of one input, such as (3, 224, 224)",
             argument="shape",
@@ -57,82 +54,36 @@ def shrink(
             argument="widths",
         )
     require_number("multiple", multiple, 1, whole=True)
-    shape, shares = tuple(map(int, shape)), sorted({*map(float, widths), 1.0})
+    model, shape = unwrapped(model), tuple(map(int, shape or ()))
+    settings = Settings(
+        sorted({*map(float, widths), 1.0}), int(multiple), depth, _kept(keep, model)
+    )
     with torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         torch.default_generator.manual_seed(0)
-        example = torch.randn(3, *shape)
-        own = _copied(model)
-        frozen = _unfreeze(own)
-        example = _as_tokens(own, example)
-        _dry_run(own, example)
-        try:
-            elastic = Elastic(own, example, shares, int(multiple), depth, _kept(keep, own))
-        except InputError:
-            raise
-        except Exception as error:  # It runs the model's code, which may raise anything.
-            raise untraceable("", own, gist(error)) from error
-        elastic.freeze(frozen)
-    return Space(Family(shrunk, {"model": elastic, "shape": shape}, pretrained=elastic))
+        noise, own = torch.randn(EXAMPLES, *shape), copied(model)
+        if data is None:
+            example: Inputs = _as_tokens(own, noise)
+            spec = InputSpec.of(example)
+        else:
+            spec, example = _inputs_of(data.for_network(own), shape)
+            shape = data.shape
+    return Space(PretrainedModel(model, own, spec, example, settings).family(shape))
 
 
-def shrunk(
-    choose: Callable[[str, Any], Any], model: Elastic, classes: int | None = None
-) -> Iterator[Stage]:
-    yield from model.stages(choose, classes)
+def _inputs_of(data: Any, shape: tuple[int, ...]) -> tuple[InputSpec, Inputs]:
+    """Beside data whose lengths vary, `shape` states the length that costs are for."""
+    spec = data.inputs
+    if shape and spec.length:
+        spec = spec.at_length(shape[0])
+    if shape and spec.shape != shape:
+        raise InputError(
+            f"shape={shape}, but the data has {spec.shape}. Leave `shape` out", argument="shape"
+        )
+    return spec, each(Tensor.contiguous, data.valid.example(EXAMPLES))
 
 
 def _all_of(values: Any, kind: type) -> bool:
     return isinstance(values, list | tuple) and all(isinstance(x, kind) for x in values or [None])
-
-
-def _copied(model: Any) -> nn.Module:
-    """In single precision on the CPU."""
-    while isinstance(model, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        model = model.module
-    model = getattr(model, "_orig_mod", model)  # From torch.compile.
-    if not isinstance(model, nn.Module) or isinstance(model, torch.jit.ScriptModule):
-        raise InputError(
-            f"shrink needs the model as an nn.Module, not a {type(model).__name__}. Build it "
-            "in Python, and load its weights with load_state_dict",
-            argument="model",
-        )
-    try:
-        own = copy_module(model)
-        own.to("cpu")
-        own.float()
-    except Exception as error:
-        raise InputError(
-            f"shrink cannot copy {type(model).__name__}: {gist(error)}", argument="model"
-        ) from error
-    for name, tensor in (*own.named_parameters(), *own.named_buffers()):
-        if nn.parameter.is_lazy(tensor):
-            raise InputError(f"the model's {name} has no values yet", argument="model")
-        if tensor.is_floating_point():
-            tensor.data = tensor.data.masked_fill(tensor.abs() < NEGLIGIBLE, 0).contiguous()
-    recompute_weights(own)
-    allow_pickling(own)
-    return own
-
-
-def _unfreeze(model: nn.Module) -> set[str]:
-    """Make the model ready to trace, and return the paths of the parameters that were frozen.
-
-    Without gradients torch takes fused operators, through which channels cannot be followed. The
-    trace drops the model's own `train`, so layers that it keeps in `eval` mode are pinned there.
-    """
-    held = held_in_eval(model)
-    model.train()  # It may freeze parameters too.
-    parameters = list(model.named_parameters(remove_duplicate=False))
-    frozen = {path for path, parameter in parameters if not parameter.requires_grad}
-    model.eval()
-    for layer in held:
-        if held.issuperset(layer.modules()):
-            hold_in_eval(layer)
-    for _, parameter in parameters:
-        parameter.requires_grad_(parameter.is_floating_point())
-    for buffer in model.buffers():
-        buffer.requires_grad_(False)
-    return frozen
 
 
 def _kept(keep: Any, model: nn.Module) -> list[str]:
@@ -159,68 +110,3 @@ def _as_tokens(model: nn.Module, noise: Tensor) -> Tensor:
         count = min(table.num_embeddings for table in tables)
         return torch.randint(min(1, count - 1), count, noise.shape)  # 0 is often padding.
     return noise
-
-
-def _dry_run(model: nn.Module, example: Tensor) -> None:
-    """Run the model once, to name the layer at which it cannot be used."""
-    running: list[tuple[str, nn.Module]] = []
-    hooks = []
-
-    def leave(*_: Any) -> None:
-        running.pop()
-
-    for entry in model.named_modules():
-        hooks.append(entry[1].register_forward_pre_hook(lambda *_, e=entry: running.append(e)))
-        hooks.append(entry[1].register_forward_hook(leave))
-    try:
-        with torch.no_grad(), _ValueReads(given := example.clone(), running) as reads:
-            output = model(given)
-    except Exception as error:
-        path, layer = running[-1] if running else ("", model)
-        raise InputError(
-            f"{path or 'the model'} ({type(layer).__name__}) fails on inputs of shape "
-            f"{tuple(example.shape[1:])}: {gist(error)}. `shape` is that of one input, without "
-            "the batch",
-            argument="shape",
-        ) from error
-    for hook in hooks:
-        hook.remove()
-    if reads.first and not _exports(model, example):
-        reason = "what it does depends on the values of its input, which an export cannot follow"
-        raise untraceable(reads.first[0], reads.first[1], reason)
-    if not isinstance(output, Tensor):
-        raise InputError(
-            f"{type(model).__name__} returns a {type(output).__name__}, and shrink needs one "
-            "tensor. Wrap it in a module that returns the scores",
-            argument="model",
-        )
-    if not output.isfinite().all():
-        raise InputError(f"{type(model).__name__} gives NaN or infinity", argument="model")
-
-
-def _exports(model: nn.Module, example: Tensor) -> bool:
-    """Whether torch can export it. Some code, as for masks, reads values only in eager mode."""
-    try:
-        with quietly(), contextlib.redirect_stderr(io.StringIO()):  # torch prints the graph.
-            torch.export.export(copy_module(model), (example.clone(),))
-    except Exception:
-        return False
-    return True
-
-
-class _ValueReads(TorchDispatchMode):
-    """Finds the first layer that turns anything computed from the input into a Python number."""
-
-    def __init__(self, given: Tensor, running: list[tuple[str, nn.Module]]) -> None:
-        super().__init__()
-        self.running = running
-        self.first: tuple[str, nn.Module] | None = None
-        self.derived = WeakIdKeyDictionary({given: True})
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = func(*args, **(kwargs or {}))
-        if any(x in self.derived for x in tensors_in((args, kwargs))):
-            if torch.Tag.data_dependent_output in func.tags:
-                self.first = self.first or self.running[-1]
-            self.derived.update(dict.fromkeys(tensors_in(result), True))
-        return result

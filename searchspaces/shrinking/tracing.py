@@ -1,36 +1,61 @@
 """A model's forward pass as a graph, with the value that each node takes on an example."""
 
 import contextlib
+import inspect
+import itertools
 import operator
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from raynas.errors import InputError, gist
-from raynas.networks.macs import tensors_in
+from raynas.networks.batch import Inputs, InputSpec, call, cloned, tensors_in
+from raynas.networks.outputs import shaped_like, top_level
 from searchspaces.shrinking.sizes import localise_sizes
 
 # Their subclasses are leaves too, or a trace would fix them in `eval` mode.
 LAYERS = (nn.modules.conv._ConvNd, nn.Linear, nn.modules.batchnorm._NormBase, nn.LayerNorm)
+_TRANSFORMERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
+_SETTLED = ("dtype", "ndim", "is_nested", "is_sparse")  # The same for every batch and width.
 
 
-def trace(model: nn.Module, example: Tensor) -> tuple[fx.Graph, dict[fx.Node, Any]]:
+@dataclass(frozen=True)
+class Trace:
+    """The graph has one input, which is the tuple or dict where the model takes several."""
+
+    root: nn.Module
+    graph: fx.Graph
+    values: dict[fx.Node, Any]
+
+
+def trace(model: nn.Module, spec: InputSpec, example: Inputs, coarse: bool) -> Trace:
     """A class of module that cannot be traced into becomes a leaf, and tracing starts again."""
+    with torch.no_grad():
+        root = _Root(model, spec, call(model, cloned(example)), coarse)
     leaves: set[type] = set()
     while True:
-        tracer = _Tracer(example, leaves)
+        tracer = _Tracer(example, leaves, coarse)
         try:
-            with torch.no_grad(), tracer.following_len(model):
-                graph = tracer.trace(_Root(model, takes_tokens=not example.is_floating_point()))
+            with torch.no_grad(), tracer.following_builtins(model):
+                graph = tracer.trace(root)
             break
         except Exception as error:
             culprit = tracer.culprit
             if culprit is None or culprit is model or type(culprit) in leaves:
                 raise untraceable("", model, gist(error)) from error
             leaves.add(type(culprit))
-    localise_sizes(tracer.root, graph, tracer.values)
+    if not coarse:
+        _unpack_at_once(graph, tracer.values)
+    other = None
+    if spec.length:
+        length = next(
+            x.shape[1] for s, x in zip(spec, tensors_in(example), strict=True) if s.length
+        )
+        other = spec.stretched(example, length + 1 if length < 4 else length - 1)
+    localise_sizes(root, graph, tracer.values, other, coarse)
     for node in reversed(graph.nodes):
         if node.target == "view" and node.op == "call_method" and not _casts(node):
             node.target = "reshape"  # It does the same, and also in the channels-last layout.
@@ -41,7 +66,24 @@ def trace(model: nn.Module, example: Tensor) -> tuple[fx.Graph, dict[fx.Node, An
         is_pure = node.op == "call_function" and node.target is not operator.setitem
         if is_plain and not node.users and (is_pure or node.op == "call_method"):
             graph.erase_node(node)
-    return graph, tracer.values
+    return Trace(root, graph, tracer.values)
+
+
+def _unpack_at_once(graph: fx.Graph, values: dict[fx.Node, Any]) -> None:
+    """Take a tuple apart where it is made, so that only tensors pass from block to block."""
+    for node in list(graph.nodes):
+        if not (isinstance(values.get(node), tuple) and tensors_in(values[node])):
+            continue
+        items: dict[Any, fx.Node] = {}
+        for user in list(node.users):
+            if user.target is not operator.getitem or type(user.args[1]) is not int:
+                continue
+            if user.args[1] in items:
+                user.replace_all_uses_with(items[user.args[1]])
+                graph.erase_node(user)
+            else:
+                next(reversed(items.values()), node).append(user)
+                items[user.args[1]], user.meta = user, node.meta
 
 
 def _casts(node: fx.Node) -> bool:
@@ -74,12 +116,40 @@ def owners(node: fx.Node) -> list[str]:
 class _Root(nn.Module):
     """Leaves the model's further arguments at their defaults, where fx would make them inputs."""
 
-    def __init__(self, model: nn.Module, takes_tokens: bool) -> None:
+    def __init__(self, model: nn.Module, spec: InputSpec, outputs: Any, coarse: bool) -> None:
         super().__init__()
-        self.model, self.takes_tokens = model, takes_tokens
+        self.model, self.spec, self.outputs = model, spec, [outputs]
+        self.casts = coarse and spec.tensors[0].dtype == "int64"
 
-    def forward(self, x: Tensor) -> Any:
-        return self.model(x.long() if self.takes_tokens else x)  # Costs are counted on floats.
+    def forward(self, x: Any) -> Any:
+        if not self.spec.is_single:
+            x = self.spec.packed([x[spec.name or place] for place, spec in enumerate(self.spec)])
+        outputs, (like,) = call(self.model, x.long() if self.casts else x), self.outputs
+        if isinstance(like, Tensor):
+            return outputs
+        read = getattr if hasattr(like, "_asdict") else operator.getitem
+        return shaped_like(like, [read(outputs, key) for key in top_level(like)])
+
+
+class _Proxy(fx.Proxy):
+    """Answers from the example's values where Python needs a real answer, as for `*x.shape`."""
+
+    def __len__(self) -> int:
+        if isinstance(value := self.tracer.values[self.node], Tensor):  # type: ignore[attr-defined]
+            raise TypeError("it takes the length of a tensor where that cannot be followed")
+        return len(value)
+
+    def __getattr__(self, name: str) -> Any:
+        value = self.tracer.values[self.node]  # type: ignore[attr-defined]
+        if not hasattr(value, name):
+            raise AttributeError(name)
+        if isinstance(value, Tensor) and name in _SETTLED:
+            return getattr(value, name)
+        if isinstance(value, torch.device) and name == "type":
+            return value.type
+        if callable(getattr(value, name)):
+            return super().__getattr__(name)
+        return self.tracer.create_proxy("call_function", getattr, (self, name), {})
 
 
 class _Tracer(fx.Tracer):
@@ -87,16 +157,19 @@ class _Tracer(fx.Tracer):
 
     proxy_buffer_attributes = True
 
-    def __init__(self, example: Tensor, leaves: set[type]) -> None:
+    def __init__(self, example: Inputs, leaves: set[type], coarse: bool) -> None:
         super().__init__()
-        self.example, self.leaves = example, leaves
+        self.example, self.leaves, self._coarse = example, leaves, coarse
         self.values: dict[fx.Node, Any] = {}
         self.culprit: nn.Module | None = None  # The innermost module that an error came from.
         self._computing = False
 
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return (fx.Proxy if self._coarse else _Proxy)(node, self)
+
     @contextlib.contextmanager
-    def following_len(self, model: nn.Module) -> Iterator[None]:
-        """`len(x)` cannot return a proxy, so it is shadowed in the model's modules meanwhile."""
+    def following_builtins(self, model: nn.Module) -> Iterator[None]:
+        """A proxy cannot answer `len` or `isinstance`, so the model's modules get their own."""
 
         def length(x: Any) -> Any:
             if not isinstance(x, fx.Proxy):
@@ -104,13 +177,20 @@ class _Tracer(fx.Tracer):
             value = self.values[x.node]
             return x.size(0) if isinstance(value, Tensor) else len(value)
 
-        files = [getattr(type(m).forward, "__globals__", {}) for m in model.modules()]
-        changed = [names for names in files if names.setdefault("len", length) is length]
-        try:
+        def is_instance(x: Any, kinds: Any) -> bool:
+            is_proxy = isinstance(x, fx.Proxy)
+            return isinstance(x, kinds) or (is_proxy and isinstance(self.values[x.node], kinds))
+
+        own = {"len": length} if self._coarse else {"len": length, "isinstance": is_instance}
+        files = [
+            getattr(inspect.unwrap(type(m).forward), "__globals__", {}) for m in model.modules()
+        ]
+        with contextlib.ExitStack() as stack:
+            for names, (name, function) in itertools.product(files, own.items()):
+                if name not in names:
+                    names[name] = function
+                    stack.callback(names.pop, name)
             yield
-        finally:
-            for names in changed:
-                names.pop("len", None)
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         if module_qualified_name == "model":
@@ -118,8 +198,8 @@ class _Tracer(fx.Tracer):
         has_hooks = m._forward_hooks or m._forward_pre_hooks
         if isinstance(m, LAYERS) or type(m) in self.leaves or has_hooks:
             return True
-        if isinstance(m, nn.TransformerEncoder):  # So that its layers can be skipped one by one.
-            return False
+        if isinstance(m, nn.TransformerEncoder if self._coarse else _TRANSFORMERS):
+            return False  # So that its parts can be skipped one by one.
         is_bare = next(m.parameters(), None) is None and next(m.children(), None) is None
         return is_bare or super().is_leaf_module(m, module_qualified_name)
 
@@ -151,7 +231,7 @@ class _Tracer(fx.Tracer):
         args: Any
         args, kwargs = fx.map_arg((node.args, node.kwargs), self.values.__getitem__)
         if node.op == "placeholder":
-            return self.example.clone()
+            return cloned(self.example)
         if node.op == "output":
             return args[0]
         if callable(node.target):

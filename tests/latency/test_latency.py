@@ -16,6 +16,7 @@ from raynas import InputError, Latency, Results, Search, Stage, space
 from raynas.latency import profiling, timing
 from raynas.latency.predictor import Predictor
 from raynas.latency.stage_instances import StageInstances
+from raynas.networks.batch import InputSpec
 from raynas.networks.export import export
 from raynas.report.follower import Follower
 from raynas.report.view import view
@@ -67,7 +68,7 @@ def counted(monkeypatch, brief):
 
     def exported(network, shape, latency):
         files.append(network)
-        return timing.quick_network(network, shape, latency)
+        return timing.quick_network(network, InputSpec.single(shape), latency)
 
     monkeypatch.setattr(timing.Stopwatch, "_warm_ms", warm_ms)
     monkeypatch.setattr(timing, "exported", exported)

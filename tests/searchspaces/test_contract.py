@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 from raynas import InputError, Search
@@ -24,13 +25,25 @@ SMALLER = {
     "darts_widths": {"cells": 3},
     "mobilenetv2_blocks": {"mask": [1, 0]},
     "ofa": {"width": 0.5, "resolutions": [20, 24]},
+    "transformer": {"vocabulary": 50, "width": 16, "layers": 2},
 }
-EXAMPLE = torch.randn(8, *SHAPE, generator=torch.Generator().manual_seed(0))
+IMAGES = torch.randn(8, *SHAPE, generator=torch.Generator().manual_seed(0))
+TOKENS = torch.randint(50, (8, 11), generator=torch.Generator().manual_seed(0))
+
+
+def example_for(name):
+    return TOKENS if name == "transformer" else IMAGES
+
+
+@pytest.fixture
+def example(space):
+    return example_for(space.family.name)
 
 
 @pytest.fixture(scope="module", params=SPACES)
 def space(request):
-    return SPACES[request.param](shape=SHAPE, classes=CLASSES, **SMALLER.get(request.param, {}))
+    shape = example_for(request.param).shape[1:]
+    return SPACES[request.param](shape=shape, classes=CLASSES, **SMALLER.get(request.param, {}))
 
 
 @functools.lru_cache(1)
@@ -66,11 +79,16 @@ def test_a_damaged_text_form_is_refused_or_read_and_never_crashes(space):
     assert refused > 75
 
 
-def test_cost_is_what_torch_counts_on_the_built_network(space):
+def test_cost_is_what_torch_counts_on_the_built_network(space, example):
     for candidate in some(space, 3):
         network = space.build(candidate.arch).eval()
-        with FlopCounterMode(display=False) as counter, torch.no_grad():
-            assert network(EXAMPLE[:1]).shape == (1, CLASSES)
+        # torch's counter has no formula for fused attention on a CPU.
+        with (
+            FlopCounterMode(display=False) as counter,
+            torch.no_grad(),
+            sdpa_kernel(SDPBackend.MATH),
+        ):
+            assert network(example[:1]).shape == (1, CLASSES)
         params = sum(parameter.numel() for parameter in network.parameters())
         assert space.cost(candidate.arch) == {
             "macs": counter.get_total_flops() / 2,
@@ -82,21 +100,21 @@ def test_every_choice_has_an_effect(space):
     assert idle_choices(space.family) == []
 
 
-def test_a_subnet_is_its_part_of_the_super_net_and_training_reaches_just_that(space):
+def test_a_subnet_is_its_part_of_the_super_net_and_training_reaches_just_that(space, example):
     candidate = some(space, 1)[-1]
     copies = {name: tensor.clone() for name, tensor in weights_of(space).items()}
     shared = SharedWeights(space.family, copies, torch.device("cpu"))
     load_slices(network := space.build(candidate.arch), copies)
-    outputs = shared.forward(lambda choice: candidate.config[choice.name], EXAMPLE)
-    assert torch.allclose(outputs, network(EXAMPLE), atol=0.02)
+    outputs = shared.forward(lambda choice: candidate.config[choice.name], example)
+    assert torch.allclose(outputs, network(example), atol=0.02)
     outputs.square().sum().backward()
     reached = {name for name, tensor in shared.parameters.items() if tensor.grad is not None}
     assert reached
     assert reached <= dict(network.named_parameters()).keys()
 
 
-def test_it_is_scored_trained_and_exported(space):
-    data = Data((EXAMPLE, torch.arange(8) % CLASSES), (EXAMPLE[:5], torch.arange(5)))
+def test_it_is_scored_trained_and_exported(space, example):
+    data = Data((example, torch.arange(8) % CLASSES), (example[:5], torch.arange(5)))
     search = Search(
         space,
         Subnet(data, weights=weights_of(space)),
@@ -108,12 +126,12 @@ def test_it_is_scored_trained_and_exported(space):
     results = search.run("run", inline=True)
     assert [row["status"] for row in results.rows + results.final] == ["ok"] * 4
     network = results.model(results.final[0])
-    forward, _ = export(network, EXAMPLE, Path("net.onnx"), {})
-    loss = torch.nn.functional.cross_entropy(forward(EXAMPLE[:5]), torch.arange(5))
+    forward, _ = export(network, example, Path("net.onnx"), {})
+    loss = torch.nn.functional.cross_entropy(forward(example[:5]), torch.arange(5))
     assert float(loss) == pytest.approx(results.final[0]["loss"], rel=1e-3)
 
 
-@pytest.mark.parametrize("name", SPACES)
+@pytest.mark.parametrize("name", [name for name in SPACES if example_for(name) is IMAGES])
 def test_an_input_that_its_strides_cannot_halve_is_refused(name):
     tiny = {"resolutions": [2]} if name == "ofa" else {"shape": (3, 2, 2)}
     with pytest.raises(InputError, match=r"2x2 is too small.*or more|2 is not .* 17 or more"):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from raynas import InputError, Stage
+from raynas.networks.batch import InputSpec
 from raynas.spaces.counting import Counter
 from searchspaces import (
     fairnas,
@@ -22,7 +23,7 @@ STANDARD = [4, 4, 5, 1, 0, 4, 4, 2, 0, 4, 4, 3, 0, 4, 5, 2, 0, 4, 7, 2, 0, 4, 9,
 
 def counts(name, shape=None):
     stage = Stage("whole", lambda: network(name, shape=shape))
-    return Counter(shape or shape_of(name)).count([stage])
+    return Counter(InputSpec.single(shape or shape_of(name))).count([stage])
 
 
 @pytest.mark.parametrize(

@@ -39,8 +39,8 @@ MODELS = {
     "depthwise": (lambda: models.mobilenet_v3_small(num_classes=5), 6),
     "convnext": (lambda: timm.create_model("test_convnext", depths=(1, 1, 2, 1)), 5),
     "shuffled": (lambda: models.ShuffleNetV2([2, 1, 1], [16, 32, 64, 64, 64]), 0),
-    "torchvision's transformer": (lambda: models.VisionTransformer(32, 8, 2, 2, 32, 64), 2),
-    "timm's transformer": (lambda: timm.create_model("test_vit", img_size=32, depth=2), 2),
+    "torchvision's transformer": (lambda: models.VisionTransformer(32, 8, 2, 2, 32, 64), 4),
+    "timm's transformer": (lambda: timm.create_model("test_vit", img_size=32, depth=2), 4),
 }
 
 
@@ -132,9 +132,9 @@ class Gate(nn.Module):
         return x if x.mean() > 0 else -x
 
 
-class Pair(nn.Linear):
+class Detector(nn.Linear):
     def forward(self, x):
-        return super().forward(x), x
+        return [{"boxes": row} for row in super().forward(x)]
 
 
 @pytest.mark.parametrize(
@@ -144,7 +144,7 @@ class Pair(nn.Linear):
         (nn.Linear(4, 3), {}, "Linear has nothing to shrink"),
         (nn.Sequential(nn.Linear(4, 8), nn.Linear(8, 3)), {}, "channels of 0:.*multiple=8"),
         (nn.Sequential(nn.Linear(5, 32)), {}, r"0 \(Linear\) fails on inputs of shape \(4,\)"),
-        (Pair(4, 3), {}, "Pair returns a tuple"),
+        (Detector(4, 3), {}, "Detector returns a dict of boxes for each example"),
         ({"weight": torch.ones(3)}, {}, "as an nn.Module, not a dict"),
         (plain(), {"shape": 32}, "shape: 32 is not the shape of one input"),
         (plain(), {"widths": [50, 100]}, "widths: .* shares above 0 and up to 1"),
@@ -251,7 +251,7 @@ def identity(change=lambda model: None):
     model = nn.Sequential(nn.Linear(4, 32), nn.BatchNorm1d(32), nn.ELU(), nn.Linear(32, 3))
     model[2].register_forward_hook(lambda *_: None)
     change(model)
-    return shrink(model, shape=(4,)).family.pretrained.identity
+    return shrink(model, shape=(4,)).family.arguments["model"].identity
 
 
 def test_the_identity_follows_the_model_and_names_nothing_of_raynas():

@@ -17,6 +17,8 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from raynas.errors import InputError
+from raynas.networks.batch import each, tensors_in
+from raynas.networks.outputs import Outputs
 from raynas.system.scoped import seeded
 from trials.data.task import Shape, Task, batched, squeezed, written
 
@@ -52,15 +54,35 @@ class Aligned:
         """`metric` is its name, or None for the loss."""
         self.metric, self.function, self.task = metric, function, task
         self._layouts: dict[tuple[Shape, Shape], Layout] = {}
+        self._takes: dict[str, bool] = {}  # By the structure of the outputs.
 
     def __call__(self, outputs: Any, targets: Tensor) -> Any:
-        if not isinstance(outputs, Tensor):
-            return self.function(outputs, targets)
-        outputs = batched(outputs, len(targets))
+        if not isinstance(outputs, Tensor) and self._takes_whole(outputs, len(targets)):
+            return self.function(_named(outputs), targets)
+        outputs = batched(self.task.scores(outputs), len(targets))
         shapes = tuple(outputs.shape[1:]), tuple(targets.shape[1:])
         if shapes not in self._layouts:
             self._layouts[shapes] = self._layout(*shapes)
         return self._layouts[shapes].call(self.function, outputs, targets)
+
+    def _takes_whole(self, outputs: Any, count: int) -> bool:
+        """Whether the function is written for the tuple or dict, and not for the scores in it."""
+        structure = repr(pytree.tree_structure(outputs))
+        if structure not in self._takes:
+            targets = self.task.batch(*(n for x in tensors_in(outputs) for n in x.shape[1:]))
+            rows, watcher = torch.arange(len(targets)) % count, _BroadcastWatcher(len(targets))
+            some = each(lambda x: (x[rows] if x.shape[:1] == (count,) else x).detach(), outputs)
+            try:
+                with seeded(0), warnings.catch_warnings(action="ignore"):
+                    watcher.call(
+                        self.function, _named(some), targets.to(tensors_in(some)[0].device)
+                    )
+                self._takes[structure] = True
+            except Exception:  # It is the user's code.
+                self._takes[structure] = False
+            if watcher.mixes_examples:
+                raise self._broadcasts(f"a {type(outputs).__name__}", self.task.shape)
+        return self._takes[structure]
 
     def _layout(self, outputs: Shape, targets: Shape) -> Layout:
         task = self.task
@@ -69,17 +91,24 @@ class Aligned:
         try:
             found = find_layout(self.function, good, sample, task.types)
         except Broadcast:
-            name = "the loss" if self.metric is None else f"the metric {self.metric}"
-            raise InputError(
-                f"{name} broadcasts the network's outputs, of shape {written(outputs)}, "
-                f"against targets of shape {written(targets)}, so it compares numbers that do not "
-                "belong together. Give the network one output for each number of a target, or "
-                "make the shapes equal in the function",
-                argument="loss" if self.metric is None else "metrics",
-            ) from None
+            raise self._broadcasts(f"of shape {written(outputs)}", targets) from None
         if self.metric is None and (found is None or task.is_too_narrow(outputs)):
             task.check(outputs)
         return found or next(layouts(outputs, targets, task.types))
+
+    def _broadcasts(self, outputs: str, targets: Shape) -> InputError:
+        name = "the loss" if self.metric is None else f"the metric {self.metric}"
+        return InputError(
+            f"{name} broadcasts the network's outputs, {outputs}, against targets of shape "
+            f"{written(targets)}, so it compares numbers that do not belong together. Give the "
+            "network one output for each number of a target, or make the shapes equal in the "
+            "function",
+            argument="loss" if self.metric is None else "metrics",
+        )
+
+
+def _named(outputs: Any) -> Any:
+    return Outputs(outputs) if type(outputs) is dict else outputs
 
 
 class Broadcast(Exception):
@@ -161,8 +190,8 @@ class _BroadcastWatcher(TorchDispatchMode):
         self.repeats = False  # Within an example, one number met several.
         self._origins: dict[int, tuple[Tensor, set[str]]] = {}  # Holds tensors, to keep their ids.
 
-    def call(self, function: Measure, outputs: Tensor, targets: Tensor) -> Any:
-        self._origins[id(outputs)] = outputs, {"outputs"}
+    def call(self, function: Measure, outputs: Any, targets: Tensor) -> Any:
+        self._origins |= {id(x): (x, {"outputs"}) for x in tensors_in(outputs)}
         self._origins[id(targets)] = targets, {"targets"}
         with self:
             return function(outputs, targets)

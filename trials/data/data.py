@@ -3,26 +3,27 @@
 import copy
 import json
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from numbers import Real
 from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from raynas.errors import InputError, listing
-from raynas.networks.input_type import input_type
+from raynas.errors import InputError, listing, require_number
+from raynas.networks.batch import InputSpec, check_call
+from raynas.networks.outputs import class_names_of
 from raynas.spaces.family import Family
 from raynas.system.progress import say
 from raynas.system.scoped import seeded
 from raynas.tracking.fingerprint import digest
 from trials.data.alignment import Aligned, Measure
+from trials.data.columns import Columns
 from trials.data.dataset_parts import check_class_names
 from trials.data.hold_out import copies_in, hold_out
 from trials.data.hold_out import shuffled as shuffled
 from trials.data.reading import as_split, reread
-from trials.data.split import Split
+from trials.data.split import CPU, Split
 from trials.data.task import Binary, Classes, Classification, Regression, Task, squeezed
 from trials.data.task_detection import detect
 
@@ -39,6 +40,9 @@ class Data:
     task is classification; with one, it follows from the targets and from what the loss does.
     Each of `metrics` sees the outputs and targets of a whole split. `class_names`, in the order of
     the labels, go into exported files.
+
+    Inputs may be a tuple or dict of tensors, and their lengths may vary. Costs are then for
+    `length`, by default the median.
     """
 
     def __init__(
@@ -50,7 +54,11 @@ class Data:
         loss: Measure | None = None,
         metrics: Mapping[str, Measure] | None = None,
         class_names: Sequence[str] | None = None,
+        length: int | None = None,
     ) -> None:
+        if length is not None:
+            require_number("length", length, 1, whole=True)
+        self.length = length and int(length)
         _check_arguments(loss, metrics, class_names)
         splits = {"train": as_split(train, "train")}
         if not isinstance(valid, Real):
@@ -58,13 +66,16 @@ class Data:
         if test is not None:
             splits["test"] = as_split(test, "test").plain()
         self.shape = _input_shape(splits)
+        by_token = _pad_token_labels(splits, self.shape)
         targets = _targets(splits)
         check_class_names({name: (splits[name].parts(), y) for name, y in targets.items()})
         _check_randomness(splits)
 
         searched = torch.cat([y for name, y in targets.items() if name != "test"])
         named = 0 if class_names is None else len(class_names)
-        self.task = detect(searched, loss, self.shape, named)
+        self.task = detect(searched, loss or (_by_token if by_token else None), self.shape, named)
+        if isinstance(self.task, Classes):
+            self.task.is_by_token = by_token and self.task.axis == -1
         listed = _listed_names(splits["train"])
         _check_labels(self.task, targets, named or len(listed))
         self.class_names = _class_names(self.task, class_names, listed, targets)
@@ -91,6 +102,8 @@ class Data:
         usual = {}
         if isinstance(self.task, Classification) and (loss is None or not metrics):
             usual["accuracy"] = self.task.accuracy
+        if isinstance(self.task, Classification) and self.task.is_segmentation:
+            usual["mean_iou"] = self.task.mean_iou
         own = {name: Aligned(name, metric, self.task) for name, metric in (metrics or {}).items()}
         self.metrics: dict[str, Measure] = {**usual, "loss": self.loss, **own}
 
@@ -142,28 +155,69 @@ class Data:
         by_class = self.has_default_loss or (is_labelled and not isinstance(self.task, Regression))
         return hold_out(self.train, share, targets.flatten() if by_class else None)
 
+    @property
+    def inputs(self) -> InputSpec:
+        """The description of a batch. Lengths are those of the validation split."""
+        spec = self.valid.spec()
+        return spec.at_length(self.length) if self.length else spec
+
+    @property
+    def vocabulary(self) -> int:
+        """The number of token ids, if the first input holds such."""
+        splits = [split for split in (self.train, self.valid, self.test) if split is not None]
+        return max(split.vocabulary for split in splits)
+
     def fitted(self, family: Family) -> Family:
         """The family for these inputs and this task."""
+        if family.pretrained:
+            data = self.for_family(family)
+            _check_shrunk_inputs(family.input_spec, data.inputs)
+            shape = family.arguments["shape"] if data.inputs.length else self.shape
+            return family.fitted(shape, data.classes)
+        if family.wants_vocabulary:
+            family = family.given_vocabulary(self.vocabulary)
         family = family.fitted(self.shape, self.classes)
-        if not self.train.has_whole_inputs:
-            return family
+        if not (self.train.has_whole_inputs or isinstance(self.train, Columns)):
+            return family if self.inputs.is_single else family.taking(self.inputs)
         with seeded(0):
-            network = family.build(lambda choice: choice.options[0]).eval()
-            dtype = input_type(network, self.valid.typed(torch.long).example())
-        return replace(family, takes_indices=True) if dtype == torch.long else family
+            network = family.taking(self.inputs).build(lambda choice: choice.options[0]).eval()
+        return family.taking(self.for_network(network).inputs)
 
     def for_family(self, family: Family) -> Self:
-        """With inputs of the type that the networks of a fitted family take."""
-        if not family.takes_indices:
-            return self
+        """As the networks of a fitted family take it, and with their labels."""
+        names = family.pretrained.class_names if family.pretrained else ()
+        return self._like(family.inputs, names) if family.inputs else self
+
+    def for_network(self, network: nn.Module) -> Self:
+        """The same for one network in `eval` mode, which is tried on a few examples."""
+        check_call(network, self.valid.example())
+        return self._like(self.valid.suited(network, CPU).spec(), class_names_of(network))
+
+    def _like(self, spec: InputSpec, class_names: Sequence[str]) -> Self:
         data = copy.copy(self)
-        data.train, data.valid = self.train.typed(torch.long), self.valid.typed(torch.long)
+        data.train, data.valid = (x.like(spec, class_names) for x in (self.train, self.valid))
+        data.test = self.test and self.test.like(spec, class_names)
+        if class_names and data.valid.label_names == class_names:
+            data.class_names, data.classes = list(class_names), len(class_names)
         return data
+
+    def check_labels(self, family: Family) -> None:
+        """Refuse to score a model as it is on words that it has no label for."""
+        known = family.pretrained.class_names if family.pretrained else []
+        names = self.for_family(family).valid.label_names
+        if known and names != known and not all(name.lstrip("-").isdecimal() for name in names):
+            raise InputError(
+                f"the data has the labels {listing(names)}, and the model {listing(known)}. Write "
+                "the model's words or their numbers, or train it with weights=Supernet(epochs)",
+                argument="weights",
+            )
 
     def input_notes(self) -> dict[str, str]:
         """What the user of an exported file must know of its inputs and outputs."""
         names = json.dumps(self.class_names) if self.class_names else ""
         notes = {"input": self.valid.preparation(), "classes": names}
+        if preprocessing := self.valid.preprocessing():
+            notes["preprocessing"] = json.dumps(preprocessing)
         return {key: note for key, note in notes.items() if note}
 
 
@@ -182,11 +236,43 @@ def _check_arguments(loss: Any, metrics: Any, class_names: Any) -> None:
 
 
 def _input_shape(splits: Mapping[str, Split]) -> tuple[int, ...]:
-    shapes = {name: tuple(split.example().shape[1:]) for name, split in splits.items()}
+    """That of the first input, at its longest."""
+    shapes = {name: split.largest_shape for name, split in splits.items()}
+    inputs = {name: InputSpec.of(split.example()) for name, split in splits.items()}
+    columns = [x.columns[0] for x in splits.values() if isinstance(x, Columns)]
+    fixed = slice(any(column.lengths is not None for column in columns), None)
     for name, shape in shapes.items():
-        if shape != shapes["train"]:
+        if shape[fixed] != shapes["train"][fixed]:
             raise InputError(f"{name} has inputs of shape {shape}, and train of {shapes['train']}")
-    return shapes["train"]
+        if sorted(str(x.name) for x in inputs[name]) != sorted(
+            str(x.name) for x in inputs["train"]
+        ):
+            raise InputError(f"{name} has {inputs[name]}; but train has {inputs['train']}")
+    return max(shapes.values())
+
+
+def _pad_token_labels(splits: dict[str, Split], shape: tuple[int, ...]) -> bool:
+    """If each token has a label, pad all splits' labels alike. Say whether that is so."""
+    if not (isinstance(train := splits["train"], Columns) and train.has_token_labels):
+        return False
+    for name, split in splits.items():
+        if isinstance(split, Columns) and split.labels.ndim == 2:
+            splits[name] = split.with_labels_padded(shape[0])
+    return True
+
+
+def _by_token(outputs: Tensor, targets: Tensor) -> Tensor:
+    return nn.functional.cross_entropy(outputs.transpose(1, 2), targets)
+
+
+def _check_shrunk_inputs(traced: InputSpec, given: InputSpec) -> None:
+    forms = ({(str(x.name), bool(x.length)) for x in spec} for spec in (traced, given))
+    if len(traced.tensors) != len(given.tensors) or set.__ne__(*forms):
+        raise InputError(
+            f"shrink traced the model on {traced}; but the data has {given}. Give shrink the same "
+            "data, as in shrink(model, data=data)",
+            argument="space",
+        )
 
 
 def _targets(splits: Mapping[str, Split]) -> dict[str, Tensor]:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from raynas.errors import InputError
 from raynas.system.scoped import seeded
-from trials.data.split import CPU, Split
+from trials.data.split import CPU, Split, features
 
 SAMPLED_ROWS, SAMPLED_VALUES = 1024, 1 << 22
 
@@ -68,12 +68,12 @@ def _repeats_by_chance(split: Split, keys: Tensor) -> bool:
     """
     if split.is_of_files:
         return False
-    count = min(SAMPLED_ROWS, max(SAMPLED_VALUES // split.example()[0].numel(), 16))
+    count = min(SAMPLED_ROWS, max(SAMPLED_VALUES // features(split.example()).shape[1], 16))
     with seeded(0):
         sample = next(split.batches([shuffled(len(split), 0)[:count]], CPU))[0]
     # As if one pair were equal, where none is.
     observed, expected = max(_equal_pairs(keys), 2 / len(keys) ** 2), 1.0
-    for feature in sample.reshape(len(sample), -1).T:
+    for feature in features(sample).T:
         share = _equal_pairs(feature)
         expected *= share
         if share < 4 / len(split) or expected < observed / 4:

@@ -11,18 +11,19 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from raynas.errors import InputError
-from raynas.networks.input_type import input_type
+from raynas.networks.batch import Inputs, InputSpec, each, rows_of, takes_indices, tensors_in
 from raynas.system.scoped import seeded
 from raynas.tracking.fingerprint import digest
 from raynas.tracking.reads import unwatched
 from trials.data.dataset_parts import Part, parts_of
+from trials.data.rows import collate
 
 MOST_RESIDENT_BYTES = 2 << 30  # A larger `Dataset` is streamed.
 PROBED_ROWS = 64  # Of a `Dataset`, so many are always read: to digest, and to find randomness.
+RANGE_EXAMPLES = 32  # Made-up inputs have the range of so many real ones.
 KEYED_VALUES = 1 << 20  # At a time.
 
-Batch = tuple[Tensor, Tensor]
+Batch = tuple[Any, Tensor]  # `Inputs`, and their targets.
 Level = float | tuple[float, ...]  # A pixel value for all channels, or one for each.
 Scale = tuple[Level, Level]  # Images stay bytes, and become (x - a) / b on use.
 
@@ -34,6 +35,7 @@ class Split(Dataset[Batch], ABC):
     is_of_files = False  # Whether each example is a file.
     has_whole_inputs = False  # Whether a network may take them as indices.
     definition = ""  # A digest of the user's `Dataset` object.
+    label_names: Sequence[str] = ()  # Of labels that came as words.
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -62,20 +64,40 @@ class Split(Dataset[Batch], ABC):
         """The user's `Dataset`s that it reads."""
         return []
 
-    def typed(self, dtype: torch.dtype) -> "Split":
-        """With inputs of that type, if they are whole numbers."""
-        return replace(self, dtype=dtype) if self.has_whole_inputs else self  # type: ignore[type-var]
+    def spec(self) -> InputSpec:
+        return InputSpec.of(self.example(RANGE_EXAMPLES))
 
-    def suited(self, forward: Callable[[Tensor], Any], device: torch.device) -> "Split":
-        """With inputs of the type that `forward` takes."""
+    @property
+    def largest_shape(self) -> tuple[int, ...]:
+        """That of the first input, for one example."""
+        return tuple(tensors_in(self.example())[0].shape[1:])
+
+    @property
+    def vocabulary(self) -> int:
+        """One more than the greatest value of the first input."""
+        batches = self.plain().in_order(256, CPU)
+        return max(int(tensors_in(inputs)[0].max()) for inputs, _ in batches) + 1
+
+    def like(self, spec: InputSpec, class_names: Sequence[str] = ()) -> "Split":
+        """For a network that takes such inputs, and has those names for its outputs."""
+        return self._typed(getattr(torch, spec.tensors[0].dtype))
+
+    def suited(self, forward: Callable[..., Any], device: torch.device) -> "Split":
+        """As `like`, for a network whose needs are found by running it."""
         if not self.has_whole_inputs:
             return self
-        return self.typed(input_type(forward, self.typed(torch.long).example().to(device)))
+        example: Any = self._typed(torch.long).example()
+        return self._typed(
+            torch.long if takes_indices(forward, example.to(device)) else torch.float
+        )
 
-    def example(self) -> Tensor:
-        """Two inputs."""
+    def _typed(self, dtype: torch.dtype) -> "Split":
+        return replace(self, dtype=dtype) if self.has_whole_inputs else self  # type: ignore[type-var]
+
+    def example(self, count: int = 2) -> Inputs:
         with seeded(0):
-            return next(self.plain().batches([torch.arange(2) % len(self)], CPU))[0]
+            inputs: Inputs = next(self.plain().batches([torch.arange(count) % len(self)], CPU))[0]
+        return inputs
 
     def plain(self) -> "Split":
         """Without the augmentation that raynas adds. Unlike `fixed`, it reads nothing."""
@@ -89,15 +111,27 @@ class Split(Dataset[Batch], ABC):
         """How pixels become inputs, for whoever deploys a network. Empty if they come as given."""
         return ""
 
+    def preprocessing(self) -> dict[str, Any]:
+        """The same as `preparation`, as JSON data."""
+        return {}
+
     def to(self, device: torch.device) -> "Split":
         return self
+
+    def scoring_batches(self, order: Tensor, size: int) -> Sequence[Tensor]:
+        """Those rows in batches of up to that size. It may reorder them, to avoid padding."""
+        return order.split(size)
+
+    def training_batches(self, order: Tensor, count: int, least: int = 2) -> Sequence[Tensor]:
+        """Those rows in `count` batches or, where lengths must be equal, more of `least` rows."""
+        return order.tensor_split(count)
 
     def in_order(self, size: int, device: torch.device) -> Iterator[Batch]:
         return self.batches(torch.arange(len(self)).split(size), device)
 
     def __getitem__(self, index: int) -> Batch:
         inputs, targets = next(self.batches([torch.tensor([range(len(self))[index]])], CPU))
-        return inputs[0], targets[0]
+        return each(lambda x: x[0], inputs), targets[0]
 
 
 CPU = torch.device("cpu")
@@ -142,6 +176,9 @@ class Tensors(Split):
     def preparation(self) -> str:
         return formula(self.scale) if self.scale else ""
 
+    def preprocessing(self) -> dict[str, Any]:
+        return {"mean": self.scale[0], "std": self.scale[1]} if self.scale else {}
+
     def to(self, device: torch.device) -> Split:
         if device.type == "cuda" and self.inputs.nbytes > torch.cuda.mem_get_info(device)[0] / 4:
             return self
@@ -182,16 +219,18 @@ class Streamed(Split):
         """Inputs of the type that the `Dataset` gives. With a seed, each row has a fixed draw."""
         rows = [self.indices[batch].tolist() for batch in indices]
         dataset = self.dataset if seed is None else _Seeded(self.dataset, seed)
-        batches = iter(DataLoader(dataset, batch_sampler=rows, collate_fn=_collate))
+        batches = iter(DataLoader(dataset, batch_sampler=rows, collate_fn=collate))
         for _ in rows:
             # The files of an `ImageFolder` have digests, so the run need not record each of them.
             with unwatched() if self.is_of_files else contextlib.nullcontext():
                 inputs, targets = next(batches)
-            yield inputs.float() if inputs.is_floating_point() else inputs, as_targets(targets)
+            yield each(as_inputs, inputs), as_targets(targets)
 
     def batches(self, indices: Sequence[Tensor], device: torch.device) -> Iterator[Batch]:
         for inputs, targets in self.read(indices, 0 if self.seeded else None):
-            yield laid_out(inputs.to(device).to(self.dtype)), targets.to(device)
+            if isinstance(inputs, Tensor):
+                inputs = inputs.to(device).to(self.dtype)
+            yield each(lambda x: laid_out(x.to(device)), inputs), targets.to(device)
 
     def _whole(self) -> Iterator[Batch]:
         return self.read(torch.arange(len(self)).split(256), 0)
@@ -208,7 +247,8 @@ class Streamed(Split):
         return parts_of(self.dataset, self.indices)
 
     def fixed(self) -> Split:
-        if self.example()[0].nbytes * len(self) > MOST_RESIDENT_BYTES:
+        example = rows_of(self.example(), slice(1))
+        if not isinstance(example, Tensor) or example.nbytes * len(self) > MOST_RESIDENT_BYTES:
             return replace(self, seeded=True)
         inputs, targets = zip(*self._whole(), strict=True)
         return Tensors(torch.cat(inputs), torch.cat(targets), dtype=self.dtype)
@@ -233,8 +273,10 @@ class _Seeded(Dataset[Any]):
             return self.dataset[index]
 
 
-def row_keys(inputs: Tensor) -> Tensor:
+def row_keys(inputs: Inputs) -> Tensor:
     """A 64-bit hash of each row: the sum of its numbers' bits, each times a random odd number."""
+    if not isinstance(inputs, Tensor):
+        inputs = features(inputs)
     size = inputs[0].numel()
     factors = np.random.RandomState(0).randint(2**64, size=size, dtype=np.uint64) | np.uint64(1)
     keys = []
@@ -243,17 +285,6 @@ def row_keys(inputs: Tensor) -> Tensor:
             rows = (rows.float() + 0.0).view(torch.int32)  # The sum turns -0.0 into 0.0.
         keys.append(rows.cpu().reshape(len(rows), size).long().numpy().view(np.uint64) @ factors)
     return torch.from_numpy(np.concatenate(keys).view(np.int64))
-
-
-def _collate(rows: list[Any]) -> Any:
-    try:
-        inputs, targets = zip(*rows, strict=True)
-        return tuple(torch.stack([torch.as_tensor(x) for x in part]) for part in (inputs, targets))
-    except (TypeError, ValueError, RuntimeError) as error:
-        raise InputError(
-            "a Dataset must give (input, target) pairs of tensors or numbers, all of one shape. "
-            f"Images need a transform such as ToTensor(). ({error})"
-        ) from None
 
 
 def normalise(images: Tensor, scale: Scale) -> Tensor:
@@ -281,6 +312,15 @@ def formula(scale: Scale) -> str:
 def laid_out(tensor: Tensor) -> Tensor:
     """Channels-last. `.contiguous(...)` would leave one channel as it is, at twice the time."""
     return tensor.to(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
+def features(inputs: Inputs) -> Tensor:
+    """All numbers of each example in one row."""
+    return torch.cat([x.reshape(len(x), -1) for x in tensors_in(inputs)], 1)
+
+
+def as_inputs(inputs: Tensor) -> Tensor:
+    return inputs.float() if inputs.is_floating_point() else inputs
 
 
 def as_targets(targets: Tensor) -> Tensor:

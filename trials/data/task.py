@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils import _pytree as pytree
 
-from raynas.errors import InputError
+from raynas.errors import InputError, listing
+from raynas.networks.outputs import main_output, top_level
 
 Shape = tuple[int, ...]  # Of one example.
 
@@ -36,6 +39,27 @@ class Task:
 
     def check(self, shape: Shape) -> None:
         """Refuse a network whose outputs for one example have that shape, if they cannot fit."""
+
+    @property
+    def needed(self) -> Shape:
+        """The shape of one example's outputs."""
+        return self.shape
+
+    def scores(self, outputs: Any) -> Tensor:
+        """Of several outputs, the one that is named as the scores, or the only one that fits."""
+        if (scores := main_output(outputs)) is not None:
+            return scores
+        tensors = top_level(outputs)
+        fitting = [x for x in tensors.values() if squeezed(x.shape[1:]) == squeezed(self.needed)]
+        if len(fitting) == 1:
+            return fitting[0]
+        found = listing(f"{key}: {written(tuple(x.shape[1:]))}" for key, x in tensors.items())
+        raise InputError(
+            f"the network returns a {type(outputs).__name__} ({found or 'no tensor'}), and the "
+            f"data needs one tensor of shape {written(self.needed)}. Return a dict with that as "
+            "`logits`, or give Data a loss and metrics that take what the network returns",
+            argument="space",
+        )
 
     def is_too_narrow(self, shape: Shape) -> bool:
         """Whether such outputs are wrong even if the loss takes them."""
@@ -90,16 +114,35 @@ class Classification(Task):
         """Whether each example is either right or wrong."""
         return self.labels(self.sample).ndim == 1
 
-    def right(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        outputs, labels = batched(outputs, len(targets)), self.labels(targets)
-        self.check(tuple(outputs.shape[1:]))
-        return (self.answers(outputs).reshape(labels.shape) == labels)[self.counted(labels)]
+    @property
+    def is_segmentation(self) -> bool:
+        return self.labels(self.sample).ndim > 2
 
-    def accuracy(self, outputs: Tensor, targets: Tensor) -> float:
+    def _answers_and_labels(self, outputs: Any, targets: Tensor) -> tuple[Tensor, Tensor]:
+        scores, labels = batched(self.scores(outputs), len(targets)), self.labels(targets)
+        self.check(tuple(scores.shape[1:]))
+        counted = self.counted(labels)
+        return self.answers(scores).reshape(labels.shape)[counted], labels[counted]
+
+    def right(self, outputs: Any, targets: Tensor) -> Tensor:
+        return torch.eq(*self._answers_and_labels(outputs, targets))
+
+    def accuracy(self, outputs: Any, targets: Tensor) -> float:
         right = self.right(outputs, targets)
-        if not (outputs.isfinite().all() and len(right)):
+        if not (self.scores(outputs).isfinite().all() and len(right)):
             return math.nan
         return int(right.sum()) / len(right)
+
+    def mean_iou(self, outputs: Any, targets: Tensor) -> float:
+        """Over all pixels of a split, and the classes that its labels or the answers hold."""
+        answers, labels = self._answers_and_labels(outputs, targets)
+        if not (self.scores(outputs).isfinite().all() and len(labels)):
+            return math.nan
+        count = int(max(answers.max(), labels.max())) + 1
+        both = labels[answers == labels].bincount(minlength=count)
+        either = answers.bincount(minlength=count) + labels.bincount(minlength=count) - both
+        is_scored = (either > 0) & self.counted(torch.arange(count))
+        return float((both.double() / either)[is_scored].mean())
 
     def chance(self, targets: Tensor) -> tuple[float, int]:
         """The accuracy of always giving the commonest answer, and the number of answers."""
@@ -116,6 +159,13 @@ class Classes(Classification):
     ignored: tuple[int, ...] = ()  # Labels that the loss leaves out.
     soft: bool = False  # Whether targets give a probability for each class, not a label.
     hint: str = ""  # For a network with too few outputs.
+    is_by_token: bool = False  # Whether labels are padded to the longest example's length.
+
+    def scores(self, outputs: Any) -> Tensor:
+        scores = super().scores(outputs)
+        if self.is_by_token and scores.ndim == 3 and scores.shape[1] < self.shape[0]:
+            return functional.pad(scores, (0, 0, 0, self.shape[0] - scores.shape[1]))
+        return scores
 
     def labels(self, targets: Tensor) -> Tensor:
         labels = targets.argmax(1) if self.soft else targets.long()
@@ -174,15 +224,9 @@ class Classes(Classification):
 
     def cross_entropy(self, outputs: Any, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
         """The default loss."""
-        if not isinstance(outputs, Tensor):
-            raise InputError(
-                f"the network returns a {type(outputs).__name__}, and the data needs a tensor of "
-                f"shape {written(self.needed)}: one score for each class",
-                argument="space",
-            )
-        outputs = batched(outputs, len(targets))
+        outputs = batched(self.scores(outputs), len(targets))
         self.check(tuple(outputs.shape[1:]))
-        scores = outputs.reshape(len(outputs), -1)
+        scores = outputs.transpose(1, 2) if self.is_by_token else outputs.reshape(len(outputs), -1)
         return functional.cross_entropy(
             scores, self.labels(targets), label_smoothing=label_smoothing
         )
@@ -227,6 +271,22 @@ def batched(outputs: Tensor, examples: int) -> Tensor:
         "axis must be the batch",
         argument="space",
     )
+
+
+def joined(parts: Sequence[Any], counts: Sequence[int]) -> Any:
+    """The outputs of several batches as those of one, on the CPU. Shorter ones get zeros."""
+
+    def join(*leaves: Any) -> Any:
+        if not isinstance(leaves[0], Tensor):
+            return None  # Such as a cache of keys and values.
+        if not leaves[0].ndim and not isinstance(parts[0], Tensor):  # Such as a further loss.
+            return sum(x.cpu() * n for x, n in zip(leaves, counts, strict=True)) / sum(counts)
+        tensors = list(map(batched, leaves, counts))
+        if len({x.shape[1:] for x in tensors}) > 1:
+            return pad_sequence([row for x in tensors for row in x.cpu()], batch_first=True)
+        return torch.cat(tensors).cpu()
+
+    return pytree.tree_map(join, *parts)
 
 
 def squeezed(shape: Sequence[int]) -> Shape:

@@ -85,7 +85,7 @@ class Mixture:
         return [forks.get(at, s) for at, s in enumerate(stages) if at in forks or at not in owners]
 
     @torch.no_grad()
-    def check_shapes(self, example: Tensor) -> None:
+    def check_shapes(self, example: Any) -> None:
         with torch.random.fork_rng(devices=[]):
             weights = {name: torch.ones(c.size) / c.size for name, c in self.choices.items()}
             self.mixed(weights, example, lambda stage, x: nn.Sequential(stage.build()).eval()(x))

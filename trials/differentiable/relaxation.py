@@ -6,6 +6,7 @@ import random
 import torch
 from torch import Tensor
 
+from raynas.networks.batch import Inputs
 from raynas.tracking.fingerprint import digest
 from raynas.trial import Job
 from trials.data.data import Data, shuffled
@@ -50,11 +51,11 @@ class Relaxation(Training):
         self.settings |= {"method": digest(own)}
 
     def _backward(
-        self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
+        self, shared: SharedWeights, inputs: Inputs, targets: Tensor, rng: random.Random
     ) -> Tensor:
         return backpropagate(self._loss(shared, shared.tensors[LOGITS].detach(), inputs, targets))
 
-    def _loss(self, shared: SharedWeights, flat: Tensor, inputs: Tensor, targets: Tensor) -> Tensor:
+    def _loss(self, shared: SharedWeights, flat: Tensor, inputs: Inputs, targets: Tensor) -> Tensor:
         if not self.is_gdas:
             weights = {name: x.softmax(0) for name, x in by_choice(self.mixture, flat).items()}
             outputs = self.mixture.mixed(weights, inputs, shared.run)

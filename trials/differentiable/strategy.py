@@ -64,9 +64,9 @@ class Differentiable(Strategy):
             raise InputError("Differentiable needs a space of networks", argument="strategy")
         family = self.data.fitted(self.problem.space.family)
         if relaxed := getattr(family.generator, "relaxed", None):
-            family = type(family)(relaxed.generator, family.arguments)
+            family = type(family)(relaxed.generator, family.arguments, inputs=family.inputs)
         self._relaxed, self._mixture = relaxed, Mixture(family)
-        self._mixture.check_shapes(torch.zeros(2, *self.data.shape, dtype=family.input_type))
+        self._mixture.check_shapes(family.input_spec.made_up(2))
         own = self.problem.job.costs if self.problem.job and not relaxed else {}
         if self.cost not in (known := [*COUNTS, *own]):
             raise InputError(f"cost: {self.cost!r} is not one of {listing(known)}", argument="cost")

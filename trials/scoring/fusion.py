@@ -18,6 +18,7 @@ ACTIVATIONS: dict[type, tuple[str, list[float], Callable[..., Tensor]]] = {
     nn.Hardswish: ("hardswish", [], functional.hardswish),
     nn.SiLU: ("swish", [], functional.silu),
 }
+LARGE_MATRIX = 1 << 15  # For smaller ones, a call of oneDNN costs more than it saves.
 WIDENING = 2  # From this factor on, the statistics of a 1x1 convolution come from its input.
 
 
@@ -138,8 +139,18 @@ def _pool(pool: Any, x: Tensor) -> Tensor:
     return sums(x, kernel).mul_(nn.AvgPool2d.forward(pool, ones) / sums(ones, kernel))
 
 
+def _linear(layer: Any, x: Tensor) -> Tensor:
+    """Tokens go through oneDNN. On AMD's processors, torch's default takes twice as long."""
+    is_exact = x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if not (x.ndim == 3 and x.is_cpu and is_exact and torch.backends.mkldnn.is_available()):
+        return nn.Linear.forward(layer, x)
+    return torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, "none", [], "")
+
+
 def fuse(module: nn.Module, chains: Iterable[Chain]) -> list[Fused]:
     for layer in module.modules():
         if type(layer) is nn.AvgPool2d and not layer.ceil_mode:
             layer.forward = partial(_pool, layer)  # type: ignore[method-assign]
+        if type(layer) is nn.Linear and layer.weight.numel() >= LARGE_MATRIX:
+            layer.forward = vars(layer).get("forward") or partial(_linear, layer)  # type: ignore[method-assign]
     return [Fused(module, chain) for chain in chains]

@@ -9,9 +9,9 @@ from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from raynas.networks.batch import Inputs
 from raynas.spaces.stage import Stage
 from trials.scoring.stage_trace import Form, StageTrace, Uncacheable, examine
 
@@ -41,7 +41,8 @@ class Call:
 @dataclass(frozen=True)
 class Graph:
     calls: list[Call]
-    output: Value
+    outputs: tuple[Value, ...]
+    nesting: Any  # Of the outputs.
 
     def needed(self, wanted: Iterable[Key], is_cached: Callable[[Key], bool]) -> list[Call]:
         """The wanted calls and those that make their uncached inputs, in running order."""
@@ -56,8 +57,9 @@ class Graph:
 class Tracer:
     """Makes the graphs of networks. It traces each kind of stage only once."""
 
-    def __init__(self, example: Tensor) -> None:
-        self._input = pytree.tree_structure(example), (example.shape, example.dtype)
+    def __init__(self, example: Inputs) -> None:
+        tensors, self._nesting = pytree.tree_flatten(example)
+        self._forms = [(x.shape, x.dtype) for x in tensors]
         # By recipe and inputs: a serial number, and the trace if the stage has one.
         self._known: dict[Hashable, tuple[int, StageTrace | None]] = {}
 
@@ -65,8 +67,8 @@ class Tracer:
         return len(self._known)
 
     def graph(self, stages: Iterable[Stage]) -> Graph:
-        nesting, forms = self._input[0], [self._input[1]]
-        values: list[Value] = [(DATA, 0)]
+        nesting, forms = self._nesting, self._forms
+        values: list[Value] = [(DATA, place) for place in range(len(forms))]
         calls: dict[Key, Call] = {}
         for place, stage in enumerate(stages):
             number, trace = self._examined(stage, nesting, forms)
@@ -79,9 +81,9 @@ class Tracer:
                 for at in range(len(trace.forms))
             ]
             nesting, forms = trace.nesting, trace.forms
-        if not nesting.is_leaf() or values[0][0] == DATA:
-            raise Uncacheable("the network does not make one tensor")
-        return Graph(list(calls.values()), values[0])
+        if any(key == DATA for key, _ in values):
+            raise Uncacheable("the network returns an input")
+        return Graph(list(calls.values()), tuple(values), nesting)
 
     def _examined(self, stage: Stage, nesting: Any, forms: list[Form]) -> tuple[int, StageTrace]:
         case = stage.recipe, nesting, tuple(forms)

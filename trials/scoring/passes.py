@@ -3,13 +3,15 @@
 import contextlib
 import itertools
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from raynas.networks.batch import tensors_in
 from raynas.spaces.stage import Stage
 from trials.data.split import Split
 from trials.scoring.cache import Cache, Heap
@@ -46,11 +48,11 @@ class Passes:
         is_gpu = self.device.type == "cuda"
         self._streams = [torch.cuda.Stream(self.device) for _ in range(STREAMS)] if is_gpu else []
 
-    def outputs(self, graph: Graph, stages: Callable[[], Iterator[Stage]]) -> Iterator[Tensor]:
+    def outputs(self, graph: Graph, stages: Callable[[], Iterator[Stage]]) -> Iterator[Any]:
         """The network's outputs for each validation batch. Read them only after `join`."""
-        cache, (final, place) = self.cache, graph.output
+        cache, final = self.cache, {key for key, _ in graph.outputs}
         plans = [
-            graph.needed([final], partial(cache.has, VALIDATION, batch))
+            graph.needed(final, partial(cache.has, VALIDATION, batch))
             for batch in range(len(self.splits[VALIDATION][1]))
         ]
         validated = _distinct(plans)
@@ -68,8 +70,8 @@ class Passes:
             self._statistics.popitem(last=False)
         for batch, values in enumerate(self._begin(VALIDATION, plans, read)):
             with self._stream(batch, values), self._precision():
-                self._run(VALIDATION, batch, plans[batch], units, values)
-            yield values[final][place]
+                self._run(VALIDATION, batch, plans[batch], units, values, final)
+            yield graph.nesting.unflatten([values[key][place] for key, place in graph.outputs])
 
     def _calibrate(self, calls: list[Call], units: Units, read: set[Key]) -> None:
         plans = [calls] * len(self.splits[CALIBRATION][1])
@@ -116,9 +118,17 @@ class Passes:
         inputs = split.batches(list(itertools.compress(batches, are_read)), self.device)
         for is_read in are_read:
             self._heap.check()
-            yield {DATA: [next(inputs)[0]]} if is_read else {}
+            yield {DATA: tensors_in(next(inputs)[0])} if is_read else {}
 
-    def _run(self, name: str, batch: int, calls: list[Call], units: Units, values: Values) -> None:
+    def _run(
+        self,
+        name: str,
+        batch: int,
+        calls: list[Call],
+        units: Units,
+        values: Values,
+        kept: Collection[Key] = (),
+    ) -> None:
         entries = self.cache.entries
         last_reader = {key: call for call in calls for key in call.sources}
         for call in calls:
@@ -129,7 +139,7 @@ class Passes:
             if entry := entries.get((call.key, name)):
                 entry.batches[batch] = values[call.key]
             for key in call.sources:
-                if last_reader[key] is call:
+                if last_reader[key] is call and key not in kept:
                     values.pop(key, None)
 
     @contextlib.contextmanager

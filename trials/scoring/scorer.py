@@ -3,13 +3,15 @@
 import contextlib
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from raynas.networks.batch import call, each, tensors_in
 from raynas.networks.weight_files import from_bytes, to_bytes
 from raynas.spaces.candidate import Arch, Candidate
 from raynas.spaces.space import Space
@@ -18,8 +20,9 @@ from raynas.tracking.fingerprint import digest
 from raynas.trial import Fingerprint
 from raynas.trial_result import TrialResult
 from trials.data.data import Data, shuffled
+from trials.data.task import joined
 from trials.scoring.cache import Cache, default_bytes
-from trials.scoring.graph import Tracer, Value
+from trials.scoring.graph import Tracer
 from trials.scoring.passes import CALIBRATION, VALIDATION, Passes
 from trials.scoring.race import CORRECT, Race, packed
 from trials.scoring.stage_trace import Uncacheable
@@ -28,7 +31,7 @@ from trials.training.batch_norm import norms_to_calibrate, start_averaging
 from trials.training.channels_last import is_layout_fault, lay_out, standalone
 from trials.training.network import NetworkTraining, load_weights
 from trials.training.recipe import Recipe
-from trials.training.validation import Validator, is_out_of_memory
+from trials.training.validation import Validator, in_order_of, is_out_of_memory
 
 CALIBRATION_BATCH = 100  # Part of the score: other batches give other statistics.
 MOST_REMEMBERED = 20_000  # Scores, and kinds of stage.
@@ -64,9 +67,10 @@ class Scorer(Validator):
         self._data = data if settings.finetune else None
         # A race must not see one class before the others.
         count = len(self.valid)
-        self._order = shuffled(count, 0) if settings.race else torch.arange(count)
+        order = shuffled(count, 0) if settings.race else torch.arange(count)
+        self._order = torch.cat(list(self.valid.scoring_batches(order, count)))
         self._targets, self._classification = self.valid.targets(), data.classification
-        self._reuse: tuple[Tracer, Passes, OrderedDict[Value, TrialResult]] | None = None
+        self._reuse: tuple[Tracer, Passes, OrderedDict[Hashable, TrialResult]] | None = None
 
     def fingerprint(self) -> Fingerprint:
         return {"weights": {"their values": digest(self.weights)}}
@@ -88,13 +92,17 @@ class Scorer(Validator):
                 return self._by_stages(candidate, race)
         network = self._network(candidate.values)
 
-        def outputs(batch: int) -> Iterator[Tensor]:
-            for inputs, _ in self.valid.batches(self._order.split(batch), self.device):
+        def outputs(batches: Sequence[Tensor]) -> Iterator[Any]:
+            for inputs, _ in self.valid.batches(batches, self.device):
                 with torch.autocast(self.device.type, enabled=self.settings.mixed_precision):
-                    output = network(inputs)
+                    output = call(network, inputs)
                 yield output
 
-        result = self.in_batches_that_fit(lambda batch: self._validate(outputs(batch), race))
+        def validate(size: int) -> TrialResult:
+            batches = self.valid.scoring_batches(self._order, size)
+            return self._validate(batches, outputs(batches), race)
+
+        result = self.in_batches_that_fit(validate)
         return replace(result, state=to_bytes(network.state_dict())) if self._data else result
 
     def _by_stages(self, candidate: Candidate, race: Race | None) -> TrialResult:
@@ -104,10 +112,11 @@ class Scorer(Validator):
         tracer, passes, scores = self._reuse
         stages = partial(self.space.network.replay, lambda name, _: candidate.config[name])
         graph = tracer.graph(stages())
-        if graph.output in scores:
-            return scores[graph.output]
+        if graph.outputs in scores:
+            return scores[graph.outputs]
         try:
-            result = self._validate(passes.outputs(graph, stages), race, passes.join)
+            batches = passes.splits[VALIDATION][1]
+            result = self._validate(batches, passes.outputs(graph, stages), race, passes.join)
         except (RuntimeError, MemoryError) as error:
             if is_out_of_memory(error):
                 passes.free_memory()
@@ -115,7 +124,7 @@ class Scorer(Validator):
                 raise
             raise Uncacheable(str(error)) from None
         if not result.pruned:
-            scores[graph.output] = result
+            scores[graph.outputs] = result
             if len(scores) > MOST_REMEMBERED:
                 scores.popitem(last=False)
         return result
@@ -123,38 +132,42 @@ class Scorer(Validator):
     def _passes(self) -> Passes:
         budget = self.settings.cache_bytes
         cache = Cache(default_bytes(self.device) if budget is None else budget)
-        splits = {VALIDATION: (self.valid, self._order.split(self.batch))}
+        splits = {VALIDATION: (self.valid, self.valid.scoring_batches(self._order, self.batch))}
         if self.calibration:
             splits[CALIBRATION] = self.calibration, self._calibration_batches
         return Passes(self.weights, self.device, cache, splits, self.settings.mixed_precision)
 
     @torch.no_grad()
     def _validate(
-        self, batches: Iterator[Tensor], race: Race | None, join: Callable[[], None] = lambda: None
+        self,
+        batches: Sequence[Tensor],
+        outputs_of_each: Iterator[Any],
+        race: Race | None,
+        join: Callable[[], None] = lambda: None,
     ) -> TrialResult:
         parts, right = [], torch.zeros(0, dtype=torch.bool)
-        for output in batches:
+        for output, rows in zip(outputs_of_each, batches, strict=True):
             parts.append(output)
             if race:
                 join()
-                rows = self._order[len(right) :][: len(output)]
-                right = torch.cat([right, self._right(output.cpu(), rows)])
+                right = torch.cat([right, self._right(each(Tensor.cpu, output), rows)])
                 if race.is_lost(right):
                     break
         join()
-        outputs = torch.cat(parts).cpu()
-        outputs = outputs.float() if self.settings.mixed_precision else outputs
+        outputs = joined(parts, list(map(len, batches[: len(parts)])))
+        outputs = each(Tensor.float, outputs) if self.settings.mixed_precision else outputs
+        rows = torch.cat(list(batches[: len(parts)]))
+        metrics = self.measured(in_order_of(rows, outputs), self._targets[rows.sort().values])
         if not self.settings.race:
-            return TrialResult(self.measured(outputs, self._targets))
-        rows, places = self._order[: len(outputs)].sort()
-        metrics = self.measured(outputs[places], self._targets[rows]) | {"images": len(rows)}
+            return TrialResult(metrics)
+        metrics["images"] = len(rows)
         if len(rows) == len(self._order):
             return TrialResult(metrics, extra={CORRECT: packed(self._right(outputs, self._order))})
-        if race and outputs.isfinite().all():
+        if race and all(x.isfinite().all() for x in tensors_in(outputs)):
             return TrialResult(metrics | {"accuracy": race.estimate(right)}, pruned=True)
         return TrialResult(metrics)  # Its accuracy is NaN, so it has failed.
 
-    def _right(self, outputs: Tensor, rows: Tensor) -> Tensor:
+    def _right(self, outputs: Any, rows: Tensor) -> Tensor:
         assert self._classification is not None
         return self._classification.right(outputs, self._targets[rows])
 
@@ -165,9 +178,9 @@ class Scorer(Validator):
         return standalone(network)
 
     def _network(self, arch: Arch) -> nn.Module:
-        network = nn.Sequential()
-        for stage in self.space.stages(arch):
-            network.add_module(stage.name, built(stage, self.weights, self.device))
+        stages = self.space.stages(arch)
+        modules = OrderedDict((x.name, built(x, self.weights, self.device)) for x in stages)
+        network = self.space.network.chained(modules)
         with seeded(0):
             lay_out(network, self.probe)
             if self._data:
@@ -181,13 +194,14 @@ class Scorer(Validator):
         steps, count = self.settings.finetune, len(data.train)
         size = min(recipe.batch, count)
         passes = [shuffled(count, seed) for seed in range(math.ceil(steps * size / count))]
-        batches = torch.cat(passes)[: steps * size].split(size)
+        batches = data.train.training_batches(torch.cat(passes)[: steps * size], steps)[:steps]
         NetworkTraining(network, recipe, data, self.device).epoch(data.train, batches, 0, 0)
 
     @cached_property
-    def _calibration_batches(self) -> tuple[Tensor, ...]:
-        count = len(self.calibration or ())
-        return torch.arange(count).tensor_split(math.ceil(count / CALIBRATION_BATCH))
+    def _calibration_batches(self) -> Sequence[Tensor]:
+        assert self.calibration is not None
+        rows = torch.arange(len(self.calibration))
+        return self.calibration.training_batches(rows, math.ceil(len(rows) / CALIBRATION_BATCH))
 
     @torch.no_grad()
     def _calibrate(self, network: nn.Module) -> None:
@@ -199,7 +213,7 @@ class Scorer(Validator):
         for norm in norms:
             start_averaging(norm)
         for inputs, _ in self.calibration.batches(self._calibration_batches, self.device):
-            network(inputs)
+            call(network, inputs)
         for norm, momentum in zip(norms, momenta, strict=True):
             norm.momentum = momentum
             norm.eval()

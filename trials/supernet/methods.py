@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from raynas.networks.batch import Inputs, cloned
 from raynas.spaces.family import Decide, Family
 from trials.data.data import Data
+from trials.data.task import squeezed
 from trials.supernet.shared_weights import SharedWeights, by_genes
 from trials.supernet.within_limits import LimitedSampler
 
@@ -29,7 +31,7 @@ class Uniform:
     within: LimitedSampler | None = None
 
     def backward(
-        self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
+        self, shared: SharedWeights, inputs: Inputs, targets: Tensor, rng: random.Random
     ) -> Tensor:
         """Add one batch's gradients to the shared tensors, and return the loss to show."""
         return backpropagate(self.data.loss(shared.forward(self._drawn(rng), inputs), targets))
@@ -57,9 +59,9 @@ class Fair(Uniform):
         return [by_genes({k: xs[at] for k, xs in columns.items()}) for at in range(networks)]
 
     def backward(
-        self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
+        self, shared: SharedWeights, inputs: Inputs, targets: Tensor, rng: random.Random
     ) -> Tensor:
-        outputs = (shared.forward(d, inputs.clone()) for d in self.draw(rng))
+        outputs = (shared.forward(d, cloned(inputs)) for d in self.draw(rng))
         return torch.stack([backpropagate(self.data.loss(x, targets)) for x in outputs]).mean()
 
 
@@ -79,17 +81,19 @@ class Sandwich(Uniform):
                 self.largest = by_genes(by_macs[-1].genes)
 
     def backward(
-        self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
+        self, shared: SharedWeights, inputs: Inputs, targets: Tensor, rng: random.Random
     ) -> Tensor:
-        outputs = shared.forward(self.largest, inputs.clone())
+        outputs = shared.forward(self.largest, cloned(inputs))
         shown = backpropagate(self.data.loss(outputs, targets))
-        teacher = outputs.detach()
+        task = self.data.task
+        distils = self.data.has_default_loss and not squeezed(task.shape)
+        teacher = task.scores(outputs).detach() if distils else None
         statistics = {k: x.clone() for k, x in shared.tensors.items() if k not in shared.parameters}
         for decide in (self.smallest, *(self._drawn(rng) for _ in range(RANDOM_NETWORKS))):
-            outputs = shared.forward(decide, inputs.clone())
+            outputs = shared.forward(decide, cloned(inputs))
             loss = self.data.loss(outputs, targets)
-            if self.data.has_default_loss:
-                soft = functional.cross_entropy(outputs, teacher.softmax(1))
+            if teacher is not None:
+                soft = functional.cross_entropy(task.scores(outputs), teacher.softmax(1))
                 loss = torch.lerp(loss, soft, DISTILLED)
             backpropagate(loss)
         for name, tensor in statistics.items():  # The stored ones stay the largest network's.

@@ -69,6 +69,13 @@ class SharedWeights:
         views = {p: part_of(self.tensors, f"{stage.name}.{p}", slot) for p, slot in parts.items()}
         # Other networks may train a tensor that this one has frozen.
         views |= {p: views[p].detach() for p, slot in parts.items() if not slot.is_trained}
+        outputs = self._call(stage, module, views, x)
+        for path, slot in parts.items():
+            if slot.scattered and not slot.is_trained and len(slot.shape) == 1:
+                slot.write_back(views[path], self.tensors[f"{stage.name}.{path}"].data)
+        return outputs
+
+    def _call(self, stage: Stage, module: nn.Module, views: dict[str, Tensor], x: Any) -> Any:
         if stage.recipe not in self._in_order:
             try:
                 return torch.func.functional_call(module, views, (x,))

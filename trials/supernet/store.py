@@ -102,8 +102,9 @@ class SupernetStore:
 
     def _is_format_1_of(self, before: Fingerprint, label: str) -> bool:
         """Format 1 labelled a file with one digest, of these parts of its run's fingerprint."""
-        if any(slot.parts for slot in self._job.space.network.trace.layout.slots.values()):
-            return False  # It sliced fused tensors as a whole.
+        family = self._job.space.network
+        if not family.pretrained and any(x.parts for x in family.trace.layout.slots.values()):
+            return False  # It sliced fused tensors as a whole. `shrink` did not slice them.
         space = {
             k: x for k, x in before.get("space", {}).items() if k in self._fingerprint["space"]
         }

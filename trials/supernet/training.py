@@ -5,6 +5,7 @@ import json
 import math
 import random
 import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 
 from raynas.errors import InputError, counted
+from raynas.networks.batch import Inputs
 from raynas.networks.weight_files import from_bytes, to_bytes, write_weights
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.family import Family
@@ -23,6 +25,7 @@ from raynas.tracking.reads import Watcher
 from raynas.trial import Job, ResumePoint, StepEvaluator, Steps
 from raynas.trial_result import TrialResult
 from trials.data.data import Data, shuffled
+from trials.data.split import Split
 from trials.supernet.given_weights import FILE
 from trials.supernet.methods import METHODS, Uniform
 from trials.supernet.shared_weights import SharedWeights, initial_weights
@@ -60,7 +63,11 @@ class Training:
         self.data = data.for_family(self.family)
         self.seed = int(job.seed if recipe.seed is None else recipe.seed)
         self.path = job.folder / self.file
-        self.steps = max(1, len(data.train) // recipe.batch)  # In one epoch.
+        self.steps = len(self._batches(self.data.train, 0))  # In one epoch.
+
+    def _batches(self, train: Split, seed: int) -> Sequence[Tensor]:
+        count = max(1, len(train) // self.recipe.batch)
+        return train.training_batches(shuffled(len(train), seed), count, 2 * self.recipe.workers)
 
     @cached_property
     def _method(self) -> Uniform:
@@ -76,8 +83,9 @@ class Training:
         settings = {name: f"{getattr(self.recipe, name):g}" for name in numbers}
         if self.recipe.optimizer != "sgd":
             settings["optimizer"] = str(self.recipe.optimizer)
-        if self.recipe.start is not None:
-            settings["start"] = digest(self.recipe.start)
+        if isinstance(start := self.recipe.start, Mapping):
+            pretrained = self.family.pretrained
+            settings["start"] = digest(pretrained.as_first_given(start) if pretrained else start)
         if self.recipe.within_limits:
             goal = limits_of(self.job)
             sides = (sorted(side.items()) for side in (goal.at_most, goal.at_least))
@@ -194,12 +202,12 @@ class Training:
 
     def _epoch(self, shared: SharedWeights, loop: TrainingLoop, epoch: int) -> EpochSteps:
         seed, train = epoch_seed(self.seed, epoch), self.data.train.to(shared.device)
-        batches = shuffled(len(train), seed).tensor_split(self.steps)
+        batches = self._batches(train, seed)
         backward = partial(self._backward, shared, rng=random.Random(seed))
         return loop.steps(train, batches, epoch, seed, backward)
 
     def _backward(
-        self, shared: SharedWeights, inputs: Tensor, targets: Tensor, rng: random.Random
+        self, shared: SharedWeights, inputs: Inputs, targets: Tensor, rng: random.Random
     ) -> Tensor:
         return self._method.backward(shared, inputs, targets, rng)
 

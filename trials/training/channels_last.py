@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from raynas.networks.batch import Inputs, call, cloned, each, tensors_in
 from raynas.networks.modules import recompute_weights
 from trials.data.split import laid_out
 
@@ -19,15 +20,11 @@ def is_layout_fault(error: Exception) -> bool:
 
 def in_order(value: Any) -> Any:
     """In torch's default layout. `.contiguous()` would leave one channel as it is."""
-    if isinstance(value, tuple):
-        return tuple(map(in_order, value))
-    if isinstance(value, Tensor):
-        return value.clone(memory_format=torch.contiguous_format)
-    return value
+    return each(lambda x: x.clone(memory_format=torch.contiguous_format), value)
 
 
-def _inputs_in_order(_: nn.Module, inputs: tuple[Any, ...]) -> Any:
-    return in_order(inputs)
+def _inputs_in_order(_: nn.Module, args: Any, kwargs: Any) -> Any:
+    return in_order((args, kwargs))
 
 
 def set_layout(module: nn.Module, ordered: bool) -> None:
@@ -37,20 +34,20 @@ def set_layout(module: nn.Module, ordered: bool) -> None:
 
 
 @torch.no_grad()
-def lay_out(network: nn.Module, example: Tensor) -> nn.Module:
+def lay_out(network: nn.Module, example: Inputs) -> nn.Module:
     """Make the network ready for channels-last inputs, and leave it in `eval` mode."""
     network.eval()
     if any(map(nn.parameter.is_lazy, network.state_dict(keep_vars=True).values())):
-        network(in_order(example))  # It gives lazy layers their shapes.
-    if example.ndim == 4:
+        call(network, in_order(example))  # It gives lazy layers their shapes.
+    if any(x.ndim == 4 for x in tensors_in(example)):
         set_layout(network, ordered=False)
     try:
-        network(example.clone())
+        call(network, cloned(example))
     except RuntimeError as error:
         if not is_layout_fault(error):
             raise
         set_layout(network, ordered=True)
-        network.register_forward_pre_hook(_inputs_in_order)
+        network.register_forward_pre_hook(_inputs_in_order, with_kwargs=True)
     return network
 
 
@@ -58,7 +55,7 @@ def standalone(network: nn.Module) -> nn.Module:
     """The network on the CPU, in the default layout and without raynas's hooks."""
     hooks = network._forward_pre_hooks
     for key in [key for key, hook in hooks.items() if hook is _inputs_in_order]:
-        del hooks[key]
+        del hooks[key], network._forward_pre_hooks_with_kwargs[key]
     network.cpu()
     for tensor in network.state_dict(keep_vars=True).values():
         tensor.data = in_order(tensor.data)

@@ -51,7 +51,7 @@ class TrainingLoop:
         batches: Sequence[Tensor],
         epoch: int,
         seed: int,
-        backward: Callable[[Tensor, Tensor], Tensor],
+        backward: Callable[[Any, Tensor], Tensor],
     ) -> EpochSteps:
         """One step for each batch of indices. `backward(inputs, targets)` returns the loss."""
         rank, processes = parallel.rank(), parallel.size()

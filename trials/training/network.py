@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from raynas.errors import InputError
+from raynas.networks.batch import Inputs, call
 from raynas.networks.modules import copy_module
 from trials.data.data import Data
 from trials.data.split import Split
@@ -63,7 +64,6 @@ class NetworkTraining:
         """One step for each batch of indices. Returns the mean loss."""
         for layer in self._droppable:
             layer.drop_path = self.recipe.drop_path * epoch / self.recipe.epochs
-        train = train.suited(self.network, self.device)
         steps = self._with_ema(self.loop.steps(train, batches, epoch, seed, self._backward))
         # Read lazily, as a forward pass may replace a buffer.
         buffers = (x for module in (self.training_copy, self.network) for x in module.buffers())
@@ -72,9 +72,9 @@ class NetworkTraining:
             self._update_network(1.0)
         return loss
 
-    def _backward(self, inputs: Tensor, targets: Tensor) -> Tensor:
+    def _backward(self, inputs: Inputs, targets: Tensor) -> Tensor:
         with torch.autocast(self.device.type, self._dtype, bool(self.recipe.mixed_precision)):
-            loss: Tensor = self._loss(self.training_copy(inputs), targets)
+            loss: Tensor = self._loss(call(self.training_copy, inputs), targets)
             extra = [self._loss(y, targets) for y in self._heads.take()] if self._heads else []
         total = loss + self.recipe.auxiliary * sum(extra) if extra else loss
         self.loop.scaler.scale(total).backward()

@@ -12,7 +12,9 @@ from torch import Tensor, nn
 from raynas.errors import InputError
 from raynas.goal import Goal
 from raynas.isolation import copied
+from raynas.networks.batch import call, cloned
 from raynas.networks.modules import copy_module
+from raynas.networks.outputs import class_names_of, top_level
 from raynas.networks.weight_files import from_bytes, to_bytes
 from raynas.spaces.candidate import Arch, Candidate
 from raynas.spaces.space import Space
@@ -22,6 +24,7 @@ from raynas.trainables.isolated import Isolation
 from raynas.trial import Job, ResumePoint, StepEvaluator, Steps
 from raynas.trial_result import TrialResult
 from trials.data.data import Data, shuffled
+from trials.data.split import Split
 from trials.training import parallel
 from trials.training.channels_last import lay_out, standalone
 from trials.training.loop import epoch_seed
@@ -32,6 +35,7 @@ from trials.training.validation import Validator
 SETTINGS = [field.name for field in dataclasses.fields(Recipe)]
 DRY_RUN_BATCHES = 10
 
+Batches = Sequence[Tensor]  # The rows of each.
 Model = Callable[[dict[str, Any]], nn.Module]  # A user's function from a config to a network.
 
 
@@ -69,9 +73,9 @@ class Trainer(Validator, StepEvaluator):
         until: Goal | None,
         inherited: dict[str, Tensor] | None,
     ) -> None:
-        super().__init__(data)
+        super().__init__(data := data.for_family(job.space.family) if job.space.family else data)
         self.space, self.seed, self.inherited = job.space, job.trial_seed, inherited
-        self.data, self.train = data, data.train
+        self.data, self.train, self._given_valid = data, data.train, self.valid
         self.recipe, self.build, self.until = recipe, build, until
         if "lr" in job.mutated and not (self.recipe.schedule or self.recipe.milestones):
             self.recipe = dataclasses.replace(self.recipe, schedule="constant")  # PBT sets `lr`.
@@ -80,7 +84,7 @@ class Trainer(Validator, StepEvaluator):
 
     def start(self, gpu: bool) -> None:
         super().start(gpu)
-        self.train = self.train.to(self.device)
+        self.train, self._given_valid = self.train.to(self.device), self.valid
         self._isolation.start()
 
     def close(self) -> None:
@@ -102,24 +106,29 @@ class Trainer(Validator, StepEvaluator):
             training = NetworkTraining(network, recipe, self.data, self.device)
         if origin.state:
             training.load(from_bytes(origin.state))
-        steps = max(1, len(self.train) // recipe.batch)
+        steps, train = max(1, len(self.train) // recipe.batch), self._suited(self.train, network)
         for epoch in range(origin.step, recipe.epochs):
             shuffle = epoch_seed(seed, epoch)
-            batches = shuffled(len(self.train), shuffle).tensor_split(steps)
-            metrics = self._epoch(training, batches, epoch, shuffle)
+            batches = train.training_batches(
+                shuffled(len(train), shuffle), steps, 2 * parallel.size()
+            )
+            metrics = self._epoch(training, train, batches, epoch, shuffle)
             if parallel.rank():  # Only the first process validates and saves.
                 yield TrialResult({})
                 continue
             last = epoch + 1 == recipe.epochs or bool(self.until and self.until.met_by(metrics))
             if last and self.test is not None:
-                tested = self.measure(network, self.test.fixed())
+                tested = self.measure(network, self._suited(self.test, network).fixed())
                 metrics |= {f"test_{name}": value for name, value in tested.items()}
             yield TrialResult(metrics, to_bytes(training.state(whole=not last)), last)
 
+    def _suited(self, split: Split, network: nn.Module) -> Split:
+        return split.like(self.valid.spec(), class_names_of(network))
+
     def _epoch(
-        self, training: NetworkTraining, batches: Sequence[Tensor], epoch: int, seed: int
+        self, training: NetworkTraining, train: Split, batches: Batches, epoch: int, seed: int
     ) -> dict[str, float]:
-        loss = training.epoch(self.train, batches, epoch, seed)
+        loss = training.epoch(train, batches, epoch, seed)
         metrics = {} if parallel.rank() else self.measure(training.network)
         rate = training.loop.optimizer.param_groups[0]["lr"]
         return metrics | {"train_loss": loss, "last_lr": rate}
@@ -131,6 +140,8 @@ class Trainer(Validator, StepEvaluator):
         if self.inherited:
             load_slices(network, self.inherited)
         network.to(self.device)
+        if self.build:  # Each candidate's may have its own labels and treatment of padding.
+            self.valid = self._given_valid
         return lay_out(network, self.probe_for(network))
 
     def model(self, arch: Arch, state: bytes | None = None) -> nn.Module:
@@ -159,20 +170,20 @@ class Trainer(Validator, StepEvaluator):
 
     def _outputs(self, network: nn.Module) -> Any:
         with seeded(0), torch.no_grad():
-            return network(self.probe.clone())
+            return top_level(call(network, cloned(self.probe)))
 
 
 class DryRunTrainer(Trainer):
     """Trains on a few batches, and gives as `seconds` what the whole epoch would take."""
 
     def _epoch(
-        self, training: NetworkTraining, batches: Sequence[Tensor], epoch: int, seed: int
+        self, training: NetworkTraining, train: Split, batches: Batches, epoch: int, seed: int
     ) -> dict[str, float]:
         few = batches[:DRY_RUN_BATCHES]
         some = self.valid.rows(torch.arange(min(len(self.valid), 500)))
-        training.epoch(self.train, few[:2], epoch, seed)  # The first steps are slow.
+        training.epoch(train, few[:2], epoch, seed)  # The first steps are slow.
         started = time.perf_counter()
-        loss = training.epoch(self.train, few, epoch, seed)
+        loss = training.epoch(train, few, epoch, seed)
         trained = time.perf_counter()
         metrics = self.measure(training.network, some)
         seconds = (trained - started) * len(batches) / len(few)

@@ -1,5 +1,6 @@
 """Measuring a network on the validation split, as every trial that has data does it."""
 
+import json
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -8,11 +9,12 @@ from torch import Tensor, nn
 
 from raynas.errors import InputError
 from raynas.goal import Row
+from raynas.networks.batch import Inputs, InputSpec, call, check_call, each, tensors_in
 from raynas.system.scoped import seeded
 from raynas.trial import NetworkEvaluator
 from trials.data.data import Data
 from trials.data.split import CPU, Split
-from trials.data.task import batched
+from trials.data.task import joined
 from trials.training.parallel import device_for
 
 # The most examples and input values in a batch. On a CPU, activations then stay in its cache.
@@ -28,7 +30,8 @@ class Validator(NetworkEvaluator):
     def __init__(self, data: Data) -> None:
         self.metrics, self._notes, self.device = data.metrics, data.input_notes(), CPU
         self.valid = data.valid.fixed()
-        self._probe: Tensor | None = None
+        self._probe: Inputs | None = None
+        self._length = data.length
 
     def start(self, gpu: bool) -> None:
         self.device, self._probe = device_for(gpu), None
@@ -37,43 +40,50 @@ class Validator(NetworkEvaluator):
             torch.backends.cudnn.allow_tf32 = False
 
     @property
-    def probe(self) -> Tensor:
+    def probe(self) -> Inputs:
         """Two inputs on the device, to try a network on."""
         if self._probe is None:
-            self._probe = self.example(2).to(self.device)
+            self._probe = each(lambda x: x.to(self.device), self.example(2))
         return self._probe
 
-    def probe_for(self, network: nn.Module) -> Tensor:
+    def probe_for(self, network: nn.Module) -> Inputs:
         """The `probe`, of the type that the network takes. Later examples have that type too."""
+        check_call(network, self.probe)
         self.valid = self.valid.suited(network.eval(), self.device)
         self._probe = None
         return self.probe
 
-    def example(self, count: int) -> Tensor:
-        return next(self.valid.batches([torch.arange(count) % len(self.valid)], CPU))[0]
+    def example(self, count: int) -> Inputs:
+        return self.valid.example(count)
+
+    def input_spec(self) -> InputSpec:
+        spec = self.valid.spec()
+        return spec.at_length(self._length) if self._length else spec
 
     def input_notes(self) -> dict[str, str]:
+        if names := self.valid.label_names:  # A network may have numbered them anew.
+            return self._notes | {"classes": json.dumps(list(names))}
         return self._notes
 
     @property
     def batch(self) -> int:
         examples, values = VALIDATION_BATCH[self.device.type]
-        return max(2, min(examples, values // self.probe[0].numel()))
+        return max(2, min(examples, values // sum(x[0].numel() for x in tensors_in(self.probe))))
 
     @torch.no_grad()
-    def measure(
-        self, forward: Callable[[Tensor], Tensor], split: Split | None = None
-    ) -> dict[str, float]:
+    def measure(self, forward: Callable[..., Any], split: Split | None = None) -> dict[str, float]:
         examples = (split or self.valid).suited(forward, self.device)
 
-        def pairs(batch: int) -> list[tuple[Tensor, Tensor]]:
-            batches = examples.in_order(batch, self.device)
-            return [(batched(forward(x), len(y)), y) for x, y in batches]
+        def run(size: int) -> tuple[Any, Tensor]:
+            rows = examples.scoring_batches(torch.arange(len(examples)), size)
+            pairs = [(call(forward, x), y) for x, y in examples.batches(rows, self.device)]
+            outputs, targets = zip(*pairs, strict=True)
+            both = joined(outputs, list(map(len, rows))), torch.cat(targets).cpu()
+            return in_order_of(torch.cat(list(rows)), both)
 
-        outputs, targets = zip(*self.in_batches_that_fit(pairs), strict=True)
-        return self.measured(torch.cat(outputs).cpu(), torch.cat(targets).cpu())
+        return self.measured(*self.in_batches_that_fit(run))
 
-    def measured(self, outputs: Tensor, targets: Tensor) -> dict[str, float]:
+    def measured(self, outputs: Any, targets: Tensor) -> dict[str, float]:
         return {name: float(metric(outputs, targets)) for name, metric in self.metrics.items()}
 
     def in_batches_that_fit(self, work: Callable[[int], T]) -> T:
@@ -86,6 +96,14 @@ class Validator(NetworkEvaluator):
                 if batch == 1 or not is_out_of_memory(error):
                     raise
                 batch = max(1, batch // 4)
+
+
+def in_order_of(rows: Tensor, values: Any) -> Any:
+    """Outputs or targets that were made for those rows, sorted by row."""
+    if bool((rows.diff() > 0).all()):
+        return values
+    places = rows.argsort()
+    return each(lambda x: x[places] if x.ndim else x, values)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

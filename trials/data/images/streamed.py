@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -112,6 +113,10 @@ class ImageFiles(Split):
         contents = [f"{key % 2**64:016x}" for key in self.input_keys().tolist()]
         files = [self.file_sizes(), self.targets(), contents]
         return digest([files, self.size, self.scale, self.settings()])
+
+    def preprocessing(self) -> dict[str, Any]:
+        sizes = {"shorter_side": pillow.shorter_side(self.size), "centre_crop": self.size}
+        return {"mean": self.scale[0], "std": self.scale[1], **sizes}
 
     def preparation(self) -> str:
         return (
