@@ -60,11 +60,14 @@ def shaped_like(outputs: Any, tensors: Sequence[Any]) -> Any:
 
 
 def class_names_of(network: Any) -> list[str]:
-    """A model's own names for its outputs, from the `label2id` or `id2label` of its config."""
+    """A model's own names for its outputs, from the `label2id` or `id2label` of its config.
+
+    Where that has only placeholders, the names are the labels' numbers.
+    """
     config = getattr(network, "config", None)
     by_label = {int(at): name for name, at in (getattr(config, "label2id", None) or {}).items()}
     for names in (by_label, getattr(config, "id2label", None) or {}):
         listed = [str(names.get(label, "LABEL_")) for label in range(len(names))]
         if listed and not any(name.startswith("LABEL_") for name in listed):  # Placeholders.
             return listed
-    return []
+    return [str(label) for label in range(len(listed))]

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import onnxruntime
+import pandas as pd
 import pytest
 import torch
 from sklearn.metrics import jaccard_score
@@ -60,8 +61,8 @@ def loss_one_by_one(forward, rows=ROWS[200:], labels=Y[200:]):
 def as_dicts(part):
     pairs = zip(ROWS[part], LABELS[part], strict=True)
     return [
-        {"text": "words", "input_ids": x, "attention_mask": [1] * len(x), "labels": y}
-        for x, y in pairs
+        {"text": "words", "idx": n, "attention_mask": [1] * len(x), "input_ids": x, "labels": y}
+        for n, (x, y) in enumerate(pairs)
     ]
 
 
@@ -70,6 +71,13 @@ FORMS = {
     "ragged dict": lambda part: ({k: x[part] for k, x in RAGGED.items()}, LABELS[part]),
     "padded dict": lambda part: ({"attention_mask": MASK[part], "input_ids": IDS[part]}, Y[part]),
     "padded tuple": lambda part: ((IDS[part].numpy(), MASK[part].bool()), Y[part]),
+    "pandas": lambda part: (
+        {
+            "input_ids": pd.Series(IDS[part].tolist()),
+            "attention_mask": pd.Series(list(MASK[part].numpy())),
+        },
+        pd.Series(LABELS[part]),
+    ),
     "TensorDataset": lambda part: TensorDataset(IDS[part], MASK[part], Y[part]),
     "Dataset of dicts": as_dicts,
     "Dataset of ragged pairs": lambda part: list(
@@ -81,6 +89,7 @@ FORMS = {
 @pytest.mark.parametrize("form", FORMS)
 def test_a_score_is_that_of_each_example_alone_without_padding(form):
     data = Data(FORMS[form](slice(200)), FORMS[form](slice(200, None)))
+    assert data.vocabulary == 97
     row, network = trained(data, Bag, epochs=8)
     assert row["loss"] == pytest.approx(loss_one_by_one(network), rel=1e-4)
     assert row["accuracy"] > 0.8
@@ -135,6 +144,42 @@ def test_the_scores_are_found_among_several_outputs(pack, loss):
     row, network = trained(Data((x, Y), (x[:30] + 1, Y[:30]), loss=loss), lambda: Returning(pack))
     expected = functional.cross_entropy(network.head(network.body(x[:30] + 1)), Y[:30])
     assert row["loss"] == pytest.approx(expected.item(), rel=1e-4)
+
+
+def test_further_outputs_may_have_any_shape():
+    class Recurrent(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed, self.lstm = nn.Embedding(97, 4), nn.LSTM(4, 2, 2, batch_first=True)
+
+        def forward(self, ids):
+            x, state = self.lstm(self.embed(ids))
+            return {"logits": x[:, -1].squeeze(), "state": state, "attention": x @ x.mT}
+
+    rows = [ROWS[0] * 9, *ROWS[200:]]  # The first is alone in its batch.
+    data = Data((ROWS[:40], Y[:40]), (rows, Y[199:]))
+    row, network = trained(data, Recurrent)
+    loss = loss_one_by_one(lambda ids: network(ids)["logits"][None], rows, Y[199:])
+    assert row["loss"] == pytest.approx(loss, rel=1e-4)
+
+
+def test_scores_of_tokens_with_the_classes_first_are_refused():
+    data = Data((ROWS, [[token % 2 for token in row] for row in ROWS]))
+    with pytest.raises(InputError, match="with the classes on the last axis"):
+        data.loss(torch.zeros(8, 2, 12), data.train.targets()[:8])
+
+
+def test_an_augmentation_or_a_length_that_has_no_effect_is_reported(capsys):
+    class Dropping(list):
+        def __getitem__(self, at):
+            return torch.tensor(ROWS[at]) * (torch.rand(len(ROWS[at])) > 0.2), LABELS[at]
+
+    Data(FORMS["Dataset of ragged pairs"](slice(None)))
+    assert "one draw" not in capsys.readouterr().err
+    Data(Dropping(ROWS))
+    assert "one draw" in capsys.readouterr().err
+    with pytest.raises(InputError, match="length is for inputs whose lengths vary"):
+        Data((IDS, Y), length=8)
 
 
 def test_unclear_outputs_and_broadcasts_within_them_are_refused():
@@ -311,6 +356,29 @@ def test_a_model_that_is_trained_gets_its_own_labels_and_others_are_not_guessed(
     with pytest.raises(InputError, match="the labels down, up, and the model YES, NO"):
         Search(shrunk, Subnet(data, weights=shrunk.weights), minimize="loss").run(
             "other", inline=True
+        )
+
+
+@pytest.mark.parametrize(
+    ("labels", "expected"),
+    [
+        ([0, 2], [0, 2]),
+        (["LABEL_2", "LABEL_1"], [2, 1]),
+        ([3, 1, 2], [2, 0, 1]),
+        (["bad", "good", "fair"], None),
+    ],
+)
+def test_labels_for_a_model_whose_classes_have_no_names(labels, expected, tiny, tokenizer):
+    some = sentences(tokenizer, slice(len(labels)))[0], labels
+    data = texts(some, some, tokenizer=tokenizer)
+    model = tiny("distilbert", num_labels=3)
+    if expected:
+        assert data.for_network(model).valid.targets().tolist() == expected
+        return
+    shrunk = shrink(model, data=data)
+    with pytest.raises(InputError, match="and the model 0, 1, 2"):
+        Search(shrunk, Subnet(data, weights=shrunk.weights), minimize="loss").run(
+            "run", inline=True
         )
 
 

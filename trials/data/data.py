@@ -66,6 +66,11 @@ class Data:
         if test is not None:
             splits["test"] = as_split(test, "test").plain()
         self.shape = _input_shape(splits)
+        if length is not None and not _has_lengths(splits):
+            raise InputError(
+                "length is for inputs whose lengths vary: ragged rows, or padded ones with a mask",
+                argument="length",
+            )
         by_token = _pad_token_labels(splits, self.shape)
         targets = _targets(splits)
         check_class_names({name: (splits[name].parts(), y) for name, y in targets.items()})
@@ -152,7 +157,8 @@ class Data:
         """The training examples in two parts, of which the second has that share."""
         targets = self.train.targets()
         is_labelled = targets.ndim == 1 and not targets.is_floating_point()
-        by_class = self.has_default_loss or (is_labelled and not isinstance(self.task, Regression))
+        by_class = self.has_default_loss and targets.numel() == len(targets)
+        by_class |= is_labelled and not isinstance(self.task, Regression)
         return hold_out(self.train, share, targets.flatten() if by_class else None)
 
     @property
@@ -235,12 +241,16 @@ def _check_arguments(loss: Any, metrics: Any, class_names: Any) -> None:
         raise InputError("class_names: give a list of names", argument="class_names")
 
 
+def _has_lengths(splits: Mapping[str, Split]) -> bool:
+    columns = [x for split in splits.values() if isinstance(split, Columns) for x in split.columns]
+    return any(column.lengths is not None for column in columns)
+
+
 def _input_shape(splits: Mapping[str, Split]) -> tuple[int, ...]:
     """That of the first input, at its longest."""
     shapes = {name: split.largest_shape for name, split in splits.items()}
     inputs = {name: InputSpec.of(split.example()) for name, split in splits.items()}
-    columns = [x.columns[0] for x in splits.values() if isinstance(x, Columns)]
-    fixed = slice(any(column.lengths is not None for column in columns), None)
+    fixed = slice(1 if _has_lengths(splits) else 0, None)
     for name, shape in shapes.items():
         if shape[fixed] != shapes["train"][fixed]:
             raise InputError(f"{name} has inputs of shape {shape}, and train of {shapes['train']}")

@@ -11,13 +11,14 @@ from torch.utils.data import TensorDataset
 
 from raynas.errors import InputError
 from raynas.networks.batch import tensors_in
+from raynas.system.progress import say
 from raynas.system.scoped import seeded
 from raynas.tracking.fingerprint import digest
 from raynas.tracking.reads import unwatched
 from trials.data import split as splits
 from trials.data.dataset_parts import Part
 from trials.data.images.streamed import ImageFiles
-from trials.data.rows import LABEL_KEYS, fields_and_target
+from trials.data.rows import LABEL_KEYS, Fields, fields_and_target, stacked_array
 from trials.data.sequences import columns_of, has_sequences, is_ragged
 from trials.data.split import Split, Streamed, Tensors, as_inputs, as_targets, features, row_keys
 
@@ -68,10 +69,19 @@ def _of_arrays(given: Any, name: str) -> Split:
 def _of_dataset(dataset: Any, name: str) -> Split:
     """Sequences are read into memory. Other examples are read when they are needed."""
     split = Streamed(dataset, torch.arange(len(dataset)))
-    with seeded(0), unwatched():
-        probed = [fields_and_target(dataset[row])[0] for row in split.probed().tolist()]
+
+    def probe(seed: int) -> list[Fields]:
+        with seeded(seed), unwatched():
+            return [fields_and_target(dataset[row])[0] for row in split.probed().tolist()]
+
+    probed = probe(0)
     if not probed or not has_sequences(probed):
         return split
+    if digest(probed) != digest(probe(1)):
+        say(
+            f"warning: {name} gives other values each time a row is read, but sequences are read "
+            "once. Every epoch and every score will see that one draw"
+        )
     with seeded(0):
         rows, targets = zip(
             *(fields_and_target(dataset[i]) for i in range(len(split))), strict=True
@@ -102,10 +112,8 @@ def reread(split: Split) -> Split:
 
 
 def _as_tensor(values: Any, name: str) -> Tensor:
-    if isinstance(values, Tensor):
-        return values.detach().cpu()
     try:
-        return torch.from_numpy(np.require(values, requirements=["C", "W"]))
+        return stacked_array(values)
     except (TypeError, ValueError) as error:
         raise InputError(f"{name} must hold numbers, in rows of one shape ({error})") from None
 

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from raynas.errors import InputError, listing
 
 LABEL_KEYS = ("labels", "label")
+ROW_NUMBERS = ("idx", "__index_level_0__")  # As in GLUE, and in a data set made from pandas.
 
 Fields = dict[str | int, Any]  # An example's inputs, by name or by position.
 
@@ -21,7 +23,10 @@ def fields_and_target(row: Any) -> tuple[Fields, Any]:
             raise InputError(
                 f"an example that is a dict needs the key labels, and this has {listing(row)}"
             )
-        return {k: x for k, x in row.items() if k != key and not _is_text(x)}, row[key]
+        others = (key, *ROW_NUMBERS)
+        return _ids_first({k: x for k, x in row.items() if not (k in others or _is_text(x))}), row[
+            key
+        ]
     if not isinstance(row, tuple | list) or len(row) < 2:
         raise InputError(
             f"a Dataset must give (input, target) pairs or dicts with the key labels, not a "
@@ -29,9 +34,14 @@ def fields_and_target(row: Any) -> tuple[Fields, Any]:
         )
     inputs = row[0] if len(row) == 2 else tuple(row[:-1])
     if isinstance(inputs, Mapping):
-        return dict(inputs), row[-1]
+        return _ids_first(inputs), row[-1]
     is_several = isinstance(inputs, tuple) and (len(row) > 2 or any(map(_has_axes, inputs)))
     return dict(enumerate(inputs if is_several else [inputs])), row[-1]
+
+
+def _ids_first(inputs: Mapping[Any, Any]) -> Fields:
+    """The first input gives a space its shape and vocabulary, and is never taken for a mask."""
+    return {key: inputs[key] for key in sorted(inputs, key=lambda key: key != "input_ids")}
 
 
 def _is_text(value: Any) -> bool:
@@ -65,6 +75,16 @@ def as_tensor(value: Any, what: str) -> Tensor:
             "a Dataset must give (input, target) pairs of tensors or numbers, and "
             f"{what} is a {type(value).__name__}. {advice} ({error})"
         ) from None
+
+
+def stacked_array(values: Any) -> Tensor:
+    """Of a tensor, array or list, or of a pandas column that holds a list in each cell."""
+    if isinstance(values, Tensor):
+        return values.detach().cpu()
+    array = np.asarray(values)
+    if array.dtype == object:
+        array = np.array(array.tolist())
+    return torch.from_numpy(np.require(array, requirements=["C", "W"]))
 
 
 def collate(rows: list[Any]) -> tuple[Any, Tensor]:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from raynas.errors import InputError
 from trials.data.columns import IGNORED, Column, Columns
-from trials.data.rows import Fields, called, mixed_shapes
+from trials.data.rows import Fields, called, mixed_shapes, stacked_array
 from trials.data.split import as_inputs, as_targets
 
 
@@ -25,10 +25,16 @@ def _is_row(value: Any) -> bool:
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 
+def _is_flat(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return not any(map(_is_row, value[:1]))
+    return getattr(value, "ndim", 0) < 2
+
+
 def has_sequences(examples: Sequence[Fields]) -> bool:
     """Whether some input is ragged, or there are several and all are plain lists of numbers."""
     columns = [[example.get(key) for example in examples] for key in examples[0]]
-    is_flat = all(isinstance(x, list) or getattr(x, "ndim", 2) < 2 for x in examples[0].values())
+    is_flat = all(map(_is_flat, examples[0].values()))
     return any(map(is_ragged, columns)) or (is_flat and list(examples[0]) != [0])
 
 
@@ -65,7 +71,7 @@ def _column(name: str | None, rows: Any, what: str, always_ragged: bool = False)
             lengths = torch.tensor([len(row) for row in rows])
             values = _joined(rows, what)
         else:
-            values = _tensor(rows)
+            values = stacked_array(rows)
     except InputError:
         raise
     except (TypeError, ValueError, RuntimeError) as error:
@@ -77,16 +83,10 @@ def _column(name: str | None, rows: Any, what: str, always_ragged: bool = False)
     return Column(name, as_inputs(values), lengths, is_ragged=lengths is not None)
 
 
-def _tensor(values: Any) -> Tensor:
-    if isinstance(values, Tensor):
-        return values.detach().cpu()
-    return torch.from_numpy(np.require(values, requirements=["C", "W"]))
-
-
 def _joined(rows: Any, what: str) -> Tensor:
     if all(isinstance(row, list) for row in rows):  # Far quicker than a tensor for each.
-        return _tensor(list(itertools.chain.from_iterable(rows)))
-    tensors = list(map(_tensor, rows))
+        return stacked_array(list(itertools.chain.from_iterable(rows)))
+    tensors = list(map(stacked_array, rows))
     if len({x.shape[1:] for x in tensors}) > 1:
         raise mixed_shapes(what, list(dict.fromkeys(str(list(x.shape)) for x in tensors)))
     return torch.cat(tensors)

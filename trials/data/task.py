@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.utils.rnn import pad_sequence
 from torch.utils import _pytree as pytree
 
 from raynas.errors import InputError, listing
@@ -222,8 +221,16 @@ class Classes(Classification):
         outputs = torch.full(size, 0.1 / max(scores - 1, 1)).scatter_(self.axis, chosen, 0.9)
         return outputs.reshape(len(targets), *shape)
 
+    def _check_tokens(self, scores: Tensor, targets: Tensor) -> None:
+        """Only padding may lack scores. Otherwise the axes are swapped, or tokens were pooled."""
+        if scores.ndim == 3 and self.counted(targets[:, scores.shape[1] :].cpu()).any():
+            reason = "scores for each token, with the classes on the last axis"
+            raise self._refuse(tuple(scores.shape[1:]), self.needed, reason)
+
     def cross_entropy(self, outputs: Any, targets: Tensor, label_smoothing: float = 0.0) -> Tensor:
         """The default loss."""
+        if self.is_by_token:
+            self._check_tokens(super().scores(outputs), targets)
         outputs = batched(self.scores(outputs), len(targets))
         self.check(tuple(outputs.shape[1:]))
         scores = outputs.transpose(1, 2) if self.is_by_token else outputs.reshape(len(outputs), -1)
@@ -274,19 +281,34 @@ def batched(outputs: Tensor, examples: int) -> Tensor:
 
 
 def joined(parts: Sequence[Any], counts: Sequence[int]) -> Any:
-    """The outputs of several batches as those of one, on the CPU. Shorter ones get zeros."""
+    """The outputs of several batches as those of one, on the CPU. Shorter ones get zeros.
+
+    Any further output that has no row for each example, such as an LSTM's state, becomes None.
+    """
+    scores = main_output(parts[0])
 
     def join(*leaves: Any) -> Any:
         if not isinstance(leaves[0], Tensor):
             return None  # Such as a cache of keys and values.
-        if not leaves[0].ndim and not isinstance(parts[0], Tensor):  # Such as a further loss.
-            return sum(x.cpu() * n for x, n in zip(leaves, counts, strict=True)) / sum(counts)
-        tensors = list(map(batched, leaves, counts))
-        if len({x.shape[1:] for x in tensors}) > 1:
-            return pad_sequence([row for x in tensors for row in x.cpu()], batch_first=True)
-        return torch.cat(tensors).cpu()
+        pairs = list(zip(leaves, counts, strict=True))
+        if leaves[0] is not scores:
+            if not any(x.ndim for x in leaves):  # Such as a further loss.
+                return sum(x.cpu() * count for x, count in pairs) / sum(counts)
+            if any(count > 1 and x.shape[:1] != (count,) for x, count in pairs):
+                return None
+        return torch.cat(_padded_alike(list(map(batched, leaves, counts)))).cpu()
 
     return pytree.tree_map(join, *parts)
+
+
+def _padded_alike(batches: list[Tensor]) -> list[Tensor]:
+    if len({x.shape[1:] for x in batches}) == 1:
+        return batches
+    shape = [max(sizes) for sizes in zip(*(x.shape[1:] for x in batches), strict=True)]
+    padded = [x.new_zeros(len(x), *shape) for x in batches]
+    for whole, batch in zip(padded, batches, strict=True):
+        whole[tuple(map(slice, batch.shape))] = batch
+    return padded
 
 
 def squeezed(shape: Sequence[int]) -> Shape:

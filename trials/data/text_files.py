@@ -5,7 +5,7 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ PAIRS = (
 TEXTS = ("text", "sentence")
 _ID = re.compile(r"(id|idx|index|uid|guid|unnamed0)?")
 
-Record = tuple[int, list[str]]  # A line's number, and its cells.
+Record = tuple[int, list[Any]]  # A line's number, and its cells: texts, or any JSON value.
 
 
 class Example(NamedTuple):
@@ -45,10 +45,21 @@ def read_examples(path: Path) -> list[Example]:
     if not records:
         raise InputError(f"{path} has no examples")
     *texts, label = _columns(str(path), header, records)
-    return [
-        Example(f"{path}, line {line}", tuple(cells[at] for at in texts), cells[label])
-        for line, cells in records
-    ]
+    examples = []
+    for line, cells in records:
+        where = f"{path}, line {line}"
+        sentences = tuple(as_cell(cells[at], where) for at in texts)
+        examples.append(Example(where, sentences, as_cell(cells[label], where)))
+    return examples
+
+
+def as_cell(value: Any, where: str) -> str:
+    if isinstance(value, list | tuple | dict):
+        raise InputError(
+            f"{where}: {value!r:.60} is not one text or one label. For several labels, or one for "
+            "each token, tokenize the texts and give them to Data"
+        )
+    return "" if value is None else str(value).strip()
 
 
 def _loose(name: str) -> str:
@@ -71,11 +82,7 @@ def _json_records(name: str, text: str) -> tuple[list[str], list[Record]]:
             raise InputError(f'{name}, line {number}: write {{"text": ..., "label": ...}}')
     named = [(number, {_loose(key): x for key, x in row.items()}) for number, row in rows]
     header = list(dict.fromkeys(key for _, row in named for key in row))
-    return header, [(number, [_cell(row.get(key)) for key in header]) for number, row in named]
-
-
-def _cell(value: Any) -> str:
-    return "" if value is None else str(value).strip()
+    return header, [(number, [row.get(key) for key in header]) for number, row in named]
 
 
 def _delimited_records(name: str, text: str) -> tuple[list[str], list[Record]]:
@@ -113,7 +120,7 @@ def _find_header(name: str, lines: list[str]) -> tuple[int, str, list[str]]:
         for separator in SEPARATORS:
             cells = _cells(line, separator)
             is_short = sum(map(bool, cells)) > 1 and all(len(x.split()) <= 3 for x in cells)
-            if is_short and set(map(_loose, cells)) & set(LABELS):
+            if is_short and _names_label(cells, (_cells(x, separator) for _, x in top)):
                 return place, separator, cells
     for separator in SEPARATORS:
         if top and sum(separator in line for _, line in top) > 0.9 * len(top):
@@ -122,6 +129,15 @@ def _find_header(name: str, lines: list[str]) -> tuple[int, str, list[str]]:
         f"{name} has no header with a column named label, and its lines have no separator in "
         "common. Begin it with the line text,label"
     )
+
+
+def _names_label(cells: list[str], rows: Iterable[list[str]]) -> bool:
+    """A `y` that other rows have too is no name: it is a label, for yes."""
+    names = list(map(_loose, cells))
+    at = next((names.index(name) for name in LABELS if name in names), None)
+    if at is None:
+        return False
+    return names[at] != "y" or all(row == cells or row[at : at + 1] != [cells[at]] for row in rows)
 
 
 def _quoted_records(
@@ -168,9 +184,14 @@ def _one_line(where: str, line: str, separator: str, header: list[str], width: i
 
 def _label_column(records: Sequence[Record]) -> int:
     """The one with the fewest different values, and of those the shortest."""
-    columns = list(zip(*(cells for _, cells in records), strict=True))
-    filled = [at for at, cells in enumerate(columns) if any(cells)]
+    columns = _by_column(records)
+    filled = [at for at, cells in enumerate(columns) if any(cells)] or [0]
     return min(filled, key=lambda at: (len(set(columns[at])), sum(map(len, columns[at]))))
+
+
+def _by_column(records: Sequence[Record]) -> list[list[str]]:
+    columns = zip(*(cells for _, cells in records), strict=True)
+    return [["" if cell is None else str(cell) for cell in column] for column in columns]
 
 
 def _looks_like_header(records: list[Record]) -> bool:
@@ -192,21 +213,19 @@ def _columns(name: str, header: list[str], records: list[Record]) -> list[int]:
         if count > 1:
             raise InputError(f"{name} has {count} columns named {column}")
     label = next((names.index(x) for x in LABELS if x in names), None)
+    columns, ids = _by_column(records), [at for at, x in enumerate(names) if _ID.fullmatch(x)]
     worded = [
         at
-        for at in range(len(records[0][1]))
-        if not all(_is_number(cells[at] or "0") for _, cells in records)
-        and not (names and _ID.fullmatch(names[at]))
+        for at, cells in enumerate(columns)
+        if at not in ids and not all(_is_number(cell or "0") for cell in cells)
     ]
     known = next((x for x in (*PAIRS, *zip(TEXTS)) if set(x) <= set(names)), ())
-    if label is None and len(records[0][1]) <= max(len(known), 1) + 1 + (not header):
+    if label is None and 0 < len(columns) <= max(len(known), 1) + 1 + (not header):
         label = _label_column(records)
     texts = [names.index(x) for x in known] or [at for at in worded if at != label]
-    if (
-        label is None
-        or label in texts
-        or not (len(texts) == 1 or known or (len(texts) == 2 and not header))
-    ):
+    # Without a header, a column of single words beside the sentences may be ids or names.
+    is_pair = not header and len(texts) == 2 and all(" " in "".join(columns[at]) for at in texts)
+    if label is None or label in texts + ids or not (len(texts) == 1 or known or is_pair):
         found = f"the columns {listing(filter(None, header))}" if header else "no header"
         raise InputError(
             f"{name} has {found}, so it is not clear what to read. Name them text and label or, "

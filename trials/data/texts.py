@@ -12,10 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from raynas.errors import InputError, gist, listing, require_number
+from raynas.system.progress import say
 from trials.data.columns import Columns
 from trials.data.data import Data
 from trials.data.sequences import columns_of
-from trials.data.text_files import Example, read_examples
+from trials.data.text_files import Example, as_cell, read_examples
 
 
 def texts(
@@ -38,6 +39,8 @@ def texts(
     examples = {k: _examples(x, k) for k, x in given.items() if not isinstance(x, Real | None)}
     if len({len(example.texts) for split in examples.values() for example in split}) > 1:
         raise InputError("some examples are pairs of sentences, and others are single ones")
+    for split in examples.values():
+        _check_texts(split)
     names, labels = _labels(examples)
     tokenizer = _loaded(tokenizer)
     most = min(int(max_length), tokenizer.model_max_length)
@@ -65,7 +68,7 @@ def _examples(given: Any, name: str) -> list[Example]:
             "(sentences, labels)",
             argument=name,
         )
-    sentences, labels = (x.tolist() if hasattr(x, "tolist") else list(x) for x in given)
+    sentences, labels = map(_listed, given)
     if len(sentences) != len(labels) or not labels:
         raise InputError(f"{name} has {len(sentences):,} sentences and {len(labels):,} labels")
     examples = []
@@ -73,10 +76,27 @@ def _examples(given: Any, name: str) -> list[Example]:
         parts = tuple(text) if isinstance(text, tuple | list) else (text,)
         if len(parts) not in (1, 2) or not all(isinstance(part, str) for part in parts):
             raise InputError(f"{name}, example {place}: {text!r:.60} is not a sentence or a pair")
-        examples.append(
-            Example(f"{name}, example {place}", parts, "" if label is None else str(label))
-        )
+        where = f"{name}, example {place}"
+        label = label.tolist() if hasattr(label, "tolist") else label
+        examples.append(Example(where, parts, as_cell(label, where)))
     return examples
+
+
+def _listed(values: Any) -> list[Any]:
+    if hasattr(values, "notna"):  # From pandas, which has several marks for a missing value.
+        values = values.astype(object).where(values.notna(), None).to_numpy()
+    return list(values.tolist() if hasattr(values, "tolist") else values)
+
+
+def _check_texts(examples: list[Example]) -> None:
+    """A few empty texts are usual. Most tokenizers would give them tokens, and hide the rest."""
+    empty = [example for example in examples if not all(map(str.strip, example.texts))]
+    if len(empty) > len(examples) / 2:
+        raise InputError(f"{empty[0].where}, has no text, and nor have most other examples")
+    if empty:
+        say(
+            f"warning: {empty[0].where}, has no text ({len(empty):,} of {len(examples):,} examples)"
+        )
 
 
 def _number(label: str) -> float | None:

@@ -6,7 +6,9 @@ import json
 import random
 from pathlib import Path
 
+import pandas as pd
 import pytest
+import torch
 
 from raynas import InputError
 from trials import texts
@@ -56,6 +58,26 @@ def test_stray_quotes_are_text_and_swallow_no_rows():
     assert read(mixed) == [("one, two", "0"), ('"open', "1"), ("three, four", "1")]
 
 
+def test_a_label_y_is_not_a_header():
+    rows = [("not this one", "n"), ("fine", "y"), ("bad", "n"), ("a good one", "y"), ("no", "n")]
+    assert read(written(rows)) == read(written([("comment", "spam"), *rows])) == rows
+    assert read(written([("x", "y"), *ROWS])) == ROWS
+
+
+def test_pandas_columns_and_tensors(tokenizer):
+    frame = pd.DataFrame({"a": ["w1", "w2"], "b": ["w3", "w4"], "y": [1, 0]}, index=[9, 4])
+    valid = [("w5", "w6")], [torch.tensor(1)]
+    data = texts((frame[["a", "b"]], frame.y), valid, tokenizer=tokenizer)
+    assert (data.class_names, data.train.targets().tolist()) == (["0", "1"], [1, 0])
+    with pytest.raises(InputError, match="example 1, has no label"):
+        texts((frame.a, pd.Series(["pos", pd.NA], dtype="string")), tokenizer=tokenizer)
+
+
+def test_empty_texts_are_counted(tokenizer, capsys):
+    texts((["w1", " ", "w2"], [0, 1, 1]), (["w3"], [0]), tokenizer=tokenizer)
+    assert "train, example 1, has no text (1 of 3 examples)" in capsys.readouterr().err
+
+
 def test_any_text_that_csv_writes_is_read_back():
     rng = random.Random(0)
     for _ in range(200):
@@ -77,6 +99,11 @@ def test_json_lines_and_pairs():
     [
         ("title,body,label\na,b,0\n", "a.csv", "columns title, body, label.*Name them text"),
         ("id,text,label\n1,a,0\n2,b\n", "a.csv", "line 3: 2 cells where there should be 3"),
+        ("text,label\n,0\n,1\n", "a.csv", "line 2, has no text, and nor have most"),
+        ("a1,good one,0\na2,bad one,1\na3,fine,0\n", "a.csv", "has no header, so it is not clear"),
+        ('{"idx": 0, "text": "a b"}\n{"idx": 1, "text": "c d"}', "a.jsonl", "columns idx, text"),
+        ('{"text": "a", "labels": [0, 1]}', "a.jsonl", "line 1: .0, 1. is not one text or one"),
+        ("{}", "a.jsonl", "not clear what to read"),
         ("text,label\n", "a.csv", "has no examples"),
         ("just words\nand more\n", "a.txt", "Begin it with the line text,label"),
         ("text,label\na,0\nb,\n", "a.csv", "line 3, has no label"),
