@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 import torchvision
+from PIL import Image
 from sklearn.metrics import top_k_accuracy_score
 from torch.nn import functional
 
@@ -115,7 +116,8 @@ def test_one_output_is_not_broadcast_against_its_targets():
         ((X,), "neither a torch Dataset"),
         (((X, Y), 1.5), "not a fraction"),
         (((X, Y), (X[:, :1], Y)), r"valid has inputs of shape \(1,\)"),
-        (([(object(), 1)] * 30,), "ToTensor"),
+        (([(Image.new("L", (2, 2)), 1)] * 30,), "ToTensor"),
+        (([(object(), 1)] * 30,), "Give a tensor, an array or a list"),
     ],
 )
 def test_bad_data_is_named(arguments, message):
