@@ -58,6 +58,7 @@ class Block:
     # If it is residual: the arguments of the `Bypass` that stands in for it.
     bypass: tuple[tuple[int, ...], int] | None = None
     axes: dict[str, dict[int, Spans]] = field(default_factory=dict)  # By a tensor's path.
+    widths: list[str] = field(default_factory=list)  # The names of those that it depends on.
     # By a call's place: sizes in its arguments that follow a width, such as the number of heads.
     sizes: dict[int, list[Spans | None]] = field(default_factory=dict)
 
@@ -80,7 +81,8 @@ class Block:
             )
             if widths is not None and place in self.sizes:
                 args = _with_sizes(graph, target, args, self.sizes[place], widths)
-            nodes.append(graph.create_node(kind, target, tuple(args), dict(kwargs)))
+            name = "own_self" if target == "self" else None  # fx would overwrite its `self`.
+            nodes.append(graph.create_node(kind, target, tuple(args), dict(kwargs), name))
         return fx.GraphModule(dict(self.parts if parts is None else parts), graph, "Block")
 
     @property
@@ -100,12 +102,6 @@ class Block:
         """What the user's model calls the tensor at that path."""
         part = max((p for p in self.parts if f"{path}.".startswith(f"{p}.")), key=len)
         return self.sources[part] + path.removeprefix(part)
-
-    @property
-    def widths(self) -> list[str]:
-        """The names of the widths that it depends on."""
-        spans = (span for axes in self.axes.values() for spans in axes.values() for span in spans)
-        return list(dict.fromkeys(name for name, *_ in spans if name))
 
     def copied_parts(self, memo: dict[int, Any]) -> dict[str, nn.Module | Tensor]:
         holder = nn.Module()

@@ -1,7 +1,8 @@
 """Where a traced model can be cut: wherever one tensor is all that the next layers work on.
 
-Other tensors may be carried past a cut: those that no weight has touched, such as a mask, and those
-that are next read many layers later, such as a U-Net's skip connections.
+Other tensors may be carried past a cut: those that no weight has touched, such as a mask; those
+that many layers share and that hold no features of the input, such as a learned bias of positions;
+and those that are next read many layers later, such as a U-Net's skip connections.
 """
 
 import bisect
@@ -30,14 +31,17 @@ def cuts(trace: Trace, spec: InputSpec, coarse: bool) -> Iterator[tuple[list[fx.
     places = {node: place for place, node in enumerate(nodes)}
     uses = {node: sorted([places[node], *(places[user] for user in node.users)]) for node in nodes}
     layers = list(itertools.accumulate(layers_in(trace.root, x, values, coarse) for x in nodes))
-    weightless = set() if coarse else _weightless(trace, spec)
+    aside: set[fx.Node] = set()
+    if not coarse:
+        lasting = {x for x in nodes if layers[uses[x][-1]] - layers[places[x]] > MOST_LAYERS}
+        aside = _weightless(trace, spec) | (lasting - _features(trace))
 
     def is_carried(node: fx.Node, place: int) -> bool:
         after = bisect.bisect_right(uses[node], place)
         last_use, next_use = uses[node][after - 1 : after + 1]
         most = MOST_RESIDUAL_LAYERS if _is_shortcut(nodes[next_use]) else MOST_LAYERS
         is_far = layers[next_use - 1] - layers[last_use] > most
-        return node in weightless or (is_far and not coarse)
+        return node in aside or (is_far and not coarse)
 
     live, since = nodes[:1], []
     for place, node in enumerate(nodes[1:-1], 1):
@@ -62,3 +66,20 @@ def _weightless(trace: Trace, spec: InputSpec) -> set[fx.Node]:
         first = first.requires_grad_().clone()
     values = run(trace.root, trace.graph, spec.packed([first, *others]), grad=True)
     return {node for node, x in values.items() if isinstance(x, Tensor) and not x.requires_grad}
+
+
+def _features(trace: Trace) -> set[fx.Node]:
+    """The input's floats, what a layer makes of any input, and all that follows from those."""
+    start = next(iter(trace.graph.nodes))
+    first, derived = tensors_in(trace.values[start])[0], {start}
+    features: set[fx.Node] = set()
+    for node in trace.graph.nodes:
+        tensors = tensors_in(trace.values[node])
+        if not tensors or derived.isdisjoint([node, *node.all_input_nodes]):
+            continue
+        derived.add(node)
+        is_input = first.is_floating_point() and any(x is first for x in tensors)
+        is_layer = layers_in(trace.root, node, trace.values, False)
+        if is_input or is_layer or features.intersection(node.all_input_nodes):
+            features.add(node)
+    return features

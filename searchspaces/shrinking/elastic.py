@@ -114,6 +114,12 @@ class Elastic:
                     tensor.requires_grad_(False)
 
     @property
+    def classes(self) -> int | None:
+        """The model's own number of them, if it gives one row of scores for each example."""
+        scores = main_output(self._expected)
+        return scores.shape[1] if scores is not None and scores.ndim == 2 else None
+
+    @property
     def largest(self) -> dict[str, Any]:
         return {name: options[-1] for name, options in self._options.items()}
 
@@ -150,18 +156,15 @@ class Elastic:
         return found if given > len(own.keys() & weights.keys()) else dict(weights)
 
     def stages(self, choose: Callable[[str, Any], Any], classes: int | None) -> Iterator[Stage]:
-        scores = main_output(self._expected)
-        if scores is None or scores.ndim != 2:
-            classes = None
-        elif classes not in (None, scores.shape[1]) and self._why_head_is_fixed:
+        if classes is None or self.classes is None:
+            classes = self.classes
+        elif classes != self.classes and self._why_head_is_fixed:
             raise InputError(
-                f"{self._name} has {scores.shape[1]:,} outputs and the data needs "
+                f"{self._name} has {self.classes:,} outputs and the data needs "
                 f"{classes:,}, but they cannot change: {self._why_head_is_fixed}. Give the model "
                 "a new head before shrink",
                 argument="space",
             )
-        elif classes is None:
-            classes = scores.shape[1]
         chosen = {name: choose(name, options) for name, options in self._options.items()}
         widths = self.widths(chosen) | {CLASSES: classes}
         for block in self.blocks:

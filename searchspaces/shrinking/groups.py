@@ -14,7 +14,7 @@ from searchspaces.shrinking.block import CLASSES, Block, Spans
 from searchspaces.shrinking.channels import Flow
 from searchspaces.shrinking.cutting import unused
 from searchspaces.shrinking.sizes import run
-from searchspaces.shrinking.widths import Sized, Width
+from searchspaces.shrinking.widths import FLATTENED, Sized, Width
 
 _RESHAPES = ("reshape", "expand", "unflatten")
 
@@ -28,6 +28,7 @@ class Member(NamedTuple):
     tensor: Tensor  # Narrowed to those channels.
     start: int
     writes: bool  # Whether they are the outputs of a layer's weights.
+    is_rounded: bool  # Whether `multiple` is for them. It is not for a bias of each head.
 
     @property
     def layer(self) -> str:
@@ -63,7 +64,8 @@ class Group:
 
     def sized(self, share: float, multiple: int) -> int:
         """The size nearest to that share at which each layer's width is such a multiple."""
-        runs = math.gcd(*(m.tensor.shape[m.axis] // self.units for m in self.members))
+        sizes = (m.tensor.shape[m.axis] for m in self.members if m.is_rounded)
+        runs = math.gcd(*(size // self.units for size in sizes))
         step = multiple // math.gcd(multiple, runs)
         steps = min(int(self.units * share / step + 0.5), self.units // step)
         units = self.units if share == 1 else min(max(steps, 1) * step, self.units)
@@ -106,14 +108,15 @@ class Channels:
         self._groups: dict[Width, Group] = {}
         for *_, width in self._tensor_axes:
             if width.root.factors:
-                width.fix("they are flattened with another axis")
+                width.fix(FLATTENED)
         for block, path, axis, tensor, width in self._tensor_axes:
             is_first = axis == 0 and path.removesuffix("_orig").endswith("weight")
             is_observed = width in flow.written or (is_first and width not in flow.read)
             writes = tensor.ndim > 1 and (is_first if coarse else is_observed)
-            start = 0
+            is_rounded, start = coarse or writes or width in flow.read, 0
             for root, size in width.segments(tensor.shape[axis]):
-                member = Member(block, path, axis, tensor.narrow(axis, start, size), start, writes)
+                channels = tensor.narrow(axis, start, size)
+                member = Member(block, path, axis, channels, start, writes, is_rounded)
                 self._groups.setdefault(root, Group(root.units, root.fixed)).members.append(member)
                 start += size
         self._groups = {k: g for k, g in self._groups.items() if any(m.writes for m in g.members)}
@@ -159,7 +162,7 @@ class Channels:
             names.add(group.name)
 
     def assign(self, free: Collection[Group]) -> None:
-        """Set each block's `axes` and `sizes`, so that it follows the widths of those groups."""
+        """Set each block's `axes`, `widths` and `sizes`, so that it follows those groups."""
         groups = {root: group for root, group in self._groups.items() if group in free}
 
         def spans(width: Width, size: int) -> Spans:
@@ -177,7 +180,7 @@ class Channels:
             return spans(*axis) if axis and is_inner(axis[0]) else None
 
         for block in self._blocks:
-            block.axes, block.sizes = {}, {}
+            block.axes, block.sizes, block.widths = {}, {}, _width_names(block, free)
         for block, path, axis, tensor, width in self._tensor_axes:
             if any(name for name, *_ in spans(width, tensor.shape[axis])):
                 block.axes.setdefault(path, {})[axis] = spans(width, tensor.shape[axis])
@@ -185,6 +188,16 @@ class Channels:
             sizes = list(map(size_of, axes))
             if any(size is not None for size in sizes):
                 block.sizes[place] = [spans(*x) for x in axes if x] if is_split else sizes
+
+
+def _width_names(block: Block, groups: Collection[Group]) -> list[str]:
+    """Their order must stay: it is in the text of a stage, which stored latency tables hold."""
+    by_path: dict[str, list[str]] = {}
+    for group in groups:
+        for member in group.members:
+            if member.block is block:
+                by_path.setdefault(member.path, []).append(group.name)
+    return list(dict.fromkeys(name for names in by_path.values() for name in names))
 
 
 def _sized_calls(

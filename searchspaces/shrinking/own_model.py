@@ -10,13 +10,17 @@ from torch import Tensor, nn
 
 from raynas.errors import InputError, gist, listing
 from raynas.networks.batch import Inputs, call, cloned
-from raynas.networks.modules import recompute_weights
+from raynas.networks.modules import copy_module, recompute_weights
+from raynas.networks.outputs import main_output
 from raynas.system.progress import say
+from raynas.system.scoped import seeded
 from searchspaces.shrinking.attention import replace_attention
 from searchspaces.shrinking.block import Block, span_sizes, update_sizes
 from searchspaces.shrinking.elastic import SKIP, Elastic, check_agreement
 
 MOST_TRIES = 256  # Sets of attributes, for one kind of block.
+CLASS_COUNTS = ("num_labels", "num_classes")
+DIRECTIONS = ("weight_v", "weight.original1")  # `weight_norm` divides them by their length.
 
 Widths = Mapping[str, int]
 
@@ -37,6 +41,7 @@ def fill(
     """
     tensors, expected = network.state_dict(), call(network, cloned(example))
     skipped = [block for block in elastic.blocks if chosen.get(block.name) == SKIP]
+    removable = [block for block in skipped if block.owner in _modules_of(model, block)]
     cut = elastic.inner | elastic.widths(chosen)
     uncut = {name: size for name, size in cut.items() if name not in elastic.inner}
 
@@ -64,10 +69,16 @@ def fill(
             if block.sizes:
                 kinds.setdefault(_unnumbered(block.name), []).append(block)
                 put([block], uncut)
+        if error():  # Zeros do not undo a block that ends in a ReLU or a norm.
+            for block in removable:
+                model.set_submodule(block.owner, nn.Identity())
+            gone, removable = removable, []
+            kinds = {k: [b for b in blocks if b not in gone] for k, blocks in kinds.items()}
         if cause := error():
             raise InputError(
                 f"this network does not fit the class {type(model).__name__}: {cause}. That "
-                "happens where it runs a layer twice. Use `model` or `raynas export` instead"
+                "happens where it runs a layer twice, takes one width from another, or cannot do "
+                "without a skipped block. Use `model` or `raynas export` instead"
             )
         for blocks in kinds.values():
             put(blocks, cut)
@@ -77,18 +88,50 @@ def fill(
                     f"The code of {listing([block.name for block in blocks], 3)} fixes its sizes, "
                     "so what was cut there stays in place as zeros, and saves no time"
                 )
-    for block in skipped:
-        if block.owner in _modules_of(model, block):
-            module = model.get_submodule(block.owner)
-            model.set_submodule(block.owner, nn.Identity())
-            if error():
-                model.set_submodule(block.owner, module)
+    for block in removable:
+        module = model.get_submodule(block.owner)
+        model.set_submodule(block.owner, nn.Identity())
+        if error():
+            model.set_submodule(block.owner, module)
+    scores = main_output(expected)
+    if scores is not None and elastic.classes not in (None, scores.shape[-1]):
+        _set_classes(model, elastic.classes, scores.shape[-1])
+    _check_training(model, elastic, example)
+
+
+def _set_classes(model: nn.Module, old: int | None, new: int) -> None:
+    """After a new head. The model's own loss reads these, and its old labels would mislead."""
+    for module in model.modules():
+        for holder in (module, getattr(module, "config", None)):
+            for name in CLASS_COUNTS:
+                if getattr(holder, name, None) == old:
+                    setattr(holder, name, new)
+
+
+def _check_training(model: nn.Module, elastic: Elastic, example: Inputs) -> None:
+    """Say so if layers that run only in training, such as auxiliary heads, no longer fit."""
+    traced = set(elastic.sources.values())
+    others = [name for name, _ in model.named_parameters() if name not in traced]
+    if not others:
+        return
+    try:
+        with seeded(0):
+            call(copy_module(model).train(), cloned(example))
+    except Exception as error:  # The model's code may raise anything.
+        layers = dict.fromkeys(name.rpartition(".")[0] or name for name in others)
+        say(
+            f"This {type(model).__name__} fails in `train` mode ({gist(error)}). The layers "
+            f"{listing(layers, 3)} do not run in `eval` mode, so they were not cut. Remove them "
+            "before you train it"
+        )
 
 
 def _padded(
     block: Block, path: str, whole: Tensor, own: Tensor | None, cut: Widths, widths: Widths
 ) -> Tensor:
     """The network's tensor at those widths, with zeros for all that the network lacks."""
+    if own is None and path.endswith(DIRECTIONS):
+        return whole.clone()
     tensor = torch.zeros_like(whole) if own is None else own.clone()
     for axis, spans in block.axes.get(path, {}).items():
         have, wanted = span_sizes(spans, cut), span_sizes(spans, widths)

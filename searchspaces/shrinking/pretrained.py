@@ -85,6 +85,11 @@ class PretrainedModel:
         return self.weights if is_todays else weights
 
     def own_model(self, choices: Mapping[str, Any], network: nn.Module) -> nn.Module:
+        if self._model is None:
+            raise InputError(
+                "own_model needs the space that shrink returned. A pickled or copied one, as a "
+                "worker has, does not hold the model"
+            )
         model = preparing.copied(self._model)
         own_model.fill(model, self._elastic, choices, network.eval(), self._example)
         return model

@@ -53,8 +53,11 @@ def localise_sizes(
 
     def local(given: fx.Node) -> Any:
         value, others = values[given], (doubled[given], stretched[given])
-        if isinstance(value, torch.device) and not coarse and layers > born[given]:
-            return add(value, "call_function", getattr, latest, "device")
+        if isinstance(value, torch.device) and not coarse:
+            # A weight that is named only for its device would be copied into this block.
+            is_of_weight = any(x.op == "get_attr" for x in given.all_input_nodes)
+            if layers > born[given] or (is_of_weight and isinstance(values[latest], Tensor)):
+                return add(value, "call_function", getattr, latest, "device")
         if not _is_size(value):
             return given
         if layers - born[given] <= (MOST_LAYERS if others == (value, value) else 0):

@@ -19,6 +19,7 @@ from searchspaces.shrinking.sizes import localise_sizes
 # Their subclasses are leaves too, or a trace would fix them in `eval` mode.
 LAYERS = (nn.modules.conv._ConvNd, nn.Linear, nn.modules.batchnorm._NormBase, nn.LayerNorm)
 _TRANSFORMERS = (nn.TransformerEncoder, nn.TransformerEncoderLayer)
+_FACTORIES = ("ones", "zeros", "empty")
 _SETTLED = ("dtype", "ndim", "is_nested", "is_sparse")  # The same for every batch and width.
 
 
@@ -98,6 +99,19 @@ def _flattens(node: fx.Node, values: dict[Any, Any]) -> bool:
     return given.ndim > 1 and len(given) == len(values[node])
 
 
+def _only_holds_layers(module: nn.Module) -> bool:
+    return bool(module._modules) and not module._parameters
+
+
+def _with_packed_sizes(factory: Callable[..., Any]) -> Callable[..., Any]:
+    """torch takes proxies as in `ones((batch, length))`, but not as in `ones(batch, length)`."""
+
+    def packed(*sizes: Any, **named: Any) -> Any:
+        return factory(sizes, **named) if len(sizes) > 1 else factory(*sizes, **named)
+
+    return packed
+
+
 def untraceable(path: str, layer: nn.Module, reason: str) -> InputError:
     where = f"{path} ({type(layer).__name__})" if path else f"{type(layer).__name__}.forward"
     return InputError(f"shrink cannot trace {where}: {reason}", argument="space")
@@ -138,6 +152,9 @@ class _Proxy(fx.Proxy):
         if isinstance(value := self.tracer.values[self.node], Tensor):  # type: ignore[attr-defined]
             raise TypeError("it takes the length of a tensor where that cannot be followed")
         return len(value)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.tracer.create_proxy("call_function", operator.setitem, (self, key, value), {})
 
     def __getattr__(self, name: str) -> Any:
         value = self.tracer.values[self.node]  # type: ignore[attr-defined]
@@ -190,12 +207,18 @@ class _Tracer(fx.Tracer):
                 if name not in names:
                     names[name] = function
                     stack.callback(names.pop, name)
+            if not self._coarse:
+                for name in _FACTORIES:
+                    stack.callback(setattr, torch, name, getattr(torch, name))
+                    setattr(torch, name, _with_packed_sizes(getattr(torch, name)))
             yield
 
     def is_leaf_module(self, m: nn.Module, module_qualified_name: str) -> bool:
         if module_qualified_name == "model":
             return False
         has_hooks = m._forward_hooks or m._forward_pre_hooks
+        if not self._coarse and _only_holds_layers(m):
+            has_hooks = m._forward_pre_hooks  # The others may collect features for the model.
         if isinstance(m, LAYERS) or type(m) in self.leaves or has_hooks:
             return True
         if isinstance(m, nn.TransformerEncoder if self._coarse else _TRANSFORMERS):

@@ -8,6 +8,8 @@ from fractions import Fraction
 
 Sized = tuple["Width", int]
 
+FLATTENED = "they are flattened with another axis"
+
 
 class Width:
     """A set of tensor axes that must change size together.
@@ -41,8 +43,9 @@ class Width:
         if mine is its:
             return mine
         if mine._holds(its) or its._holds(mine):
+            is_merged = mine.factors or its.factors
             for width in (mine, its):
-                width.fix("they are tied to a part of themselves")
+                width.fix(FLATTENED if is_merged else "they are tied to a part of themselves")
             return mine
         reason = mine.fixed or its.fixed
         if mine.parts and its.parts:

@@ -3,16 +3,19 @@
 import copy
 import random
 
+import cloudpickle
 import pytest
 import timm
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
 from torchvision import models
 
 from raynas import InputError
 from raynas.networks.batch import call
-from raynas.networks.outputs import main_output
+from raynas.networks.outputs import main_output, top_level
+from raynas.spaces.space import Space
 from raynas.spaces.tensors import load_slices
 from searchspaces import shrink
 from trials import Data
@@ -190,6 +193,157 @@ def test_heads_that_the_code_sizes_by_the_embedding_shrink_and_return_as_zeros(c
     assert space.cost(arch)["params"] == weights_in(model) - 33 * 48 - 16 * 32
     assert torch.allclose(space.own_model(arch)(x), space.build(arch)(x), atol=1e-5)
     assert "stays in place as zeros" in capsys.readouterr().err
+
+
+def made(kind, task="", **settings):
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    return getattr(transformers, f"AutoModel{task}").from_config(config)
+
+
+def halved_and_smallest(space):
+    halved = {x.name: 0.5 if 0.5 in x.options else 1.0 for x in space.choices}
+    return halved, {x.name: min(x.options) for x in space.choices}
+
+
+# Each has a maker, the shape of an input unless it takes tokens, the number of blocks that can be
+# skipped, and the most that half of every width may leave of the MACs.
+FAMILIES = {
+    "mpnet": (lambda tiny: tiny("mpnet"), None, 4, 0.8),
+    "deberta": (
+        lambda tiny: tiny(
+            "deberta-v2",
+            pooler_hidden_size=32,
+            relative_attention=True,
+            pos_att_type=["p2c", "c2p"],
+            position_buckets=8,
+            norm_rel_ebd="layer_norm",
+        ),
+        None,
+        4,
+        0.9,
+    ),
+    "bart": (
+        lambda _: made(
+            "bart",
+            vocab_size=97,
+            d_model=32,
+            **{f"{side}coder_layers": 1 for side in ("en", "de")},
+            **{f"{side}coder_ffn_dim": 64 for side in ("en", "de")},
+            **{f"{side}coder_attention_heads": 4 for side in ("en", "de")},
+        ),
+        None,
+        3,
+        0.5,
+    ),
+    "swin": (
+        lambda _: timm.models.SwinTransformer(
+            8, 2, num_classes=2, embed_dim=32, depths=(2,), num_heads=(4,), window_size=2
+        ),
+        (3, 8, 8),
+        2,
+        0.52,
+    ),
+    "segformer": (
+        lambda _: made(
+            "segformer",
+            "ForSemanticSegmentation",
+            num_encoder_blocks=2,
+            depths=[2, 1],
+            hidden_sizes=[16, 32],
+            sr_ratios=[1, 1],
+            decoder_hidden_size=16,
+        ),
+        (3, 32, 32),
+        4,
+        0.5,
+    ),
+    "wav2vec2": (
+        lambda tiny: made(
+            "wav2vec2",
+            "ForAudioClassification",
+            hidden_size=32,
+            num_hidden_layers=1,
+            num_attention_heads=4,
+            intermediate_size=64,
+            conv_dim=[16],
+            conv_stride=[5],
+            conv_kernel=[10],
+            num_conv_pos_embeddings=4,
+        ),
+        (100,),
+        3,
+        0.6,
+    ),
+}
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_families_with_shared_biases_hooks_and_assignments(family, tiny):
+    make, shape, blocks, share = FAMILIES[family]
+    torch.manual_seed(0)
+    model, inputs = make(tiny).eval(), torch.randn(4, *shape) if shape else padded()
+    space = shrink(model, shape=shape) if shape else shrink(model, data=token_data())
+    assert len(skippable(space)) == blocks, space.family.pretrained.notes
+    halved, smallest = halved_and_smallest(space)
+    assert space.cost(halved)["macs"] <= share * space.cost(space.largest)["macs"]
+    pairs = [(space.largest, model), *((x, space.own_model(x)) for x in (halved, smallest))]
+    for arch, own in pairs:
+        found, expected = (top_level(call(x, inputs)) for x in (space.build(arch).eval(), own))
+        torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-3)
+
+
+def test_the_own_class_knows_the_classes_of_a_new_head(tiny):
+    model = tiny("bert", id2label={0: "bad", 1: "good"})
+    family = shrink(model, data=token_data()).family
+    space = Space(family.fitted(family.shape, 5))
+    own = space.own_model(space.largest)
+    assert own(**padded(), labels=torch.tensor([0, 4, 3, 1])).loss.isfinite()
+    assert len(own.config.id2label) == 5
+    assert "good" not in own.config.label2id
+    assert model.config.id2label == {0: "bad", 1: "good"}
+
+
+class Auxiliary(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.body, self.head, self.aux = nn.Linear(5, 32), nn.Linear(32, 2), nn.Linear(32, 2)
+
+    def forward(self, x):
+        x = self.body(x).relu()
+        return (self.head(x), self.aux(x)) if self.training else self.head(x)
+
+
+def test_an_auxiliary_head_that_no_longer_fits_is_named(capsys):
+    space = shrink(Auxiliary(), shape=(5,))
+    space.own_model(space.largest)
+    assert capsys.readouterr().err == ""
+    assert not space.own_model(dict.fromkeys(space.largest, 0.5)).training
+    assert "The layers aux do not run in `eval` mode" in capsys.readouterr().err
+
+
+def test_a_pickled_space_builds_networks_but_not_the_own_class():
+    space, x = shrink(Auxiliary(), shape=(5,)), torch.randn(2, 5)
+    again, arch = cloudpickle.loads(cloudpickle.dumps(space)), dict.fromkeys(space.largest, 0.5)
+    assert again.build(arch)(x).equal(space.build(arch)(x))
+    with pytest.raises(InputError, match="needs the space that shrink returned"):
+        again.own_model(arch)
+
+
+def test_stages_are_written_as_stored_latency_tables_have_them():
+    layers = [nn.Linear(5, 16), nn.ReLU(), nn.Linear(16, 32), nn.ReLU(), nn.Linear(32, 2)]
+    space = shrink(nn.Sequential(*layers), shape=(5,))
+    assert [list(stage.kwargs) for stage in space.stages(space.largest)] == [
+        ["layer0"],
+        ["layer0", "layer2"],
+        ["layer2", "classes"],
+    ]
+
+
+def test_a_skipped_block_that_zeros_cannot_undo_returns_as_the_identity():
+    block = models.resnet.BasicBlock(16, 16)  # Its last ReLU would change the stem's output.
+    model = nn.Sequential(nn.Conv2d(3, 16, 1), block, nn.Conv2d(16, 2, 1))
+    space = shrink(model, shape=(3, 4, 4))
+    assert type(space.own_model(space.largest | {"layer1": 0})[1]) is nn.Identity
 
 
 def double(inward, outward):
