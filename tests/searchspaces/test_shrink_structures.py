@@ -254,7 +254,7 @@ FAMILIES = {
             decoder_hidden_size=16,
         ),
         (3, 32, 32),
-        4,
+        2,
         0.5,
     ),
     "wav2vec2": (
