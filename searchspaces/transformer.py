@@ -9,12 +9,21 @@ from torch.nn import functional
 from raynas import InputError, Stage, space
 from raynas.errors import require_number
 from searchspaces.blocks import Choose, Shape
+from searchspaces.tokens import Fields, format_digits, parse_digits
 
 HEADS = 4  # The most in a layer. They then add up to the width.
 BERT_VOCABULARY = 30_522
 
 
-@space
+def _fields(layers: int) -> Fields:
+    kinds = {"heads": [0, 1, 2, HEADS], "ratio": [0, 1, 2, 4]}
+    return {f"{kind}{layer}": options for layer in range(layers) for kind, options in kinds.items()}
+
+
+@space(
+    parse=lambda text, layers: parse_digits(text, _fields(layers)),
+    format=lambda arch, layers: format_digits(arch, _fields(layers)),
+)
 def transformer(
     choose: Choose,
     shape: Shape = (128,),
@@ -31,10 +40,11 @@ def transformer(
             f"transformer takes token ids, not inputs of shape {shape}", argument="space"
         )
     yield Stage("embedding", Embedding, vocabulary or BERT_VOCABULARY, width)
+    fields = _fields(layers)
     for layer in range(layers):
-        if heads := choose(f"heads{layer}", [0, 1, 2, HEADS]):
+        if heads := choose(f"heads{layer}", fields[f"heads{layer}"]):
             yield Stage(f"attention{layer}", Attention, width, heads, width // HEADS)
-        if ratio := choose(f"ratio{layer}", [0, 1, 2, 4]):
+        if ratio := choose(f"ratio{layer}", fields[f"ratio{layer}"]):
             yield Stage(f"mlp{layer}", MLP, width, ratio * width)
     yield Stage("head", Head, width, classes)
 

@@ -282,7 +282,7 @@ def test_proxies_take_named_inputs():
         transformer(width=16, layers=1),
         Proxy(split_data()),
         maximize="snip",
-        first=["heads0=2,ratio0=1"],
+        first=["21"],
         samples=1,
     )
     assert search.run("run", inline=True).best["synflow"] > 0
