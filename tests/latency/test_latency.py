@@ -16,7 +16,6 @@ from raynas import InputError, Latency, Results, Search, Stage, space
 from raynas.latency import profiling, timing
 from raynas.latency.predictor import Predictor
 from raynas.latency.stage_instances import StageInstances
-from raynas.networks.batch import InputSpec
 from raynas.networks.export import export
 from raynas.report.follower import Follower
 from raynas.report.view import view
@@ -66,9 +65,9 @@ def counted(monkeypatch, brief):
             known[call] = CALL_MS + MS_PER_MAC * counter.get_total_flops() / 2
         return known[call]
 
-    def exported(network, shape, latency):
+    def exported(network, spec, latency):
         files.append(network)
-        return timing.quick_network(network, InputSpec.single(shape), latency)
+        return timing.quick_network(network, spec, latency)
 
     monkeypatch.setattr(timing.Stopwatch, "_warm_ms", warm_ms)
     monkeypatch.setattr(timing, "exported", exported)

@@ -13,6 +13,7 @@ from torch import nn
 from torchvision import models
 
 from raynas import Results, runner
+from raynas.networks.batch import InputSpec
 from raynas.networks.export import export
 from raynas.networks.snapshot import Snapshot
 
@@ -217,7 +218,8 @@ class Attention(nn.Module):
 def test_a_stored_graph_is_the_network(make, example, suffixes):
     network = make().eval()
     Path("networks").mkdir()
-    Snapshot.of(network, example, {}, "").write(path := Path("networks/a.safetensors"), None, {})
+    snapshot = Snapshot.of(network, InputSpec.of(example), {}, "")
+    snapshot.write(path := Path("networks/a.safetensors"), None, {})
     recorded = Snapshot.read(path).recorded()
     for suffix in suffixes:
         forward, _ = export(recorded, example, Path(f"a{suffix}"), {})
@@ -235,7 +237,7 @@ def test_a_network_that_branches_on_its_input_gets_no_graph():
             return torch.from_numpy(np.sort(x.numpy()))
 
     for network in (Branching(), ThroughNumpy()):
-        assert Snapshot.of(network, torch.rand(7, 3), {}, "").graph is None
+        assert Snapshot.of(network, InputSpec.of(torch.rand(7, 3)), {}, "").graph is None
 
 
 def test_an_edit_that_only_a_marker_value_reaches_does_not_change_the_network(cli, write, table):
