@@ -14,6 +14,8 @@ from raynas.latency import profiling
 from raynas.trained import front_latency
 from trials import fashion_mnist
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parent.parent
 
 

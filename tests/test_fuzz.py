@@ -91,6 +91,7 @@ def retyped(value, rng):
     return copy
 
 
+@pytest.mark.slow
 def test_text_forms():
     hyper = {
         "lr": tune.loguniform(1e-4, 1),

@@ -8,6 +8,8 @@ from ray import tune
 
 from raynas import Search
 
+pytestmark = pytest.mark.slow
+
 CAPPED = """
 import resource, struct, zlib
 import psutil

@@ -42,6 +42,7 @@ def test_rows_are_flat_and_the_front_is_what_nothing_dominates():
 
 
 @pytest.mark.parametrize("seed", range(5))
+@pytest.mark.slow
 def test_the_front_agrees_with_the_definition(seed):
     def noise(config):
         return {name: random.randrange(6) for name in "pqr"}
@@ -52,11 +53,13 @@ def test_the_front_agrees_with_the_definition(seed):
     assert [(-row["p"], row["q"], row["r"]) for row in results.front] == sorted(free)
 
 
+@pytest.mark.slow
 def test_a_small_space_is_evaluated_once_and_says_why_it_stopped(capsys):
     assert len(run(samples=100).rows) == 27
     assert "every candidate has been evaluated" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_stop_rules():
     line = {"x": tune.uniform(0, 1)}
 
@@ -103,11 +106,13 @@ def test_an_impossible_limit_gives_the_reachable_range():
 
 
 @pytest.mark.parametrize("strategy", [Random(), Grid(), NSGA2()], ids=repr)
+@pytest.mark.slow
 def test_a_limit_that_one_network_meets_finds_it(strategy):
     results = run(macro(), lambda c: {"score": 0}, at_most={"macs": 7_713_280}, strategy=strategy)
     assert [row["arch"] for row in results.rows] == ["00000000"]
 
 
+@pytest.mark.slow
 def test_limits_in_a_space_too_large_to_list():
     huge = {f"x{i}": tune.randint(0, 10) for i in range(20)}
     costs = {"sum": lambda config: sum(config.values())}
@@ -117,6 +122,7 @@ def test_limits_in_a_space_too_large_to_list():
         run(huge, lambda c: {"score": 0}, "none", costs=costs, at_most={"sum": -1})
 
 
+@pytest.mark.slow
 def test_first_takes_dicts_and_text_and_fills_gaps(capsys):
     space = macro() | {"lr": tune.loguniform(1e-3, 1)}
     first = ["00000001", "22222222", {**macro().parse("10000000"), "lr": 0.1}]
@@ -139,6 +145,7 @@ def test_bad_results_are_failed_rows_and_never_on_the_front():
     assert results.front == results.rows[:1]
 
 
+@pytest.mark.slow
 def test_ten_failures_at_the_start_stop_the_run_and_a_mended_trial_starts_afresh():
     with pytest.raises(
         SearchError, match=r"(?s)first 10 trials.*ZeroDivisionError.*Traceback.*1 / 0"
@@ -184,6 +191,7 @@ def test_a_hung_trial_fails_and_is_not_tried_again():
     assert Path("calls").read_text() == "x" * 6
 
 
+@pytest.mark.slow
 def test_a_functions_random_numbers_depend_on_candidate_and_seed_alone():
     def noisy(config):
         config["fixed"].append(1)
@@ -206,6 +214,7 @@ def test_text_stays_text_in_a_spreadsheet():
     assert "'@" in rows[0]
 
 
+@pytest.mark.slow
 def test_a_search_can_be_run_twice():
     search = Search(CUBE, total, strategy=NSGA2(4), maximize="score", samples=15)
     first, second = (search.run(out, inline=True).rows for out in "ab")
@@ -213,6 +222,7 @@ def test_a_search_can_be_run_twice():
     assert len(dataclasses.replace(search, samples=20).run("a", inline=True).rows) == 20
 
 
+@pytest.mark.slow
 def test_the_last_candidates_take_no_more_work_than_the_first():
     lines = itertools.count()
 

@@ -35,6 +35,7 @@ def judged(scores, truth, macs, lower=(False, False)):
     return findings(predictors, lower[0], true, False, True)
 
 
+@pytest.mark.slow
 def test_verdicts():
     size, skill, noise = np.random.default_rng(0).normal(size=(3, 60))
     truth, macs = size + skill, np.exp(size)
@@ -87,6 +88,7 @@ def test_intervals_and_the_ceiling_against_normal_theory(monkeypatch):
     assert agreement.ceiling(truth, first - second)["kendall"] == pytest.approx(tau, abs=0.03)
 
 
+@pytest.mark.slow
 def test_an_audit_trains_once_and_leaves_the_search_alone(cli, searched, weights):
     run = searched(f"Subnet(digits(), weights='{weights}')")
     before, flags = Results.load(run).rows, ["--inline", "--epochs", 2, "--repeats", 2]
@@ -103,6 +105,7 @@ def test_an_audit_trains_once_and_leaves_the_search_alone(cli, searched, weights
     assert "Verdict:" in Path(run, "report.html").read_text()
 
 
+@pytest.mark.slow
 def test_an_untrained_super_net_gets_a_bad_verdict(cli, searched):
     run = searched("Subnet(digits(), weights=Supernet(0))")
     done = cli("audit", run, "--inline", "--epochs", 2, "--repeats", 0)
@@ -110,6 +113,7 @@ def test_an_untrained_super_net_gets_a_bad_verdict(cli, searched):
     assert "for more epochs" in done.out
 
 
+@pytest.mark.slow
 def test_a_table_takes_the_place_of_training(cli, searched, write):
     run = searched("Proxy(digits(), 'snip')", "snip")
     lines = [f'"{row["arch"]}";{-row["snip"]}' for row in Results.load(run).rows]
@@ -123,6 +127,7 @@ def test_a_table_takes_the_place_of_training(cli, searched, write):
     assert "takes 8 networks or more" in cli("audit", run, "--table", "true.csv").err
 
 
+@pytest.mark.slow
 def test_the_published_super_net_is_worse_than_macs(cli, write, tables):
     write(f"""
         from raynas import Random, Search

@@ -50,6 +50,7 @@ def test_search_prints_the_front_alone_and_show_repeats_it(cli, write):
     assert files == {*record, "results.csv", "front.csv", *page}
 
 
+@pytest.mark.slow
 def test_help_and_show_load_neither_torch_nor_ray_nor_the_config(cli, write):
     cli("search", write(GOOD), "--inline")
     write("raise SystemExit('the config ran')", "runs/config/config.py")
@@ -81,6 +82,7 @@ def test_help_and_show_load_neither_torch_nor_ray_nor_the_config(cli, write):
     ],
     ids=lambda value: "" if value in (GOOD, NETWORKS) else value[:20],
 )
+@pytest.mark.slow
 def test_a_bad_config_gets_a_short_message_with_its_line(
     cli, write, command, text, old, new, message
 ):
@@ -109,6 +111,7 @@ def test_missing_files_are_named(cli, write):
         ("require={'mse': -1}", "the best has mse 0 where at most -1 is asked"),
     ],
 )
+@pytest.mark.slow
 def test_a_missed_goal_exits_with_1(cli, write, addition, message):
     done = cli("search", write(GOOD.replace("strategy=Grid()", addition)), "--inline")
     assert done.status == 1
@@ -143,6 +146,7 @@ def test_check_reports_faults(cli, write):
     assert (absent.status, "line 11: gpus=99 is more than there is" in absent.err) == (2, True)
 
 
+@pytest.mark.slow
 def test_train_makes_the_super_net_that_search_uses(cli, write):
     assert cli("train", write(NETWORKS)).out == "runs/config/supernet.safetensors\n"
     assert "Using the super-net" in cli("search", "config.py", "--inline").err

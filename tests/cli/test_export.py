@@ -13,6 +13,8 @@ from raynas import Results, SearchError
 from raynas.cli import main
 from raynas.networks.export import export
 
+pytestmark = pytest.mark.slow
+
 CONFIG = """
 from pathlib import Path
 from raynas import Random, Search

@@ -23,6 +23,7 @@ def own(request, write):
     return Path(write("def objective(config):\n    return {}\n", request.param))
 
 
+@pytest.mark.slow
 def test_the_users_trials_do_not_hide_ours(own, cli, write):
     done = cli("search", write(CONFIG), "--inline")
     assert (done.status, done.out.splitlines()[2].split()) == (0, ["0.2500", "2"])
@@ -45,6 +46,7 @@ def test_so_does_a_module_named_like_any_installed_one(cli, write):
     assert "Rename" not in cli("check", write("from json import mine")).err
 
 
+@pytest.mark.slow
 def test_python_itself_beside_the_users_trials(write):
     def python(*arguments):
         return subprocess.run([sys.executable, *arguments], capture_output=True, text=True)

@@ -175,6 +175,7 @@ def is_named(done, name):
     ],
     ids=lambda value: value if len(value) < 9 else "",
 )
+@pytest.mark.slow
 def test_a_changed_value_is_named(search, write, monkeypatch, before, score, old, new, named):
     monkeypatch.setenv("RAYNAS_K", "0")
     write(config(before, score))
@@ -205,6 +206,7 @@ def test_a_changed_value_is_named(search, write, monkeypatch, before, score, old
     ],
     ids=range(10),
 )
+@pytest.mark.slow
 def test_a_corrected_file_is_named_and_a_touched_one_is_not(search, write, before, score, file):
     write("1", "data/x.csv")
     write("K = 1\nprint(K)\n", "train.py")
@@ -292,6 +294,7 @@ def test_a_file_that_is_corrected_during_the_search_stops_it(search, write):
 
 
 @pytest.mark.parametrize("by_pip", [False, True])
+@pytest.mark.slow
 def test_a_changed_package_is_named(search, write, tmp_path, by_pip):
     (site := tmp_path / "site-packages").mkdir()
     write("K = 1\n", site / "mylib" / "__init__.py")
@@ -309,6 +312,7 @@ def test_a_changed_package_is_named(search, write, tmp_path, by_pip):
         assert is_named(search(), "the installed package mylib")
 
 
+@pytest.mark.slow
 def test_keep_lets_all_rows_stand_and_is_asked_once(search, write):
     write(config("K = 1", "K"))
     search()
@@ -340,6 +344,7 @@ class Listener(Random):
             print(outcome.metrics["score"], file=file)
 
 
+@pytest.mark.slow
 def test_rescore_measures_the_best_first_and_stale_rows_only_guide(cli):
     space = {"x": tune.randint(1, 1000)}
     old = run(space, rising, samples=12).rows
@@ -367,6 +372,7 @@ def other_curve(config):
         yield {"score": -config["x"] - step}
 
 
+@pytest.mark.slow
 def test_stale_curves_do_not_prune_new_trials():
     space, asha = {"x": tune.randint(1, 1000)}, ASHA(steps=4)
     run(space, curve, samples=9, scheduler=asha)
@@ -374,6 +380,7 @@ def test_stale_curves_do_not_prune_new_trials():
     assert (results.best["score"] < 0, results.best["step"]) == (True, 4)
 
 
+@pytest.mark.slow
 def test_wider_and_narrower_ranges_just_go_on():
     def space(high, kinds):
         return {"x": tune.randint(0, high), "kind": tune.choice(kinds)}
@@ -388,6 +395,7 @@ def test_wider_and_narrower_ranges_just_go_on():
     assert run(space(6, ["a", "b"]), rising, strategy=Grid()).rows == wider.rows
 
 
+@pytest.mark.slow
 def test_a_branch_may_be_added_and_an_edited_option_is_noticed():
     def trial(config):
         return {"score": config["f"](config["o"]["lr"])}
@@ -408,6 +416,7 @@ def test_a_branch_may_be_added_and_an_edited_option_is_noticed():
 
 
 @pytest.mark.parametrize("steps", [False, True])
+@pytest.mark.slow
 def test_failed_candidates_are_tried_again_on_request(tmp_path, steps):
     def once(config):
         if config["x"] % 2 and (tmp_path / "outage").exists():
@@ -455,6 +464,7 @@ class Slow:
 
 
 @pytest.mark.parametrize("scheduler", [None, ASHA(steps=40)])
+@pytest.mark.slow
 def test_a_training_that_seconds_cuts_off_is_unfinished_and_goes_on(scheduler):
     space = {"x": tune.choice([1])}
     for _ in range(2):
@@ -492,6 +502,7 @@ search = Search(net(), trial, maximize="accuracy", minimize="params", strategy=G
 
 
 @pytest.mark.parametrize("place", [".", "../site-packages"])
+@pytest.mark.slow
 def test_a_neighbours_supernet_is_not_used_once_its_code_is_mended(search, write, place):
     write(BLOCKS, f"{place}/blocks.py")
     sys.path.append(os.path.abspath(place))
@@ -511,6 +522,7 @@ def test_a_neighbours_supernet_is_not_used_once_its_code_is_mended(search, write
     assert Results.load(RUN).best["accuracy"] == Results.load("runs/mended").best["accuracy"]
 
 
+@pytest.mark.slow
 def test_the_supernet_outlasts_keep_and_a_narrower_space(search, write):
     write(BLOCKS.replace(" * 0", ""), "blocks.py")
     write(
@@ -533,6 +545,7 @@ def test_the_supernet_outlasts_keep_and_a_narrower_space(search, write):
     assert "Training the super-net" in search("--changed", "rescore").err
 
 
+@pytest.mark.slow
 def test_keep_holds_for_finalists_unless_their_training_is_another(search, write):
     write(BLOCKS.replace(" * 0", ""), "blocks.py")
     text = SUPERNET.replace("digits\n", "Train, digits\n")
@@ -547,6 +560,7 @@ def test_keep_holds_for_finalists_unless_their_training_is_another(search, write
     assert Results.load(RUN).final[0]["step"] == 3
 
 
+@pytest.mark.slow
 def test_a_table_may_be_searched_in_another_part(write):
     from trials import Lookup
 
@@ -555,6 +569,7 @@ def test_a_table_may_be_searched_in_another_part(write):
     assert run({"x": tune.choice([0, 1, 2])}, Lookup("t.csv")).best["score"] == 7
 
 
+@pytest.mark.slow
 def test_ranges_in_a_module_may_change_and_a_moved_project_goes_on(search, write, monkeypatch):
     write(
         "from ray import tune\nSPACE = {'x': tune.randint(0, 9)}\ndef k(): return 1\n", "parts.py"
@@ -582,6 +597,7 @@ def test_a_private_config_makes_a_private_run(search, write):
     assert stat.S_IMODE(Path(RUN).stat().st_mode) == 0o700
 
 
+@pytest.mark.slow
 def test_steps_that_are_reported_out_of_sight_are_recorded():
     class Logger:
         def log(self, **metrics):
@@ -618,6 +634,7 @@ def test_a_trial_that_catches_ctrl_c_gets_no_row():
     assert [row["x"] for row in Results.load("run").rows] == [0]
 
 
+@pytest.mark.slow
 def test_a_rows_files_stay_with_it_through_a_rescore():
     def writing(text):
         def trial(config):
@@ -644,6 +661,7 @@ def test_a_rows_files_stay_with_it_through_a_rescore():
         ("import helper\ndef k():\n    from helper import K\n    return K", "k()"),
     ],
 )
+@pytest.mark.slow
 def test_a_file_that_was_read_before_the_search_is_noticed(search, write, before, score):
     write("1", "k.txt")
     write("K = open('k' + chr(46) + 'txt').read()", "helper.py")
@@ -665,6 +683,7 @@ def test_a_database_and_a_file_from_the_future_are_noticed(search, write):
     assert is_named(search(), "(d, k)")
 
 
+@pytest.mark.slow
 def test_under_pbt_a_retry_replaces_its_own_row_and_a_narrower_range_goes_on(tmp_path):
     class Member(Slow):
         def __init__(self, config):
@@ -710,6 +729,7 @@ class Rows:
 
 
 @pytest.mark.parametrize("kind", ["tensors", "dataset", "folder"])
+@pytest.mark.slow
 def test_data_that_is_edited_in_place_between_two_searches_is_noticed(kind):
     inputs, rows = torch.rand(40, 1), Rows()
     for number in range(200):
@@ -733,6 +753,7 @@ def test_data_that_is_edited_in_place_between_two_searches_is_noticed(kind):
         search.run("run", inline=True)
 
 
+@pytest.mark.slow
 def test_a_torn_line_in_the_record_of_inputs_is_cut_off(search, write):
     write("1", "x.txt")
     write(config("", "open('x.txt').read()"))

@@ -38,6 +38,7 @@ def accuracy(network, split):
     return int((network(inputs).argmax(1) == targets).sum()) / len(targets)
 
 
+@pytest.mark.slow
 def test_finalists_are_trained_tested_shown_and_exported(cli, write, data):
     assert "for the finalists" in cli("check", write(CONFIG)).out
     done = cli("search", "config.py", "--inline")
@@ -66,6 +67,7 @@ def test_finalists_are_trained_tested_shown_and_exported(cli, write, data):
     assert [row["step"] for row in Results.load("runs/config").final] == [2, 2]
 
 
+@pytest.mark.slow
 def test_deleted_weights_come_with_the_command_that_trains_them_again(cli, write):
     config = CONFIG.split("search = ")[0] + (
         'search = Search(space | {"lr": tune.loguniform(0.01, 0.1)}, Train(data, 2), '
@@ -87,6 +89,7 @@ def test_deleted_weights_come_with_the_command_that_trains_them_again(cli, write
     assert isinstance(again.model(worst), torch.nn.Module)
 
 
+@pytest.mark.slow
 def test_one_network_is_trained_alone_before_any_search(cli, write):
     plain = CONFIG.split("    finish=")[0] + ")"
     trained = cli("train", write(plain), "--arch", "depth=2,w0=8,w1=32")
@@ -134,6 +137,7 @@ def test_finalists_are_spread_along_the_front_and_ranked_anew():
     assert dataclasses.replace(LINE, finish=None).run("a", inline=True).final == []
 
 
+@pytest.mark.slow
 def test_a_failed_finalist_is_a_row_and_is_tried_again():
     Path("broken").touch()
     assert LINE.run("a", inline=True).final[-1]["status"] == "failed"
@@ -143,6 +147,7 @@ def test_a_failed_finalist_is_a_row_and_is_tried_again():
         dataclasses.replace(LINE, finish=lambda config: 1 / 0).run("a", inline=True)
 
 
+@pytest.mark.slow
 def test_finalists_of_a_table_are_ranked_by_what_training_measures(convnet, data):
     Path("t.csv").write_text("arch;proxy\ndepth=2,w0=2,w1=4;9\ndepth=2,w0=16,w1=32;1\n")
     space = convnet(shape=data.shape, classes=10)

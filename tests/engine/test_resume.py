@@ -85,6 +85,7 @@ search = Search({"x": tune.randint(0, 9)}, trial, maximize="score", samples=3)
         ("config.py", "def score(self, x):", "def score(self, x: int) -> int:", None),
     ],
 )
+@pytest.mark.slow
 def test_only_edits_that_may_change_scores_are_refused(cli, write, file, old, new, named):
     write(CONFIG)
     write("UNUSED = 1\ndef bonus():\n    return 1\n", "helper.py")
@@ -110,6 +111,7 @@ def test_editing_data_between_runs_in_one_process_is_refused():
         run(trial=trial, samples=4)
 
 
+@pytest.mark.slow
 def test_a_journal_cut_at_any_byte_keeps_its_whole_lines():
     rows = run(samples=8).rows
     whole = JOURNAL.read_bytes()
@@ -143,6 +145,7 @@ def test_damage_before_the_last_line_is_named_and_left_alone():
 @pytest.mark.parametrize(
     "saved", [lambda x: x.replace("\n", "\r").encode(), lambda x: x.encode("utf-16")]
 )
+@pytest.mark.slow
 def test_a_journal_that_an_editor_has_garbled_is_not_taken_for_a_torn_one(saved):
     run(samples=5)
     JOURNAL.write_bytes(garbled := saved(JOURNAL.read_text()))

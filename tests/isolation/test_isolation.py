@@ -98,6 +98,7 @@ WRITES = {
 
 
 @pytest.mark.parametrize("name", WRITES)
+@pytest.mark.slow
 def test_a_change_to_existing_files_reaches_neither_other_trials_nor_the_project(name, mirror):
     for folder in ("kept", "more"):
         os.makedirs(f"{folder}/deep")
@@ -120,6 +121,7 @@ def test_a_change_to_existing_files_reaches_neither_other_trials_nor_the_project
     assert sorted(os.listdir()) == ["kept", "more", "run"]
 
 
+@pytest.mark.slow
 def test_what_a_trial_writes_is_in_its_folder_and_one_that_only_reads_has_none(mirror):
     Path("best.txt").write_text("old")
     Path("../logs").mkdir()
@@ -142,6 +144,7 @@ def test_what_a_trial_writes_is_in_its_folder_and_one_that_only_reads_has_none(m
     assert not os.listdir("../logs")
 
 
+@pytest.mark.slow
 def test_the_projects_files_modules_and_scripts_open(write, mirror, monkeypatch):
     write("4", "../data/x.csv")
     write("VALUES = [5]", "late.py")
@@ -214,6 +217,7 @@ def test_a_paused_trial_finds_its_files_again():
     assert column("log", Logging, space, scheduler=scheduler, strategy=None) == ["1234"] * 2
 
 
+@pytest.mark.slow
 def test_a_killed_search_leaves_its_trials_files_and_the_next_removes_its_mirror(write, temp):
     script = """
         import os, signal, sys
@@ -339,6 +343,7 @@ def test_the_process_is_put_back_after_an_error_ctrl_c_or_a_timeout(fault):
     assert len(list(Path("run/trials").glob("*/partial"))) == 1
 
 
+@pytest.mark.slow
 def test_torch_that_a_trial_imports_first_is_put_back_too(write):
     script = """
         import sys
@@ -445,6 +450,7 @@ def loaded():
         assigning,
     ],
 )
+@pytest.mark.slow
 def test_what_the_trial_itself_holds_is_restored(trial):
     assert column("score", trial) == [2, 2, 2]
 
@@ -500,6 +506,7 @@ STATES = {
 
 
 @pytest.mark.parametrize("name", STATES)
+@pytest.mark.slow
 def test_each_trial_finds_a_global_as_it_was_made(name, monkeypatch):
     monkeypatch.setattr(buffers, "MOST_IN_MEMORY", 10_000)
     make, use = STATES[name]

@@ -220,6 +220,7 @@ def test_check_estimates_and_writes_nothing(cli, write, counted):
     assert "Profiling" not in cli("search", "config.py", "--inline").err
 
 
+@pytest.mark.slow
 def test_onnx_runtime_from_config_to_timed_file(cli, write, brief):
     assert cli("search", write(config("")), "--inline").status == 0
     best = Results.load("runs/config").best

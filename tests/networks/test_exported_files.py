@@ -16,6 +16,7 @@ from raynas.networks.export import export
 SUFFIXES = [".pt", ".pt2", ".onnx"]
 
 
+@pytest.mark.slow
 def test_a_full_disk_gives_one_line_and_keeps_the_old_file():
     def small_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))

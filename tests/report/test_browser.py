@@ -13,6 +13,8 @@ from selenium.webdriver.support.ui import Select, WebDriverWait
 from raynas import ASHA, PBT, Grid, Random, Results, Search
 from trials import Lookup, Proxy
 
+pytestmark = pytest.mark.slow
+
 
 class Page:
     def __init__(self, browser):

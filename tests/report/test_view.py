@@ -201,6 +201,7 @@ TABLE = "x,score,cost\n1,1,1\n2,5,2\n3,4,3\n4,9,4\n5,10,50\n"
         ({}, [5]),
     ],
 )
+@pytest.mark.slow
 def test_a_lookups_report_has_the_true_front(reported, arguments, front):
     Path("table.csv").write_text(TABLE)
     space, trial = {"x": tune.choice([1, 2, 3, 4, 5])}, Lookup("table.csv")

@@ -58,6 +58,7 @@ def test_the_verdicts_worked_out_on_paper():
 
 
 @pytest.mark.parametrize("stop", ["4 1", "4 2", "6 1", "2 4"])
+@pytest.mark.slow
 def test_the_rungs_outlast_an_interruption(stop):
     Path("stop").write_text(stop)
     with pytest.raises(KeyboardInterrupt):
@@ -65,6 +66,7 @@ def test_the_rungs_outlast_an_interruption(stop):
     assert ends(HALVING.run("a", inline=True)) == ends(HALVING.run("b", inline=True))
 
 
+@pytest.mark.slow
 def test_a_cut_at_any_line_of_the_journal_gives_the_same_rows():
     whole = ends(HALVING.run("a", inline=True))
     lines = Path("a/journal.jsonl").read_text().splitlines(keepends=True)
@@ -80,6 +82,7 @@ def test_other_steps_are_refused_and_other_rungs_are_not():
         dataclasses.replace(HALVING, scheduler=ASHA(27)).run("a", inline=True)
 
 
+@pytest.mark.slow
 def test_a_run_as_a_table_leaves_pruned_rows_out():
     HALVING.run("a", inline=True)
     search = Search(HALVING.space, Lookup("a"), minimize="loss")
@@ -90,6 +93,7 @@ SPACE = {"x": tune.uniform(0, 1), "y": tune.uniform(0, 1)}
 
 
 @pytest.mark.parametrize("strategy", [Random(), NSGA2(8), Bayes(), Optuna()], ids=repr)
+@pytest.mark.slow
 def test_with_two_objectives_the_front_holds_finished_trials_of_every_size(strategy):
     search = Search(
         SPACE, curve, strategy=strategy, scheduler=ASHA(9), minimize=["loss", "size"], samples=60
@@ -102,6 +106,7 @@ def test_with_two_objectives_the_front_holds_finished_trials_of_every_size(strat
 
 
 @pytest.mark.parametrize("strategy", [Annealing(), Reinforce(), DDPG(), Bayes()], ids=repr)
+@pytest.mark.slow
 def test_with_one_objective_the_lowest_is_best(strategy):
     search = Search(SPACE, curve, strategy=strategy, scheduler=ASHA(9), minimize="loss", samples=30)
     results = search.run("a", inline=True)
@@ -127,6 +132,7 @@ def tied(minimize="loss", flat=3, scheduler=None, **more):
 
 
 @pytest.mark.parametrize("minimize", ["loss", ["loss", "size"]], ids=str)
+@pytest.mark.slow
 def test_a_third_of_tied_trials_go_on_and_a_warning_says_so(minimize, capsys):
     steps = [row["step"] for row in tied(minimize).run("a", inline=True).rows]
     assert 6 <= sum(step > 1 for step in steps) <= 8  # A third of 20, and of those a third.
@@ -145,6 +151,7 @@ def test_a_warning_says_when_a_cost_alone_decides(capsys):
     assert "tie on loss at step 1, so ASHA chooses among them by the" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_ties_fall_the_same_way_after_a_cut_of_the_journal():
     whole = ends(tied().run("a", inline=True))
     lines = Path("a/journal.jsonl").read_text().splitlines(keepends=True)
@@ -169,6 +176,7 @@ def test_ranks_agree_with_the_definition():
                 assert first == second or a != b
 
 
+@pytest.mark.slow
 def test_on_published_curves_it_ends_near_the_best_with_a_fifth_of_the_steps(tables):
     with (tables / "taskset-imdb-gru.csv").open() as file:
         rows = list(csv.DictReader(file))[:300]

@@ -11,6 +11,8 @@ from ray.tune.schedulers import PopulationBasedTraining
 from raynas import PBT, InputError, Random, Search
 from raynas.tracking.reads import project_path, unwatched
 
+pytestmark = pytest.mark.slow
+
 
 def shared(name):
     """A file that all trials share, as its path is absolute."""

@@ -65,6 +65,7 @@ STOPPING = {  # And the step at which each ends a trial that it lets run.
 
 @pytest.mark.parametrize("fuse", [None, 5, 33])
 @pytest.mark.parametrize("name", STOPPING)
+@pytest.mark.slow
 def test_the_best_runs_to_the_end_and_some_are_pruned(name, fuse):
     scheduler, last = STOPPING[name]
     if fuse:
@@ -100,6 +101,7 @@ MUTATING = {"time_attr": "training_iteration", "perturbation_interval": 2}
     ],
     ids=["asynchronous", "synchronous", "PB2"],
 )
+@pytest.mark.slow
 def test_tunes_pbt_copies_states_and_is_kept_in_range(scheduler, fuse):
     if fuse:
         Path("fuse").write_text(str(fuse))

@@ -17,6 +17,8 @@ from raynas.statistics.named_networks import SPACES
 from trials import Data, Subnet, Train
 from trials.supernet.shared_weights import SharedWeights, initial_weights
 
+pytestmark = pytest.mark.slow
+
 SHAPE, CLASSES = (2, 19, 23), 5  # Odd sizes, which paths that are summed must agree on.
 SMALLER = {
     "macro": {"width": 4},

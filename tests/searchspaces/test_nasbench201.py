@@ -10,6 +10,7 @@ FIRST = "|avg_pool_3x3~0|+|nor_conv_1x1~0|skip_connect~1|+"
 FIRST += "|nor_conv_1x1~0|skip_connect~1|skip_connect~2|"
 
 
+@pytest.mark.slow
 def test_counts_and_text_forms_equal_every_row_of_the_published_table(tables):
     space = nasbench201()
     with (tables / "nasbench201.csv").open() as file:

@@ -38,6 +38,7 @@ def authors(width):
 
 @pytest.mark.parametrize("width", [1.0, 1.2])
 @torch.no_grad()
+@pytest.mark.slow
 def test_logits_equal_the_authors_for_ten_subnets(width):
     theirs, space = authors(width), ofa(width=width, resolutions=[64])
     torch.save({"state_dict": theirs.state_dict()}, "ofa_mbv3")

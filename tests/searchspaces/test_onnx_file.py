@@ -53,6 +53,7 @@ def written(text, opsets='"": 20'):
 
 
 @pytest.mark.parametrize("exporter", ["old", "new"])
+@pytest.mark.slow
 def test_a_loaded_file_trains_as_its_module_does_and_exports_again(exporter):
     torch.manual_seed(0)
     original, x = Mixed().eval(), torch.randn(7, *SHAPE)

@@ -38,6 +38,7 @@ def counts(name, shape=None):
         ("ofa_398", None, 8_386_544, 389_487_856),
     ],
 )
+@pytest.mark.slow
 def test_exact_counts(name, shape, params, macs):
     assert counts(name, shape) == {"params": params, "macs": macs}
 
@@ -46,11 +47,13 @@ def test_exact_counts(name, shape, params, macs):
     ("name", "millions"),
     [("FairNAS_A", 388), ("FairNAS_B", 345), ("ofa_482", 482), ("ofa_595", 595)],
 )
+@pytest.mark.slow
 def test_macs_as_the_papers_round_them(name, millions):
     assert counts(name)["macs"] / 1e6 == pytest.approx(millions, abs=0.99)
 
 
 @pytest.mark.parametrize("name", SHAPES)
+@pytest.mark.slow
 def test_every_named_network_takes_another_shape_and_classes(name):
     built = network(name.lower().replace("_", "-"), shape=(1, 18, 21), classes=7)
     assert built(torch.randn(2, 1, 18, 21)).shape == (2, 7)
@@ -108,6 +111,7 @@ def test_a_cell_of_nas_bench_201_as_a_tuple():
     )
 
 
+@pytest.mark.slow
 def test_a_named_network_is_exported_with_no_run(cli):
     assert cli("export", "resnet44", "--classes", 3, "--shape", "1x8x8", "-o", "a.pt2").status == 0
     assert torch.export.load("a.pt2").module()(torch.zeros(4, 1, 8, 8)).shape == (4, 3)

@@ -66,6 +66,7 @@ def _seeded():
 
 
 @pytest.mark.parametrize("name", MODELS)
+@pytest.mark.slow
 def test_the_largest_is_the_model_and_the_others_run_and_train(name):
     make, shortcuts = MODELS[name]
     model, x = as_if_trained(make()), torch.randn(4, *SHAPE)
@@ -85,6 +86,7 @@ def test_the_largest_is_the_model_and_the_others_run_and_train(name):
         assert all(parameter.grad is not None for parameter in network.parameters())
 
 
+@pytest.mark.slow
 def test_a_pretrained_resnet_keeps_its_logits_and_is_left_untouched(resnet18):
     model, x = copy.deepcopy(resnet18).train(), torch.randn(2, 3, 64, 64)
     random_state = torch.get_rng_state()

@@ -21,6 +21,8 @@ from searchspaces import shrink
 from trials import Data
 from trials.supernet.shared_weights import SharedWeights
 
+pytestmark = pytest.mark.slow
+
 TEXT = [
     "distilbert",
     "bert",

@@ -92,6 +92,7 @@ def encoders(choose, shape, classes):
 
 
 @pytest.mark.parametrize("path", ["by stages", "whole", "inherit"])
+@pytest.mark.slow
 def test_scores_and_networks_are_those_of_the_parts(path):
     x, y = torch.randn(60, 5, 3), torch.arange(60) % 2
     data, networks = Data((x, y), valid=(x + 1, y)), encoders(shape=(5, 3), classes=2)

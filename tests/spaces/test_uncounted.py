@@ -28,6 +28,7 @@ def run(layer, out, **goal):
 @pytest.mark.parametrize(
     "goal", [{"minimize": ["loss", "macs"]}, {"minimize": "loss", "at_most": {"macs": 10}}]
 )
+@pytest.mark.slow
 def test_macs_that_leave_an_operation_out_neither_rank_nor_limit(goal):
     with pytest.raises(InputError, match="cannot count the operation fft_c2c"):
         run(Fourier, "refused", **goal)

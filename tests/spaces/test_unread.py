@@ -47,6 +47,7 @@ def test_a_choice_that_a_cost_reads_is_searched():
     assert sorted(row["bytes"] for row in rows) == [8, 12, 16, 24]
 
 
+@pytest.mark.slow
 def test_values_that_follow_from_the_network_reach_the_finalists():
     hyper = {"lr": tune.sample_from(lambda config: config["width"] / 100), "schedule": "constant"}
     results = run(hyper, finish=Train(DATA, 1))

@@ -16,6 +16,8 @@ import torch
 from raynas import Results
 from raynas.storage.directory import FORMAT
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 RUNS = sorted(HERE.glob("format*/*/"))
 KINDS = {"supernet", "asha", "pbt", "shrink", "latency", "lookup", "own"}

@@ -21,6 +21,8 @@ from raynas.engine.restore import Terms
 from raynas.storage.journal import Journal
 from raynas.trial_result import TrialResult
 
+pytestmark = pytest.mark.slow
+
 BLIND = {"Random": Random(), "Grid": Grid()}
 LEARNING = {
     "Bayes": Bayes(),

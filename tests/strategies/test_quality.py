@@ -29,6 +29,8 @@ from raynas import (
 from searchspaces import macro
 from trials import Lookup
 
+pytestmark = pytest.mark.slow
+
 PLANE = {"x": tune.uniform(-5, 10), "y": tune.uniform(0, 15)}
 
 

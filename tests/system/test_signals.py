@@ -17,6 +17,8 @@ from ray import tune
 from raynas import Grid, Search
 from raynas.system.signals import interruptible
 
+pytestmark = pytest.mark.slow
+
 CONFIG = """
 import subprocess, time
 from pathlib import Path

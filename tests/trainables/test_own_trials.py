@@ -126,6 +126,7 @@ def calls():
 @pytest.mark.parametrize(
     "trial", [*(kind for kind, _ in KINDS.values()), with_helper, lambda c: generator(c)]
 )
+@pytest.mark.slow
 def test_a_row_holds_the_last_step(trial, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path / "home"))
     rows = run(trial).rows
@@ -137,6 +138,7 @@ def test_a_row_holds_the_last_step(trial, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("name", KINDS)
+@pytest.mark.slow
 def test_an_interrupted_trial_goes_on_and_no_step_is_recorded_twice(name):
     trial, resumes = KINDS[name]
     Path("stop").write_text("2 3")
@@ -159,6 +161,7 @@ def test_a_lost_checkpoint_costs_time_only():
     assert run(Own).rows[0]["score"] == 4
 
 
+@pytest.mark.slow
 def test_200_trials_keep_the_checkpoints_of_the_front_only():
     class Counted(Own):
         def step(self):
@@ -283,6 +286,7 @@ def endless(config):
         shared("tidied").touch()
 
 
+@pytest.mark.slow
 def test_until_and_seconds_end_a_running_trial():
     (row,) = run(endless, until={"score": 7}).rows
     assert (row["step"], row["status"], Path("tidied").exists()) == (7, "ok", True)

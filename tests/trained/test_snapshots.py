@@ -17,6 +17,8 @@ from raynas.networks.batch import InputSpec
 from raynas.networks.export import export
 from raynas.networks.snapshot import Snapshot
 
+pytestmark = pytest.mark.slow
+
 RUN = "runs/config"
 CONFIG = """
 import numpy as np

@@ -87,6 +87,7 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
+@pytest.mark.slow
 def test_a_score_is_that_of_each_example_alone_without_padding(form):
     data = Data(FORMS[form](slice(200)), FORMS[form](slice(200, None)))
     assert data.vocabulary == 97
@@ -139,6 +140,7 @@ class Returning(nn.Module):
         ),
     ],
 )
+@pytest.mark.slow
 def test_the_scores_are_found_among_several_outputs(pack, loss):
     x = IDS / 97
     row, network = trained(Data((x, Y), (x[:30] + 1, Y[:30]), loss=loss), lambda: Returning(pack))
@@ -242,6 +244,7 @@ def split_data(**settings):
 
 
 @pytest.mark.parametrize("race", [False, True])
+@pytest.mark.slow
 def test_a_space_passes_a_mask_through_its_stages(race, monkeypatch):
     data, uncached = split_data(), []
     whole = scorer.Scorer._network
@@ -308,6 +311,7 @@ def sentences(tokenizer, part):
 
 
 @pytest.mark.parametrize("kind", ["bert", "gpt2"])
+@pytest.mark.slow
 def test_a_shrunk_model_is_exported_as_a_replacement(kind, tiny, tokenizer, cli, write):
     (model := tiny(kind, **NAMES)).save_pretrained("model")
     tokenizer.save_pretrained("model")
@@ -382,6 +386,7 @@ def test_labels_for_a_model_whose_classes_have_no_names(labels, expected, tiny, 
         )
 
 
+@pytest.mark.slow
 def test_a_shrunk_transformer_is_fine_tuned_and_finished(tiny):
     data = split_data()
     search = Search(
@@ -400,6 +405,7 @@ def test_a_shrunk_transformer_is_fine_tuned_and_finished(tiny):
 
 
 @pytest.mark.parametrize("suffix", [".pt", ".pt2"])
+@pytest.mark.slow
 def test_torch_files_take_the_inputs_by_name_at_any_length(suffix, tiny):
     data, model = split_data(), tiny("distilbert")
     data = data.for_network(model)

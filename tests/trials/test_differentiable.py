@@ -57,6 +57,7 @@ def few(data):
 
 
 @METHODS
+@pytest.mark.slow
 def test_a_layer_that_loses_the_input_loses_its_weight(data, own, method):
     archs = proposed(own, Differentiable(data, 30, method, arch_lr=0.01), samples=20)
     assert len(set(archs)) == len(archs) == 6
@@ -68,6 +69,7 @@ def test_a_layer_that_loses_the_input_loses_its_weight(data, own, method):
 
 @METHODS
 @pytest.mark.parametrize(("cost", "spared"), [("macs", "large"), ("price", "small")])
+@pytest.mark.slow
 def test_the_penalty_steers_from_what_costs(data, own, method, cost, spared):
     strategy = Differentiable(data, 5, method, penalty=2, cost=cost)
     costs = {"price": lambda config: 1 + 9 * [*config.values()].count("small")}
@@ -75,6 +77,7 @@ def test_the_penalty_steers_from_what_costs(data, own, method, cost, spared):
     assert spared not in proposed(narrowed, strategy, costs=costs)[0]
 
 
+@pytest.mark.slow
 def test_it_goes_on_after_an_interruption_and_keeps_to_limits(data, own, monkeypatch, capsys):
     strategy, limit = Differentiable(data, 3, "gdas"), {"at_most": {"macs": 10_000}}
     whole = proposed(own, strategy, 9, "a/run", **limit)
@@ -119,6 +122,7 @@ def test_a_mixture_with_all_weight_on_one_network_is_that_network(make):
 
 
 @METHODS
+@pytest.mark.slow
 def test_a_table_judges_the_result(few, tables, method):
     trial = Lookup(tables / "nas-bench-macro_cifar10.json")
     strategy = Differentiable(few, 1, method)

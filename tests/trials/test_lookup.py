@@ -46,6 +46,7 @@ def run(text, space=None, out="run", costs=("macs", "params"), **arguments):
         CLEAN + "Total,2.295,1535200,\n\n",
     ],
 )
+@pytest.mark.slow
 def test_tables_as_spreadsheets_save_them(text):
     assert [(row["arch"], row["accuracy"], row["macs"]) for row in run(text).rows] == ROWS
 
@@ -73,11 +74,13 @@ def test_a_bad_table_is_reported_with_its_line(text, message):
 
 
 @pytest.mark.parametrize("strategy", [Random(), Bayes(2), NSGA2(2), Optuna()], ids=repr)
+@pytest.mark.slow
 def test_a_candidate_missing_from_the_table_is_never_proposed(strategy):
     rows = run(CLEAN, strategy=strategy, first=["11111111"]).rows
     assert sorted(row["arch"] for row in rows) == [arch for arch, *_ in ROWS]
 
 
+@pytest.mark.slow
 def test_costs_are_known_and_other_columns_measured():
     known = run(CLEAN, at_most={"macs": 2000}).rows
     assert [(row["macs"], row["params"]) for row in known] == [
@@ -93,6 +96,7 @@ def test_a_narrowed_space_takes_its_part_of_the_table():
     assert len(run(CLEAN, macro().only(layer0=["skip"])).rows) == 2
 
 
+@pytest.mark.slow
 def test_a_changed_table_is_refused():
     run(CLEAN)
     run(CLEAN.replace(",", ";"))
@@ -100,6 +104,7 @@ def test_a_changed_table_is_refused():
         run(CLEAN.replace("0.93", "0.94"))
 
 
+@pytest.mark.slow
 def test_a_run_and_its_csv_are_tables_of_their_choices():
     space = {
         "lr": tune.loguniform(1e-4, 1),
@@ -119,6 +124,7 @@ def test_a_run_and_its_csv_are_tables_of_their_choices():
         assert again.rows == rows
 
 
+@pytest.mark.slow
 def test_the_macro_json(tables):
     path = tables / "nas-bench-macro_cifar10.json"
     search = Search(macro(), Lookup(path), strategy=Grid(), maximize="accuracy")

@@ -65,6 +65,7 @@ def assert_frozen_and_scored(results, row):
 
 @pytest.mark.parametrize("finetune", [0, 2])
 @pytest.mark.parametrize("kind", ["stages", "shrink"])
+@pytest.mark.slow
 def test_frozen_layers_stay_through_supernet_calibration_and_finalists(kind, finetune):
     model = nn.Sequential(Frozen(), rest(16))
     search = Search(
@@ -114,6 +115,7 @@ def test_a_layer_that_only_some_networks_freeze_learns_from_the_others():
         assert shared.forward(lambda _, on=trains: on, torch.ones(2)).requires_grad == trains
 
 
+@pytest.mark.slow
 def test_a_new_head_is_trained_in_place_of_a_frozen_and_pruned_one():
     model = nn.Sequential(nn.Conv2d(1, 8, 1), rest(16, classes=5))
     prune.l1_unstructured(model[1][-1], "weight", 0.5)
@@ -140,6 +142,7 @@ CHANGES = {
 
 @pytest.mark.parametrize("kind", ["model", "shrink"])
 @pytest.mark.parametrize("name", CHANGES)
+@pytest.mark.slow
 def test_a_reparametrised_layer_is_trained_and_exported(name, kind, tmp_path):
     model = nn.Sequential(nn.Conv2d(1, 8, 3, padding=1), nn.ReLU(), rest(16))
     CHANGES[name](model[0])

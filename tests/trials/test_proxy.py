@@ -13,6 +13,7 @@ from trials import Data, Proxy, cifar10
 from trials.proxy import NAMES, synflow
 
 
+@pytest.mark.slow
 def test_the_order_is_that_of_the_published_scores(tables, cifar_folder, write):
     lines = (tables / "nasbench201-proxies.csv").read_text().splitlines()[:21]
     trial = Proxy(cifar10(cifar_folder), batch=16)
@@ -47,6 +48,7 @@ def test_nwot_is_the_log_determinant_of_shared_signs():
 
 
 @pytest.mark.parametrize("family", [macro(width=4), darts(width=4, cells=3)], ids=repr)
+@pytest.mark.slow
 def test_a_score_depends_on_nothing_that_ran_before(data, family):
     search = Search(family, Proxy(data), maximize="snip", samples=3)
     rows = search.run("a", inline=True).rows

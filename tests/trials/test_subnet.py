@@ -149,6 +149,7 @@ def test_a_space_that_contradicts_the_data_is_refused(data):
         Subnet(data, weights=Supernet(1)).fit(macro(classes=3))
 
 
+@pytest.mark.slow
 def test_model_earns_its_rows_score_and_changes_are_refused(convnet, data, weights, capsys):
     def search(data=data, weights=weights, calibrate=200):
         trial = Subnet(data, weights=weights, calibrate=calibrate)
@@ -207,6 +208,7 @@ def test_regression_takes_the_lowest_error():
     assert results.best["mse"] < 0.05 < results.rows[0]["mse"]
 
 
+@pytest.mark.slow
 def test_scoring_needs_torch_alone():
     code = """
 import sys

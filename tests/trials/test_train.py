@@ -227,6 +227,7 @@ def test_under_pbt_the_real_rate_is_the_logged_one_and_shapes_stay(data):
 
 
 @pytest.mark.parametrize("scheduler", [None, ASHA(4), PBT(4, 4)], ids=repr)
+@pytest.mark.slow
 def test_a_regression_on_a_dataset_gives_the_lowest_error(scheduler):
     inputs = torch.randn(300, 3, generator=torch.Generator().manual_seed(0))
     examples = list(zip(inputs, inputs.sum(1), strict=True))
@@ -242,6 +243,7 @@ def test_a_regression_on_a_dataset_gives_the_lowest_error(scheduler):
     assert error.item() == pytest.approx(results.best["mse"], rel=1e-4)
 
 
+@pytest.mark.slow
 def test_inheriting_starts_from_the_super_nets_slices(convnet, data, weights):
     arch = "depth=2,w0=4,w1=8"
     trial = Train(data, 1, inherit=weights, lr=0)
@@ -253,6 +255,7 @@ def test_inheriting_starts_from_the_super_nets_slices(convnet, data, weights):
     )
 
 
+@pytest.mark.slow
 def test_fine_tuning_helps_leaks_nothing_and_keeps_the_fronts_weights(convnet, data, weights):
     family = convnet().only(depth=[2], w0=[4, 8], w1=[4, 16])
     scores = {}

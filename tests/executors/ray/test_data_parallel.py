@@ -8,7 +8,7 @@ from torch import nn
 from raynas import Search, Stage, runner, space
 from trials import Subnet, Supernet, Train
 
-pytestmark = pytest.mark.usefixtures("shared_ray")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_ray")]
 
 
 def mlp():

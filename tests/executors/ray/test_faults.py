@@ -17,6 +17,8 @@ import pytest
 
 from raynas import Results
 
+pytestmark = pytest.mark.slow
+
 CONFIG = """
 import time
 from pathlib import Path

@@ -16,7 +16,7 @@ from raynas import ASHA, Grid, InputError, Search, SearchError
 from raynas.executors.ray import cluster
 from raynas.executors.ray.resources import Node, Resources
 
-pytestmark = pytest.mark.usefixtures("shared_ray")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_ray")]
 ROOT = Path(__file__).parents[3]
 SPACE = {"x": tune.choice([0, 1, 2, 3]), "kind": tune.choice(["a"])}
 

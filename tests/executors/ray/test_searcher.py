@@ -12,6 +12,8 @@ from ray.tune.schedulers import ASHAScheduler
 from raynas import DDPG, Bayes, Grid, InputError, Optuna, Pymoo, TuneSearcher
 from searchspaces import macro
 
+pytestmark = pytest.mark.slow
+
 SPACE = {"x": tune.uniform(0, 1), "model": {"kind": tune.choice(["a", "b"]), "fixed": 3}}
 
 

@@ -14,7 +14,7 @@ from ray import tune
 from raynas import ASHA, PBT, Grid, Random, Search
 from trials import Subnet, Train
 
-pytestmark = pytest.mark.usefixtures("shared_ray")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_ray")]
 THREE = {"x": tune.choice([1, 2, 3])}
 
 

@@ -15,7 +15,7 @@ from raynas import NSGA2, Grid, InputError, Random, Results, Search, SearchError
 from trials import Subnet
 
 LINE = {"i": tune.randint(0, 6)}
-pytestmark = pytest.mark.usefixtures("shared_ray")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("shared_ray")]
 
 
 def run(space, trial, out="run", **arguments):

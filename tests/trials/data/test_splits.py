@@ -211,6 +211,7 @@ def test_any_row_of_a_dataset_is_part_of_its_identity(most, monkeypatch):
     assert identity()["training examples"] != identity(labels=labels)["training examples"]
 
 
+@pytest.mark.slow
 def test_the_identity_is_the_same_in_another_process(write):
     photographs("a", "xy")
     script = write("""
@@ -238,6 +239,7 @@ def test_the_identity_is_the_same_in_another_process(write):
 @pytest.mark.parametrize(
     "read", [lambda root: image_folder(root, size=4), lambda r: Data(folder(r))]
 )
+@pytest.mark.slow
 def test_every_image_of_a_large_folder_counts_and_is_read_once(read, cache, monkeypatch):
     photographs("a", "xy", 1200)
     time.sleep(0.05)

@@ -273,6 +273,7 @@ def test_tokens_may_have_their_scores_last():
         (IMAGES[:, :2], f.mse_loss, 2),
     ],
 )
+@pytest.mark.slow
 def test_a_space_gets_the_channels_of_a_target_for_each_pixel(targets, loss, classes):
     data = Data((IMAGES, targets), loss=loss)
     row = best(pixels(), Train(data, 15, batch=8), minimize="loss")
@@ -312,6 +313,7 @@ def test_a_label_that_train_lacks_is_refused_unless_it_has_a_name(split):
 @pytest.mark.parametrize(
     ("targets", "loss"), [(YES, bce), (LABELS[:, None], None), (f.one_hot(LABELS), f.cross_entropy)]
 )
+@pytest.mark.slow
 def test_a_race_and_a_sandwich_judge_by_the_task(targets, loss):
     trial = Subnet(
         Data((X, targets), 0.3, loss=loss), weights=Supernet(15, method="sandwich"), race=True
@@ -359,6 +361,7 @@ def test_chance_follows_the_task():
 
 
 @pytest.mark.parametrize("form", [lambda *pair: pair, lambda *pair: list(zip(*pair, strict=True))])
+@pytest.mark.slow
 def test_token_ids_stay_whole_and_other_whole_numbers_become_floats(form):
     def model(config):
         if config["embeds"]:
@@ -380,6 +383,7 @@ def test_bytes_go_into_a_convolution():
     assert best(pixels(), Train(data, 10, batch=8))["accuracy"] == 1
 
 
+@pytest.mark.slow
 def test_token_ids_reach_every_kind_of_trial_and_the_exported_file(cli):
     data = Data((IDS, IDS[:, 0] % 2))
     proxies = Search(tokens(), Proxy(data), maximize="synflow").run("proxy", inline=True)
@@ -394,6 +398,7 @@ def test_token_ids_reach_every_kind_of_trial_and_the_exported_file(cli):
 
 
 @pytest.mark.parametrize("trial", ["Subnet(data, weights=Supernet(20))", "Train(data, 20)"])
+@pytest.mark.slow
 def test_a_network_of_tokens_is_exported_for_int64(trial, cli, write):
     config = write(f"""
         import torch

@@ -32,6 +32,7 @@ def front(results):
 
 
 @pytest.mark.parametrize("inline", [True, False])
+@pytest.mark.slow
 def test_a_race_prunes_and_finds_the_same_front(search, by_class, inline):
     exact = search(False).run("exact", inline=True)
     raced = search(True, workers=1).run("raced", inline=inline)
@@ -46,6 +47,7 @@ def test_a_race_prunes_and_finds_the_same_front(search, by_class, inline):
     assert Results.load("raced").rows == raced.rows
 
 
+@pytest.mark.slow
 def test_a_resumed_race_keeps_its_rivals(search):
     whole = search(True).run("whole", inline=True)
     search(True, samples=9).run("parts", inline=True)
@@ -55,6 +57,7 @@ def test_a_resumed_race_keeps_its_rivals(search):
     ]
 
 
+@pytest.mark.slow
 def test_a_candidate_runs_again_once_its_rival_is_ruled_out(search):
     raced = search(True).run("run", inline=True)
     least = max(row["macs"] for row in raced.rows if row["status"] == "pruned")

@@ -130,6 +130,7 @@ def related(networks, count, rng):
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
 @pytest.mark.parametrize("name", SPACES)
+@pytest.mark.slow
 def test_any_order_and_any_cache_give_the_plain_loops_scores(name, monkeypatch):
     networks, count = SPACES[name]
     rng, cold = random.Random(0), scorer_of(networks, cache_bytes=0)
@@ -270,6 +271,7 @@ def test_out_of_memory_drops_the_cache_then_shrinks_the_batch_then_fails():
         scorer(hopeless)
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_200_candidates(monkeypatch):
     monkeypatch.setattr(passes, "MOST_STATISTICS", 20)
     data = Data(images(10, 0), images(10, 1))

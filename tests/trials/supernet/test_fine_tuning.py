@@ -1,5 +1,6 @@
 """Searching from trained weights: `Supernet(start=...)`, the sandwich rule, and shrunk models."""
 
+import copy
 from pathlib import Path
 
 import onnx
@@ -51,6 +52,7 @@ def model(data):
 
 
 @pytest.mark.parametrize("saved", [None, "plain", "DataParallel", "checkpoint"])
+@pytest.mark.slow
 def test_the_largest_subnet_gives_the_originals_logits(model, data, saved):
     """A file of the model's own weights is renamed and sorted as the space's are."""
     networks = shrunk(network(10) if saved else model)
@@ -64,6 +66,7 @@ def test_the_largest_subnet_gives_the_originals_logits(model, data, saved):
     assert row["accuracy"] == pytest.approx(float((logits.argmax(1) == targets).float().mean()))
 
 
+@pytest.mark.slow
 def test_the_sandwich_rule_mends_the_smallest_and_spares_the_largest(model, data):
     networks = shrunk(model)
     first = [{name: min(choice.categories) for name, choice in networks.params.items()}]
@@ -119,6 +122,7 @@ def test_a_start_of_another_model_is_refused(model, data):
         search(shrunk(model), data, Supernet(1, start=other.state_dict())).run("run", inline=True)
 
 
+@pytest.mark.slow
 def test_fine_tuning_cut_short_ends_with_the_very_same_weights(model, data, monkeypatch):
     fine_tuning, write = (
         search(shrunk(model), data, Supernet(2, batch=400)),
@@ -141,11 +145,13 @@ def test_fine_tuning_cut_short_ends_with_the_very_same_weights(model, data, monk
 @pytest.mark.parametrize(("side", "stride"), [(1, 1), (2, 2), (2, 1)])
 def test_sparing_the_padding_changes_no_gradient(side, stride):
     conv, x = nn.Conv2d(64, 8, 3, stride, 1), torch.randn(5, 64, side, side)
-    for layer in (spared := channels_last.for_training(conv), conv):
+    channels_last.prepare_training(spared := copy.deepcopy(conv))
+    for layer in (spared, conv):
         layer(x).square().sum().backward()
     assert torch.allclose(spared.weight.grad, conv.weight.grad, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_from_check_to_a_file_without_denormals(cli, write, model):
     state = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     state["0.weight"][:, :, 0, 0] = 1e-41

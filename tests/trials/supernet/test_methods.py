@@ -25,6 +25,7 @@ def test_a_fair_step_holds_each_option_equally_often(data, family, networks):
     assert len({tuple(map(step[0], family.choices)) for step in steps}) > 1
 
 
+@pytest.mark.slow
 def test_a_fair_super_net_learns(data, convnet):
     trial = Subnet(data, weights=Supernet(6, method="fair"))
     search = Search(convnet(), trial, maximize="accuracy", samples=8)
@@ -33,6 +34,7 @@ def test_a_fair_super_net_learns(data, convnet):
 
 @pytest.mark.parametrize("method", ["uniform", "sandwich"])
 @pytest.mark.parametrize("limit", [{"macs": 20_000}, {"price": 5000}])
+@pytest.mark.slow
 def test_training_keeps_within_the_limits(data, convnet, monkeypatch, capsys, method, limit):
     forward, seen = SharedWeights.forward, []
 

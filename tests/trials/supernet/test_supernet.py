@@ -15,6 +15,8 @@ from trials import Data, Subnet, Supernet
 from trials.supernet import training
 from trials.supernet.shared_weights import SharedWeights, initial_weights
 
+pytestmark = pytest.mark.slow
+
 
 def train(space, data, out, recipe):
     return runner.train(Search(space, Subnet(data, weights=recipe), maximize="accuracy"), out)

@@ -58,6 +58,7 @@ def pets(cifar_folder):
 
 
 @pytest.mark.parametrize(("size", "resized"), [(224, 256), (112, 128), (56, 64), (28, 32)])
+@pytest.mark.slow
 def test_validation_images_equal_torchvisions(small_imagenet, loader, size, resized):
     steps = [transforms.Resize(resized), transforms.CenterCrop(size), transforms.ToTensor()]
     transform = transforms.Compose([*steps, transforms.Normalize(MEAN, STD)])
@@ -72,6 +73,7 @@ def test_validation_images_equal_torchvisions(small_imagenet, loader, size, resi
     assert f"shorter side resized to {resized}" in data.input_notes()["input"]
 
 
+@pytest.mark.slow
 def test_a_pretrained_network_scores_alike_under_both_loaders(small_imagenet, resnet18, dali):
     from torchvision.models import ResNet18_Weights
 
@@ -305,6 +307,7 @@ def test_an_image_past_the_limit_is_refused_before_it_is_decoded(pets, side):
         image_folder(pets, size=8)
 
 
+@pytest.mark.slow
 def test_the_libraries_are_imported_late_and_a_missing_dali_is_explained(pets):
     code = """
 import sys
@@ -318,6 +321,7 @@ except raynas.InputError as error:
     assert ".[dali]" in subprocess.check_output([sys.executable, "-c", code], text=True)
 
 
+@pytest.mark.slow
 def test_sixty_images_go_from_training_to_export_by_config_alone(pets, loader, cli, write):
     config = write(f"""
         from raynas import Random, Search
