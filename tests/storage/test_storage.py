@@ -5,7 +5,7 @@ import pytest
 from ray import tune
 
 from raynas import PBT, InputError, Search, SearchError
-from raynas.storage.shared import is_stored
+from raynas.storage.shared import is_shared
 from raynas.tracking.reads import project_path
 
 
@@ -71,6 +71,6 @@ def test_the_finalists_storage_is_tried_before_the_search():
 
 
 def test_a_journal_can_name_no_file_but_a_checkpoint():
-    assert is_stored("a/trial1-step2-0f.pt")
+    assert is_shared("a/trial1-step2-0f.pt")
     others = ["../trial1-step2-0f.pt", "a/../trial1-step2-0f.pt", "a/notes.txt", "trial1-step2.pt"]
-    assert not any(map(is_stored, others))
+    assert not any(map(is_shared, others))
