@@ -163,6 +163,11 @@ class InputSpec:
         """The shortest and the longest in the data, to check a network at. They may be none."""
         return sorted({length for spec in self if spec.length for length in spec.lengths})
 
+    def length_of(self, inputs: Inputs) -> int | None:
+        """That of a batch, if lengths vary."""
+        pairs = zip(self, tensors_in(inputs), strict=True)
+        return next((x.shape[1] for spec, x in pairs if spec.length), None)
+
     def packed(self, tensors: Sequence[Tensor]) -> Inputs:
         """One tensor for each input, in the structure that `call` takes."""
         if self.tensors[0].name is not None:

@@ -77,11 +77,9 @@ def export(
 def _checked_gap(
     network: nn.Module, forward: Forward, inputs: Inputs, spec: InputSpec, path: Path
 ) -> float:
-    shapes = [x.shape for x in tensors_in(inputs)]
-    refusal = f"{path} was not written: at a batch of {shapes[0][0]}"
-    refusal += "".join(
-        {f" and a length of {n[1]}" for n, x in zip(shapes, spec, strict=True) if x.length}
-    )
+    refusal = f"{path} was not written: at a batch of {len(tensors_in(inputs)[0])}"
+    if length := spec.length_of(inputs):
+        refusal += f" and a length of {length}"
     expected, gap = top_level(call(network, cloned(inputs))).values(), 0.0
     try:
         pairs = list(zip(top_level(call(forward, inputs)).values(), expected, strict=True))

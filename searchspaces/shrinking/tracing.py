@@ -51,10 +51,7 @@ def trace(model: nn.Module, spec: InputSpec, example: Inputs, coarse: bool) -> T
     if not coarse:
         _unpack_at_once(graph, tracer.values)
     other = None
-    if spec.length:
-        length = next(
-            x.shape[1] for s, x in zip(spec, tensors_in(example), strict=True) if s.length
-        )
+    if length := spec.length_of(example):
         other = spec.stretched(example, length + 1 if length < 4 else length - 1)
     localise_sizes(root, graph, tracer.values, other, coarse)
     for node in reversed(graph.nodes):

@@ -150,7 +150,8 @@ class Columns(Split):
             spec = TensorSpec.of(column.values, column.name)
             if lengths is not None:
                 number = next((n for n, x in enumerate(axes) if x.equal(lengths)), len(axes))
-                axes[number:] = axes[number:] or [lengths]
+                if number == len(axes):  # No earlier input has these lengths.
+                    axes.append(lengths)
                 rest = spec.shape if column.is_ragged else spec.shape[1:]
                 spec = replace(
                     spec,

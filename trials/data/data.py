@@ -22,6 +22,13 @@ from trials.data.columns import Columns
 from trials.data.dataset_parts import check_class_names
 from trials.data.hold_out import copies_in, hold_out
 from trials.data.hold_out import shuffled as shuffled
+from trials.data.inputs import (
+    check_shrunk_inputs,
+    has_lengths,
+    input_shape,
+    pad_token_labels,
+    token_loss,
+)
 from trials.data.reading import as_split, reread
 from trials.data.split import CPU, Split
 from trials.data.task import Binary, Classes, Classification, Regression, Task, squeezed
@@ -65,20 +72,20 @@ class Data:
             splits["valid"] = as_split(valid, "valid").plain()
         if test is not None:
             splits["test"] = as_split(test, "test").plain()
-        self.shape = _input_shape(splits)
-        if length is not None and not _has_lengths(splits):
+        self.shape = input_shape(splits)
+        if length is not None and not has_lengths(splits):
             raise InputError(
                 "length is for inputs whose lengths vary: ragged rows, or padded ones with a mask",
                 argument="length",
             )
-        by_token = _pad_token_labels(splits, self.shape)
+        by_token = pad_token_labels(splits, self.shape)
         targets = _targets(splits)
         check_class_names({name: (splits[name].parts(), y) for name, y in targets.items()})
         _check_randomness(splits)
 
         searched = torch.cat([y for name, y in targets.items() if name != "test"])
         named = 0 if class_names is None else len(class_names)
-        self.task = detect(searched, loss or (_by_token if by_token else None), self.shape, named)
+        self.task = detect(searched, loss or (token_loss if by_token else None), self.shape, named)
         if isinstance(self.task, Classes):
             self.task.is_by_token = by_token and self.task.axis == -1
         listed = _listed_names(splits["train"])
@@ -177,7 +184,7 @@ class Data:
         """The family for these inputs and this task."""
         if family.pretrained:
             data = self.for_family(family)
-            _check_shrunk_inputs(family.input_spec, data.inputs)
+            check_shrunk_inputs(family.input_spec, data.inputs)
             shape = family.arguments["shape"] if data.inputs.length else self.shape
             return family.fitted(shape, data.classes)
         if family.wants_vocabulary:
@@ -239,50 +246,6 @@ def _check_arguments(loss: Any, metrics: Any, class_names: Any) -> None:
         isinstance(class_names, str) or not hasattr(class_names, "__len__")
     ):
         raise InputError("class_names: give a list of names", argument="class_names")
-
-
-def _has_lengths(splits: Mapping[str, Split]) -> bool:
-    columns = [x for split in splits.values() if isinstance(split, Columns) for x in split.columns]
-    return any(column.lengths is not None for column in columns)
-
-
-def _input_shape(splits: Mapping[str, Split]) -> tuple[int, ...]:
-    """That of the first input, at its longest."""
-    shapes = {name: split.largest_shape for name, split in splits.items()}
-    inputs = {name: InputSpec.of(split.example()) for name, split in splits.items()}
-    fixed = slice(1 if _has_lengths(splits) else 0, None)
-    for name, shape in shapes.items():
-        if shape[fixed] != shapes["train"][fixed]:
-            raise InputError(f"{name} has inputs of shape {shape}, and train of {shapes['train']}")
-        if sorted(str(x.name) for x in inputs[name]) != sorted(
-            str(x.name) for x in inputs["train"]
-        ):
-            raise InputError(f"{name} has {inputs[name]}; but train has {inputs['train']}")
-    return max(shapes.values())
-
-
-def _pad_token_labels(splits: dict[str, Split], shape: tuple[int, ...]) -> bool:
-    """If each token has a label, pad all splits' labels alike. Say whether that is so."""
-    if not (isinstance(train := splits["train"], Columns) and train.has_token_labels):
-        return False
-    for name, split in splits.items():
-        if isinstance(split, Columns) and split.labels.ndim == 2:
-            splits[name] = split.with_labels_padded(shape[0])
-    return True
-
-
-def _by_token(outputs: Tensor, targets: Tensor) -> Tensor:
-    return nn.functional.cross_entropy(outputs.transpose(1, 2), targets)
-
-
-def _check_shrunk_inputs(traced: InputSpec, given: InputSpec) -> None:
-    forms = ({(str(x.name), bool(x.length)) for x in spec} for spec in (traced, given))
-    if len(traced.tensors) != len(given.tensors) or set.__ne__(*forms):
-        raise InputError(
-            f"shrink traced the model on {traced}; but the data has {given}. Give shrink the same "
-            "data, as in shrink(model, data=data)",
-            argument="space",
-        )
 
 
 def _targets(splits: Mapping[str, Split]) -> dict[str, Tensor]:
