@@ -112,6 +112,8 @@ def _onnx(signature: Signature, notes: Mapping[str, str]) -> Written:
     import onnx
     import onnxruntime
 
+    from raynas.networks import onnx_graph
+
     program = torch.onnx.export(
         signature.module,
         signature.example,
@@ -129,9 +131,16 @@ def _onnx(signature: Signature, notes: Mapping[str, str]) -> Written:
         if tensor.data_type == onnx.TensorProto.FLOAT:
             values = _without_denormals(torch.tensor(onnx.numpy_helper.to_array(tensor)))
             tensor.CopyFrom(onnx.numpy_helper.from_array(values.numpy(), tensor.name))
+    read = {name for node in onnx_graph.every(graph.node) for name in node.input}
+    for name, tensor in zip(signature.input_names, signature.example, strict=True):
+        if name not in read and len(signature.input_names) > 1:  # A default makes it optional.
+            zeros = torch.zeros_like(tensor).numpy()
+            graph.initializer.append(onnx.numpy_helper.from_array(zeros, name))
     onnx.helper.set_model_props(model, dict(notes))
     content = model.SerializeToString()
-    session = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3  # It warns of each optional input.
+    session = onnxruntime.InferenceSession(content, options, ["CPUExecutionProvider"])
 
     def run(*tensors: Tensor) -> list[Tensor]:
         arrays = dict(zip(signature.input_names, map(Tensor.numpy, tensors), strict=True))

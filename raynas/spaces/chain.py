@@ -27,11 +27,11 @@ class Chain(nn.Sequential):
         super().__init__(stages)
         self.input_names = list(input_names)
         self._keywords = [x.name for x in spec or () if x.name]
-        self._is_traced = is_traced  # Then its stages have no defaults, and would ignore others.
+        self._is_traced = is_traced  # Then its stages would ignore any other input.
 
     def forward(self, *args: Any, **named: Any) -> Any:
         given: Any = dict(zip(self.input_names or self._keywords, args, strict=False)) | named
-        if self._is_traced and self._keywords and given.keys() != set(self._keywords):
+        if self._is_traced and self._keywords and not given.keys() <= set(self._keywords):
             raise TypeError(f"this network takes {listing(self._keywords)}, not {listing(given)}")
         if not self._keywords and list(given) == self.input_names[: len(given)]:
             given = (*args, *named.values())

@@ -47,6 +47,9 @@ def blocks_of(model: nn.Module, spec: InputSpec, example: Inputs, coarse: bool) 
             joined.append(segment)
     blocks = [cutter.block(segment) for segment in joined]
     paths, taken = [block.name.split(".") for block in blocks], set(dir(nn.Sequential))
+    # Models with named inputs or outputs nest their layers deeply, as in `bert.encoder.layer.0`.
+    is_plain = spec.is_single and isinstance(cutter.trace.graph.output_node().args[0], fx.Node)
+    outer = [] if is_plain else _outer_modules([b.name for b in blocks if b.is_residual])
     for block, path in zip(blocks, paths, strict=True):
         # It is named after the outermost module that it has to itself.
         shared = max((len(_common([path, p])) for p in paths if p is not path), default=0)
@@ -54,10 +57,17 @@ def blocks_of(model: nn.Module, spec: InputSpec, example: Inputs, coarse: bool) 
         if block.is_residual and not coarse and any(p[: len(path)] == path for p in halves):
             first = next(k for k, x in block.tensors().items() if x.ndim > 1)
             path = block.source(first).split(".")[:-1]
-        block.name = unused(".".join(path[: shared + 1]), taken)
+        name = ".".join(path[: shared + 1]).removeprefix("".join(f"{x}." for x in outer))
+        block.name = unused(name, taken)
         taken.add(block.name)
         block.parts = block.copied_parts({})  # A layer that two blocks use becomes two.
     return blocks
+
+
+def _outer_modules(paths: list[str]) -> list[str]:
+    """Those around the list that holds all these blocks, which their names can do without."""
+    common = _common(path.split(".") for path in paths)
+    return list(takewhile(lambda name: not name.isdigit(), common))[:-1]
 
 
 def unused(path: str, taken: Any) -> str:

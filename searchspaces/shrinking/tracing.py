@@ -54,15 +54,17 @@ def trace(model: nn.Module, spec: InputSpec, example: Inputs, coarse: bool) -> T
     if length := spec.length_of(example):
         other = spec.stretched(example, length + 1 if length < 4 else length - 1)
     localise_sizes(root, graph, tracer.values, other, coarse)
+    inputs = set() if spec.is_single else set(next(iter(graph.nodes)).users)
     for node in reversed(graph.nodes):
         if node.target == "view" and node.op == "call_method" and not _casts(node):
             node.target = "reshape"  # It does the same, and also in the channels-last layout.
         if _flattens(node, tracer.values):
             node.target, node.args = "flatten", (node.args[0], 1)
-        # Assertions about sizes would fix those sizes.
+        # Assertions about sizes would fix those sizes, and an unread input need not be given.
         is_plain = not tensors_in(tracer.values.get(node))
         is_pure = node.op == "call_function" and node.target is not operator.setitem
-        if is_plain and not node.users and (is_pure or node.op == "call_method"):
+        is_needless = node in inputs or (is_plain and (is_pure or node.op == "call_method"))
+        if is_needless and not node.users:
             graph.erase_node(node)
     return Trace(root, graph, tracer.values)
 

@@ -180,10 +180,7 @@ def test_cut_heads_are_whole_heads_and_the_least_important_go_first(tiny):
         attention.c_attn.weight.view(32, 3, 4, 8)[:, :, [0, 2]] = 0
         attention.c_proj.weight.view(4, 8, 32)[[0, 2]] = 0
     space, inputs = shrink(model, data=token_data()), padded()
-    cut = [
-        logits(space.build(space.largest | {"transformer_h_1_attn": x}), inputs)
-        for x in (0.5, 0.25)
-    ]
+    cut = [logits(space.build(space.largest | {"h_1_attn": x}), inputs) for x in (0.5, 0.25)]
     assert torch.allclose(cut[0], logits(model, inputs), atol=1e-5)
     assert not torch.allclose(cut[1], logits(model, inputs), atol=1e-2)
 

@@ -404,6 +404,24 @@ def test_a_shrunk_transformer_is_fine_tuned_and_finished(tiny):
     assert results.final[0]["loss"] == pytest.approx(loss, rel=1e-4)
 
 
+@pytest.mark.slow
+def test_an_input_that_the_model_does_not_read_may_be_given_or_not(tiny, tokenizer):
+    """BERT's tokenizer gives token types, which DistilBERT has no use for."""
+    model, data = tiny("distilbert"), texts(sentences(tokenizer, slice(50)), tokenizer=tokenizer)
+    shrunk = shrink(model, data=data)
+    network, spec = shrunk.build(shrunk.largest).eval(), shrunk.family.inputs
+    assert list(shrunk.largest)[:2] == ["layer_0_attention", "layer_0_ffn"]
+    export(network, spec.made_up(3), Path("net.onnx"), {}, spec=spec)
+    session = onnxruntime.InferenceSession("net.onnx")
+    batch = tokenizer(["good w1"], return_tensors="pt")
+    assert [x.name for x in session.get_inputs()] == ["input_ids", "attention_mask"]
+    expected = model(**batch).logits.detach()
+    for names in (list(batch), ["input_ids", "attention_mask"]):
+        assert torch.allclose(network(**{k: batch[k] for k in names}).logits, expected, atol=1e-4)
+        (logits,) = session.run(None, {k: batch[k].numpy() for k in names})
+        assert np.allclose(logits, expected, atol=1e-4)
+
+
 @pytest.mark.parametrize("suffix", [".pt", ".pt2"])
 @pytest.mark.slow
 def test_torch_files_take_the_inputs_by_name_at_any_length(suffix, tiny):
