@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from raynas.errors import InputError, listing
+from raynas.system.progress import say
 
 MOST_BYTES = 512 << 20
 MOST_TITLE_LINES = 20
@@ -98,9 +99,16 @@ def _delimited_records(name: str, text: str) -> tuple[list[str], list[Record]]:
             (n, _one_line(f"{name}, line {n}", x, separator, header, width)) for n, x in numbered
         ]
     records = [(n, cells) for n, cells in records if any(cells) and cells != header]
+    if records and _is_total(records[-1][1]):
+        say(f"Left out line {records.pop()[0]} of {name}, a row of totals")
     if not header and len(records) > 1 and _looks_like_header(records):
         return records[0][1], records[1:]
     return header, records
+
+
+def _is_total(cells: list[str]) -> bool:
+    words = [_loose(cell) for cell in cells if cell and not _is_number(cell)]
+    return words in (["total"], ["totals"], ["grandtotal"])
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -78,6 +78,11 @@ def test_empty_texts_are_counted(tokenizer, capsys):
     assert "train, example 1, has no text (1 of 3 examples)" in capsys.readouterr().err
 
 
+def test_a_last_row_of_totals_is_left_out(capsys):
+    assert read("text,label\ntotal,1\nbad,0\nTotal:,1\n") == [("total", "1"), ("bad", "0")]
+    assert "Left out line 4 of a.csv" in capsys.readouterr().err
+
+
 def test_any_text_that_csv_writes_is_read_back():
     rng = random.Random(0)
     for _ in range(200):
