@@ -31,6 +31,11 @@ pytree.register_pytree_node(
 SCORES = ("logits", "out")  # What transformers and torchvision call a network's main output.
 
 
+def as_outputs(outputs: Any) -> Any:
+    """A plain dict as `Outputs`, and anything else as it is."""
+    return Outputs(outputs) if type(outputs) is dict else outputs
+
+
 def top_level(outputs: Any) -> dict[Any, Tensor]:
     """The output tensors, by key or position. Nested ones, such as a cache, are left out."""
     if isinstance(outputs, tuple) and hasattr(outputs, "_asdict"):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from raynas.networks.batch import Inputs, InputSpec, call, cloned, parameter_names, tensors_in
-from raynas.networks.outputs import Outputs, shaped_like, top_level
+from raynas.networks.outputs import as_outputs, shaped_like, top_level
 
 
 class Signature:
@@ -57,8 +57,7 @@ class Signature:
 
         def forward(*args: Tensor, **named: Tensor) -> Any:
             tensors = [*args, *(named[name] for name in self.input_names[len(args) :])]
-            outputs = shaped_like(self._outputs, tensors_in(run(*tensors)))
-            return Outputs(outputs) if isinstance(outputs, dict) else outputs
+            return as_outputs(shaped_like(self._outputs, tensors_in(run(*tensors))))
 
         return forward
 

@@ -11,7 +11,7 @@ from torch import nn
 
 from raynas.errors import listing
 from raynas.networks.batch import InputSpec, parameter_names
-from raynas.networks.outputs import Outputs
+from raynas.networks.outputs import as_outputs
 
 
 class Chain(nn.Sequential):
@@ -36,8 +36,7 @@ class Chain(nn.Sequential):
         if not self._keywords and list(given) == self.input_names[: len(given)]:
             given = (*args, *named.values())
             given = given[0] if len(given) == 1 else given
-        outputs = super().forward(given)
-        return Outputs(outputs) if type(outputs) is dict else outputs
+        return as_outputs(super().forward(given))
 
 
 def chained(

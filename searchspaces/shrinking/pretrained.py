@@ -59,9 +59,10 @@ class PretrainedModel:
             if isinstance(error, InputError):
                 raise
             raise untraceable("", own, gist(error)) from error
-        blocks = nn.Sequential(*(block.module() for block in elastic.blocks))
-        if reader and preparing.reads_values(blocks, self._example):
-            preparing.require_export(own, self._example, reader)
+        if reader:
+            blocks = nn.Sequential(*(block.module() for block in elastic.blocks))
+            if preparing.reads_values(blocks, self._example):
+                preparing.require_export(own, self._example, reader)
         elastic.freeze(frozen)
         return elastic
 

@@ -18,7 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from raynas.errors import InputError
 from raynas.networks.batch import each, tensors_in
-from raynas.networks.outputs import Outputs
+from raynas.networks.outputs import as_outputs
 from raynas.system.scoped import seeded
 from trials.data.task import Shape, Task, batched, squeezed, written
 
@@ -58,7 +58,7 @@ class Aligned:
 
     def __call__(self, outputs: Any, targets: Tensor) -> Any:
         if not isinstance(outputs, Tensor) and self._takes_whole(outputs, len(targets)):
-            return self.function(_named(outputs), targets)
+            return self.function(as_outputs(outputs), targets)
         outputs = batched(self.task.scores(outputs), len(targets))
         shapes = tuple(outputs.shape[1:]), tuple(targets.shape[1:])
         if shapes not in self._layouts:
@@ -75,7 +75,7 @@ class Aligned:
             try:
                 with seeded(0), warnings.catch_warnings(action="ignore"):
                     watcher.call(
-                        self.function, _named(some), targets.to(tensors_in(some)[0].device)
+                        self.function, as_outputs(some), targets.to(tensors_in(some)[0].device)
                     )
                 self._takes[structure] = True
             except Exception:  # It is the user's code.
@@ -105,10 +105,6 @@ class Aligned:
             "function",
             argument="loss" if self.metric is None else "metrics",
         )
-
-
-def _named(outputs: Any) -> Any:
-    return Outputs(outputs) if type(outputs) is dict else outputs
 
 
 class Broadcast(Exception):

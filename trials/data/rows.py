@@ -24,9 +24,8 @@ def fields_and_target(row: Any) -> tuple[Fields, Any]:
                 f"an example that is a dict needs the key labels, and this has {listing(row)}"
             )
         others = (key, *ROW_NUMBERS)
-        return _ids_first({k: x for k, x in row.items() if not (k in others or _is_text(x))}), row[
-            key
-        ]
+        fields = {k: x for k, x in row.items() if not (k in others or _is_text(x))}
+        return _ids_first(fields), row[key]
     if not isinstance(row, tuple | list) or len(row) < 2:
         raise InputError(
             f"a Dataset must give (input, target) pairs or dicts with the key labels, not a "
@@ -35,7 +34,7 @@ def fields_and_target(row: Any) -> tuple[Fields, Any]:
     inputs = row[0] if len(row) == 2 else tuple(row[:-1])
     if isinstance(inputs, Mapping):
         return _ids_first(inputs), row[-1]
-    is_several = isinstance(inputs, tuple) and (len(row) > 2 or any(map(_has_axes, inputs)))
+    is_several = isinstance(inputs, tuple) and (len(row) > 2 or any(map(has_axes, inputs)))
     return dict(enumerate(inputs if is_several else [inputs])), row[-1]
 
 
@@ -51,7 +50,7 @@ def _is_text(value: Any) -> bool:
     return isinstance(value, str)
 
 
-def _has_axes(value: Any) -> bool:
+def has_axes(value: Any) -> bool:
     return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
 
 

@@ -11,23 +11,19 @@ from torch import Tensor
 
 from raynas.errors import InputError
 from trials.data.columns import IGNORED, Column, Columns
-from trials.data.rows import Fields, called, mixed_shapes, stacked_array
+from trials.data.rows import Fields, called, has_axes, mixed_shapes, stacked_array
 from trials.data.split import as_inputs, as_targets
 
 
 def is_ragged(rows: Any) -> bool:
     if not isinstance(rows, list | tuple) and getattr(rows, "dtype", None) != np.dtype(object):
         return False
-    return len({len(row) if _is_row(row) else None for row in rows}) > 1
-
-
-def _is_row(value: Any) -> bool:
-    return isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 0
+    return len({len(row) if has_axes(row) else None for row in rows}) > 1
 
 
 def _is_flat(value: Any) -> bool:
     if isinstance(value, list | tuple):
-        return not any(map(_is_row, value[:1]))
+        return not any(map(has_axes, value[:1]))
     return getattr(value, "ndim", 0) < 2
 
 
