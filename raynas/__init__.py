@@ -9,6 +9,7 @@ from raynas.system.shadowing import warn_of_hidden_packages
 _MODULES = {
     "ASHA": "schedulers.asha",
     "PBT": "schedulers.pbt",
+    "Allocate": "strategies.allocate",
     "Bayes": "strategies.bayes.strategy",
     "Annealing": "strategies.annealing",
     "Reinforce": "strategies.reinforce",
@@ -35,6 +36,7 @@ __all__ = [
     "DDPG",
     "NSGA2",
     "PBT",
+    "Allocate",
     "Annealing",
     "Bayes",
     "Grid",

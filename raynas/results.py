@@ -11,6 +11,7 @@ from raynas.goal import Row
 from raynas.storage.directory import RunDirectory
 from raynas.storage.history import History
 from raynas.storage.run import Run
+from raynas.system.progress import say
 
 if TYPE_CHECKING:
     from torch import nn
@@ -43,7 +44,10 @@ class Results(Run):
 
     def model(self, row: Row | str) -> nn.Module:
         """The network with the weights and batch-norm statistics that earned the row's score."""
-        return self.networks.find(row).module
+        network = self.networks.find(row)
+        if network.is_int8:
+            say("This is the network in FP32. `raynas export` gives the INT8 file that was scored")
+        return network.module
 
     def own_model(self, row: Row | str) -> nn.Module:
         """Of a run of `shrink`: that network as an instance of the model's own class."""

@@ -11,7 +11,7 @@ from pathlib import Path
 from raynas.config import Config
 from raynas.engine.changes import Review
 from raynas.engine.controller import Controller
-from raynas.engine.finish import finalists, finish_plan
+from raynas.engine.finish import finalists_of, finish_plan
 from raynas.engine.plan import Plan
 from raynas.engine.restore import SCORED, Terms
 from raynas.engine.spec import SearchSpec
@@ -62,6 +62,7 @@ def run(
         plan.trial.refresh()
         final.trial.refresh()
         review = Review(plan, folder, journal.history, changed)
+        _calibrate(plan)
         for predictor in plan.latencies.values():
             if not review.scores_hold and review.changes.keys() & {"space", "inputs"}:
                 predictor.set_aside()
@@ -81,6 +82,7 @@ def run(
                 _search(plan, controller, journal, executor, terms)
                 _measure_latencies(plan, journal, folder)
                 _save_networks([plan], folder, journal.history)
+                _score_on_test(plan, journal)
                 _train_finalists(plan, final.finish, journal, executor, terms)
                 _save_networks([final] if search.finish else [], folder, journal.history)
         except BaseException as fault:
@@ -105,6 +107,11 @@ def _claimed(folder: RunDirectory, config: Config | None) -> Iterator[Journal]:
         activity.published(folder.activity),
     ):
         yield journal
+
+
+def _calibrate(plan: Plan) -> None:
+    if plan.space.family and plan.space.family.calibration:
+        plan.space.family.calibration.save()
 
 
 def _controller(plan: Plan, journal: Journal, terms: Terms) -> Controller:
@@ -159,7 +166,7 @@ def _train_finalists(
     plan: Plan, name: str | None, journal: Journal, executor: Executor, terms: Terms
 ) -> None:
     history = journal.history
-    chosen = finalists(history.results, plan.goal, plan.search.finalists) if name else []
+    chosen = finalists_of(plan, history) if name else []
     if chosen or history.finalists:
         choices = [result.choices for result in chosen]
         journal.write({"event": "finalists", "of": name if chosen else None, "choices": choices})
@@ -177,7 +184,7 @@ def _train(finish: Plan, journal: Journal, executor: Executor, keeps: bool, titl
     _evaluate(finish, controller, journal, executor, terms, title)
 
 
-# The next three import torch, which a search of the user's own function may not need.
+# The next four import torch, which a search of the user's own function may not need.
 
 
 def _save_networks(plans: list[Plan], folder: RunDirectory, history: History) -> None:
@@ -203,6 +210,13 @@ def _measure_latencies(plan: Plan, journal: Journal, folder: RunDirectory) -> No
         from raynas.trained.front_latency import measure_front
 
         measure_front(plan, journal, folder)
+
+
+def _score_on_test(plan: Plan, journal: Journal) -> None:
+    if journal.history.baselines:
+        from raynas.trained.testing import score_on_test
+
+        score_on_test(plan, journal)
 
 
 def _warn(plan: Plan, rows: list[Row]) -> None:
@@ -304,6 +318,7 @@ def _opened(
     plan = Plan(search, folder.path, None, on_ray.launch_group, folder.home_of(config))
     with _claimed(folder, config) as journal, on_ray, Executor(folder) as executor:
         review = Review(plan, folder, journal.history, changed)
+        _calibrate(plan)
         review.mark_stale(journal)
         folder.begin(review.record(), plan.job.seed, config)
         yield plan, journal, executor, review

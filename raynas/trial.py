@@ -130,6 +130,10 @@ class NetworkEvaluator(Evaluator):
     def measure(self, forward: Callable[..., Any]) -> dict[str, float]:
         """The metrics of any function from inputs to outputs, such as an exported file."""
 
+    def test(self, arch: Arch, state: bytes | None) -> TrialResult:
+        """The network's scores on the test split, for a trial that has a `test_split`."""
+        raise NotImplementedError
+
     def shared_weights(self) -> Mapping[str, Tensor]:
         """The tensors that its networks take slices of, if there are any."""
         return {}
@@ -205,6 +209,10 @@ class Trial(ABC):
     @property
     def validation(self) -> str:
         """A digest of the examples that it scores networks on."""
+        return ""
+
+    def test_split(self, job: Job) -> str:
+        """A digest of the examples that the search's front is scored on afterwards, if it is."""
         return ""
 
     def fit(self, space: Space) -> Space:

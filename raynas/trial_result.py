@@ -9,7 +9,7 @@ Event = dict[str, Any]  # One line of the journal.
 
 _OPTIONAL = ("arch", "error", "folder", "replaces", "worker", "trial", "checkpoint", "schedule")
 _FLAGS = ("pruned", "unfinished")
-_RECORDED = {"choices", "metrics", "step", "elapsed", *_OPTIONAL, *_FLAGS}
+_RECORDED = {"choices", "metrics", "step", "elapsed", "correct", *_OPTIONAL, *_FLAGS}
 
 
 @dataclass(eq=False)
@@ -28,6 +28,8 @@ class TrialResult:
     pruned: bool = False  # It was stopped early, so its metrics are not those of a whole trial.
     error: str | None = None  # The cause on its first line, then any traceback.
     extra: Event = field(default_factory=dict)  # For the trial's own `Dispatcher`.
+    # For intervals, by split ("valid", "test"): which examples it got right. See `comparison.py`.
+    correct: dict[str, str] = field(default_factory=dict)
 
     # From the worker. These are not recorded.
     reads: dict[tuple[str, str], int | None] = field(default_factory=dict)
@@ -48,6 +50,7 @@ class TrialResult:
     # From later events of the journal.
     stale: bool = False  # It was scored before an edit.
     outside: bool = False  # The space no longer has its candidate.
+    tested: str = ""  # A digest of the test split that it was scored on after the search.
 
     # For the strategy.
     losses: tuple[float, ...] | None = None  # The objectives, lower is better. None: it failed.
@@ -64,6 +67,8 @@ class TrialResult:
         for key in (*_OPTIONAL, "elapsed"):
             if (value := getattr(self, key)) is not None:
                 event[key] = value
+        if self.correct:
+            event["correct"] = self.correct
         if self.step or self.trial is not None:
             event["step"] = self.step
         return event | {key: True for key in _FLAGS if getattr(self, key)} | self.extra

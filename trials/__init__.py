@@ -12,6 +12,7 @@ from trials.data.datasets import (
 )
 from trials.data.texts import texts
 from trials.differentiable.strategy import Differentiable
+from trials.fine_tuning import fine_tuned
 from trials.lookup import Lookup
 from trials.proxy import Proxy
 from trials.subnet import Subnet
@@ -30,6 +31,7 @@ __all__ = [
     "cifar100",
     "digits",
     "fashion_mnist",
+    "fine_tuned",
     "image_folder",
     "imagenet",
     "mnist",

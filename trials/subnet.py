@@ -1,7 +1,10 @@
 """`Subnet`: scoring a candidate on its slices of shared weights."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+
+from torch import Tensor
 
 from raynas.errors import InputError, require_number
 from raynas.goal import Row
@@ -9,20 +12,25 @@ from raynas.problem import Problem
 from raynas.spaces.space import Space
 from raynas.trial import Dispatcher, Evaluator, Fingerprint, Job, Trial
 from trials.data.data import Data
+from trials.scoring.agreement import AgreementDispatcher
 from trials.scoring.dispatcher import SubnetDispatcher
+from trials.scoring.refit_scorer import RefitScorer
 from trials.scoring.scorer import CALIBRATION_BATCH, Scorer, Settings
 from trials.supernet.weight_source import Given, WeightSource
 from trials.train import Train
 from trials.training.validation import at_chance, checked_data
+
+CALIBRATION_EXAMPLES = 2000
 
 
 class Subnet(Trial):
     """Scores a network on shared weights, with little or no training of its own.
 
     `weights` is a `Supernet` to train, a file, or a dict of tensors. Batch-norm statistics are
-    recomputed from `calibrate` training examples; 0 keeps the stored ones. Before that come
-    `finetune` steps of SGD. With `race`, a network that cannot reach the front is given up early.
-    A worker keeps up to `cache_bytes` of activations for the next networks.
+    recomputed from `calibrate` training examples; 0 keeps the stored ones. The default is 2,000, or
+    0 for a refitted model that is not trained. Before that come `finetune` steps of SGD. With
+    `race`, a network that cannot reach the front is given up early. A worker keeps up to
+    `cache_bytes` of activations for the next networks.
     """
 
     keeps_weights = estimates = True
@@ -32,7 +40,7 @@ class Subnet(Trial):
         data: Data,
         *,
         weights: Given,
-        calibrate: int = 2000,
+        calibrate: int | None = None,
         finetune: int = 0,
         finetune_lr: float = 0.01,
         race: bool = False,
@@ -40,6 +48,8 @@ class Subnet(Trial):
         mixed_precision: bool = False,
     ) -> None:
         self.data = checked_data(data, "Subnet")
+        self._has_default_calibration = calibrate is None
+        calibrate = CALIBRATION_EXAMPLES if calibrate is None else calibrate
         require_number("calibrate", calibrate, 0, whole=True)
         if calibrate == 1:
             raise InputError("calibrate: batch norm needs 2 examples or more", argument="calibrate")
@@ -48,12 +58,6 @@ class Subnet(Trial):
         if cache_bytes is not None:
             require_number("cache_bytes", cache_bytes, 0)
             cache_bytes = int(cache_bytes)
-        if race and not (data.classification and data.classification.has_one_answer):
-            raise InputError(
-                "race=True compares networks example by example, and needs the built-in accuracy "
-                "of a classification with one answer for each example",
-                argument="race",
-            )
         self.settings = Settings(
             calibrate=int(calibrate),
             finetune=int(finetune),
@@ -70,6 +74,9 @@ class Subnet(Trial):
     def metrics(self) -> Sequence[str]:
         return [*self.data.metrics, "images"] if self.settings.race else list(self.data.metrics)
 
+    def test_split(self, job: Job) -> str:
+        return self.data.test_identity if job.space.network.calibration else ""
+
     @property
     def validation(self) -> str:
         return self.data.identity["validation examples"]
@@ -79,9 +86,26 @@ class Subnet(Trial):
             raise InputError("Subnet needs a space of networks, such as macro()", argument="space")
         family = self.data.fitted(space.family)
         self.source.check(family)
-        if not (self.settings.finetune or (self.source.recipe and self.source.recipe.epochs)):
+        if not self._trains:
             self.data.check_labels(family)
+        task = self.data.classification
+        if self.settings.race and not (family.calibration or (task and task.has_one_answer)):
+            raise InputError(
+                "race=True compares networks example by example, and needs the built-in accuracy "
+                "of a classification with one answer for each example",
+                argument="race",
+            )
         return Space(family, space.hyper)
+
+    @property
+    def _trains(self) -> bool:
+        return bool(self.settings.finetune or (self.source.recipe and self.source.recipe.epochs))
+
+    def _settings(self, job: Job) -> Settings:
+        """A refit is for the stored statistics of batch norm, and new ones would spoil it."""
+        if self._has_default_calibration and job.space.network.calibration and not self._trains:
+            return replace(self.settings, calibrate=0)
+        return self.settings
 
     def alone(self, space: Space) -> Trial:
         recipe = self.source.recipe
@@ -97,7 +121,7 @@ class Subnet(Trial):
         self.data.forget_identity()
 
     def fingerprint(self, job: Job) -> Fingerprint:
-        settings = self.settings
+        settings = self._settings(job)
         own = {"calibrate": str(settings.calibrate), "its batch": str(CALIBRATION_BATCH)}
         if settings.finetune:
             own |= {"finetune": str(settings.finetune), "finetune_lr": f"{settings.finetune_lr:g}"}
@@ -113,16 +137,23 @@ class Subnet(Trial):
         return training.ensure() if training else super().train(job)
 
     def prepare(self, job: Job) -> Scorer:
-        return Scorer(job.space, self.data, self.settings, self.source.read(job, train=True))
+        return self._scorer(job, self.source.read(job, train=True))
 
     def restore(self, job: Job) -> Scorer:
-        return Scorer(job.space, self.data, self.settings, self.source.read(job, train=False))
+        return self._scorer(job, self.source.read(job, train=False), has_test=True)
 
     def dry_run(self, job: Job) -> tuple[Evaluator, float]:
         weights, seconds = self.source.dry_run(job)
-        return Scorer(job.space, self.data, self.settings, weights), seconds
+        return self._scorer(job, weights), seconds
+
+    def _scorer(self, job: Job, weights: dict[str, Tensor], has_test: bool = False) -> Scorer:
+        if job.space.network.calibration:
+            return RefitScorer(job.space, self.data, self._settings(job), weights, has_test)
+        return Scorer(job.space, self.data, self.settings, weights)
 
     def dispatcher(self, problem: Problem) -> Dispatcher:
+        if self.settings.race and problem.space.network.calibration:
+            return AgreementDispatcher(problem)
         return SubnetDispatcher(problem, self.caches_activations, self.settings.race)
 
     def score_warnings(self, rows: Sequence[Row]) -> list[str]:

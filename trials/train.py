@@ -10,13 +10,15 @@ from torch import nn
 from raynas.errors import InputError, listing, require_number, suggestion
 from raynas.goal import Goal, Row, bounds
 from raynas.spaces.candidate import Candidate
+from raynas.spaces.family import Family
 from raynas.spaces.space import Space
 from raynas.system.scoped import seeded
 from raynas.tracking.fingerprint import digest, parts_of
 from raynas.trial import Evaluator, Fingerprint, Job, Trial
 from trials.data.data import Data
+from trials.supernet.supernet import has_batch_norm
 from trials.supernet.weight_source import Given, WeightSource
-from trials.training.recipe import Recipe
+from trials.training.recipe import Recipe, fine_tuning_rate
 from trials.training.trainer import SETTINGS, DryRunTrainer, Trainer, built, recipe_of
 from trials.training.validation import at_chance, checked_data
 
@@ -25,7 +27,8 @@ class Train(Trial):
     """Trains each candidate, from scratch or from a super-net's weights. A step is an epoch.
 
     Where the space has no network, `model` makes one from a config. A choice named like an
-    argument from `epochs` on, such as `lr`, replaces it.
+    argument from `optimizer` on, or `epochs`, replaces it. With `distill`, a network of `shrink`
+    learns from the original model too, and the optimiser is by default AdamW, not SGD.
     """
 
     keeps_weights = stepwise = True
@@ -38,9 +41,10 @@ class Train(Trial):
         *,
         model: Callable[[dict[str, Any]], nn.Module] | None = None,
         inherit: bool | Given = False,
+        distill: bool = False,
         workers: int = 1,
         until: Mapping[str, float] | None = None,
-        optimizer: str = "sgd",
+        optimizer: str | None = None,
         lr: float | None = None,
         batch: int = 64,
         momentum: float = 0.9,
@@ -56,6 +60,8 @@ class Train(Trial):
         mixed_precision: bool = False,
         seed: int | None = None,
     ) -> None:
+        self.distill = bool(distill)
+        optimizer = ("adamw" if distill else "sgd") if optimizer is None else optimizer
         self.recipe = Recipe(**{name: x for name, x in locals().items() if name in SETTINGS})
         self.data, self.model = checked_data(data, "Train"), model
         if isinstance(model, nn.Module) or not (model is None or callable(model)):
@@ -84,7 +90,7 @@ class Train(Trial):
         return [f"test_{name}" for name in self.data.metrics if self.data.test is not None]
 
     def after(self, trial: Trial) -> Trial:
-        if not self.inherits or self.source:
+        if not (self.inherits or self.distill) or self.source:
             return self
         follower = copy.copy(self)
         follower.source = getattr(trial, "source", None)
@@ -100,6 +106,11 @@ class Train(Trial):
                 "inherit=True takes the super-net of a Subnet search that this Train is the "
                 "`finish` of. Elsewhere, give a space of networks, and a Supernet(...) or a path",
                 argument="inherit",
+            )
+        if self.distill and not (space.family and space.family.pretrained):
+            raise InputError(
+                "distill=True learns from the model that shrink was given, and needs its space",
+                argument="distill",
             )
         if (space.family is None) == (self.model is None):
             raise InputError(
@@ -119,10 +130,32 @@ class Train(Trial):
             space = Space(self.data.fitted(space.family), space.hyper)
             if self.source:
                 self.source.check(space.network)
+            if self.distill:
+                self._check_teacher(space.network)
         recipes = [self._check(recipe_of(self.recipe, space, c)) for _, c in _extremes(space)]
         if "epochs" in space.hyper:
             self.steps = max(recipe.epochs for recipe in recipes)
         return space
+
+    def _check_teacher(self, family: Family) -> None:
+        """A super-net's training gives the original a head for the data. Else it must have one."""
+        if self.source and self.source.recipe and self.source.recipe.epochs:
+            return
+        assert family.pretrained is not None
+        self.data.check_labels(family)
+        if not self.source and family.pretrained.classes not in (None, family.arguments["classes"]):
+            raise InputError(
+                f"distill: the model has {family.pretrained.classes:,} classes and the data "
+                f"{family.arguments['classes']:,}. Give shrink fine_tuned(model, data, epochs)",
+                argument="distill",
+            )
+
+    def _recipe(self, job: Job) -> Recipe:
+        recipe = self.recipe
+        if self.distill and recipe.lr is None:
+            has_norm = has_batch_norm(job.space.network)
+            return dataclasses.replace(recipe, lr=fine_tuning_rate(recipe.optimizer, has_norm))
+        return recipe
 
     def _check(self, recipe: Recipe) -> Recipe:
         if recipe.label_smoothing and not self.data.has_default_loss:
@@ -157,6 +190,7 @@ class Train(Trial):
     def fingerprint(self, job: Job) -> Fingerprint:
         own = {name: digest(x) for name, x in dataclasses.asdict(self.recipe).items()}
         own["until"] = digest([self.until.at_most, self.until.at_least] if self.until else None)
+        own |= {"distill": "True"} if self.distill else {}
         tested = {"test examples": self.data.test_identity} if job.final else {}
         parts = {"data": self.data.identity | tested, "settings": own}
         parts |= {"trial": parts_of({"model": self.model})} if self.model else {}
@@ -167,15 +201,19 @@ class Train(Trial):
             self.source.adopt(job, before)
 
     def prepare(self, job: Job) -> Trainer:
-        weights = self.source.read(job, train=True) if self.source else None
-        return Trainer(job, self.data, self.recipe, self.model, self.until, weights)
+        return self._trainer(Trainer, job, self.source and self.source.read(job, train=True))
 
     def restore(self, job: Job) -> Trainer:
-        return Trainer(job, self.data, self.recipe, self.model, self.until, None)
+        return self._trainer(Trainer, job, None)
 
     def dry_run(self, job: Job) -> tuple[Evaluator, float]:
         weights, seconds = self.source.dry_run(job) if self.source else (None, 0.0)
-        return DryRunTrainer(job, self.data, self.recipe, self.model, self.until, weights), seconds
+        return self._trainer(DryRunTrainer, job, weights), seconds
+
+    def _trainer(self, kind: type[Trainer], job: Job, weights: Any) -> Trainer:
+        return kind(
+            job, self.data, self._recipe(job), self.model, self.until, weights, self.distill
+        )
 
     def score_warnings(self, rows: Sequence[Row]) -> list[str]:
         return at_chance(self.data, rows, "too few epochs, a bad `lr`, inputs not normalised")

@@ -19,6 +19,15 @@ def parser() -> argparse.ArgumentParser:
             sub.add_argument("--out", metavar="DIR", help="the run directory (runs/<config name>)")
         return sub
 
+    shrink = command("shrink", "make a trained model faster: write a config for it, and run that")
+    add = shrink.add_argument
+    add("model", metavar="MODEL", help="from Hugging Face, timm or torchvision, or FILE.py:NAME")
+    add("--data", metavar="PATH", required=True, help="labelled sentences, or class folders")
+    add("--valid", metavar="PATH", help="examples to choose by (default: a share of --data)")
+    add("--test", metavar="PATH", help="examples that choose nothing, to score the front on")
+    add("--size", metavar="N", type=int, help="of images, in pixels (default: the model's own)")
+    add("--out", metavar="DIR", help="the run directory (runs/<model name>)")
+
     search = command("search", "run a search, or go on with one", config=True)
     search.add_argument("--address", metavar="ADDR", help="a running Ray to use")
     search.add_argument("--inline", action="store_true", help="run in this process, without Ray")
@@ -29,7 +38,7 @@ def parser() -> argparse.ArgumentParser:
     )
     train = command("train", "train a config's super-net, or one network alone", config=True)
     train.add_argument("--arch", metavar="TEXT", help="the network, then any ,name=value")
-    for sub in (search, check, train):
+    for sub in (shrink, search, check, train):
         sub.add_argument(
             "--changed",
             choices=("keep", "rescore"),
@@ -67,6 +76,12 @@ def parser() -> argparse.ArgumentParser:
     which.add_argument("--arch", metavar="TEXT", help="the network (default: the best)")
     which.add_argument(
         "--at-most", metavar="METRIC=X", action="append", help="the best within this limit"
+    )
+    which.add_argument(
+        "--within",
+        metavar="METRIC=X",
+        action="append",
+        help="the cheapest that is at most so much worse than the original, or than the best",
     )
     export.add_argument("--config", metavar="FILE", help="for a run made by search.run()")
     export.add_argument("--shape", metavar="C,H,W", help="for a NAME: one input's shape")

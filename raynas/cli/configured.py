@@ -17,10 +17,16 @@ def configured(arguments: argparse.Namespace) -> Iterator[tuple[Config, SearchSp
     """Load the config, and trace later errors back to its lines."""
     config = Config.read(arguments.config)
     search = load_search(config)
+    with explaining(config):
+        yield config, search, Path(arguments.out or Path("runs", Path(arguments.config).stem))
+
+
+@contextlib.contextmanager
+def explaining(config: Config) -> Iterator[None]:
     try:
         # What the user's code prints is not a result.
         with contextlib.redirect_stdout(sys.stderr):
-            yield config, search, Path(arguments.out or Path("runs", Path(arguments.config).stem))
+            yield
     except SearchError:
         raise
     except Exception as error:

@@ -18,9 +18,11 @@ def main(arguments: argparse.Namespace) -> None:
     )
     classes = [item for item in (*ours, *others) if inspect.isclass(item) and item is not Strategy]
     strategies = [item for item in classes if issubclass(item, Strategy)]
+    functions = [item for item in others if inspect.isfunction(item)]
     groups = {
         "Spaces (from searchspaces)": [*SPACES.values(), shrink],
-        "Data sets (from trials)": [item for item in others if inspect.isfunction(item)],
+        "Data sets (from trials)": [x for x in functions if x is not trials.fine_tuned],
+        "Models (from trials)": [trials.fine_tuned],
         "Trials and their parts (from trials)": [
             c for c in classes if c in others and c not in strategies
         ],

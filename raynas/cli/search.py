@@ -29,4 +29,8 @@ def print_outcome(search: SearchSpec, file: TextIO, results: Run) -> None:
     has_failed = results.final and all(row["status"] == "failed" for row in results.final)
     if as_trial(search.finish or search.trial).keeps_weights and not has_failed:
         name = shlex.quote(results.directory.name)
-        say(f"To get the best as a file: raynas export {name} -o best.onnx")
+        if results.history.baselines and "accuracy" in results.goal.objectives:
+            within = f"raynas export {name} --within accuracy=0.01 -o fast.onnx"
+            say(f"To get the cheapest within a point of the original: {within}")
+        else:
+            say(f"To get the best as a file: raynas export {name} -o best.onnx")

@@ -11,6 +11,7 @@ from raynas.errors import figure
 from raynas.goal import Row, measured
 from raynas.latency.notes import notes
 from raynas.plain import to_text
+from raynas.storage.comparison import FILE_MB, Comparison, Drop, comparison
 from raynas.storage.run import Run
 from raynas.system.columns import aligned, printable
 from raynas.system.progress import say
@@ -38,14 +39,17 @@ def main(arguments: argparse.Namespace) -> None:
 def print_front(results: Run, file: TextIO) -> None:
     best, front = results.best, results.front
     shown = front[:MOST_TIES] if len(results.goal.objectives) == 1 else front
-    print_rows(results, shown, file)
+    if compared := comparison(results.history):
+        print_comparison(compared, file)
+    else:
+        print_rows(results, shown, file)
     counts = Counter(row["status"] for row in results.rows)
     others = ", ".join(f"{count:,} {status}" for status, count in counts.items() if status != "ok")
     summary = f"{len(front):,} on the front, of {len(results.rows):,} evaluated"
     if others:
         summary += f" ({others})"
     print(summary + ("; --json lists all" if len(shown) < len(front) else ""), file=file)
-    if original := results.original:
+    if not compared and (original := results.original):
         print("\nThe original:", file=file)
         print_rows(results, [original], file)
     for note in notes(results.history):
@@ -55,9 +59,45 @@ def print_front(results: Run, file: TextIO) -> None:
         print("\nThe best was trained with, from each step on:", file=file)
         changing = [key for key in results.choices if len({repr(s.get(key)) for s in schedule}) > 1]
         print_table(schedule, ["step", "trial"], changing, file)
-    if results.final:
+    unshown = [row for row in results.final if not compared or row["status"] == "failed"]
+    if unshown:
         print("\nThe finalists:", file=file)
-        print_rows(results, results.final, file)
+        print_rows(results, unshown, file)
+
+
+def print_comparison(compared: Comparison, file: TextIO) -> None:
+    score, members = compared.score, compared.members
+    is_share = score == "accuracy"
+
+    def values(name: str) -> list[str]:
+        found = [member.entry.row.get(name) for member in members]
+        return _numbers(found) if any(x is not None for x in found) else []
+
+    def drop(found: Drop | None) -> str:
+        if found is None or not is_share:
+            return "" if found is None else figure(found.value)
+        interval = "" if found.margin is None else f" +-{100 * found.margin:.1f}"
+        return f"{100 * found.value:.1f}{interval}"
+
+    rows = [member.entry.row for member in members]
+    gains = [f"{member.gain:.1f}" if member.gain else "" for member in members]
+    numbers = {
+        "speed-up" if compared.is_time else "times fewer": gains,
+        score: values(score),
+        "drop": [drop(member.drop) for member in members],
+        f"test_{score}": values(f"test_{score}"),
+        "test drop": [drop(member.test_drop) for member in members],
+        compared.cost: [figure(row[compared.cost]) if compared.cost in row else "" for row in rows],
+        FILE_MB: [figure(float(f"{row[FILE_MB]:.3g}")) if FILE_MB in row else "" for row in rows],
+    }
+    numbers = {name: cells for name, cells in numbers.items() if any(cells)}
+    if FILE_MB not in numbers:
+        numbers["params"] = values("params")
+    kinds = ("network", [member.kind for member in members])
+    print(aligned([*numbers.items(), kinds], list(numbers)), file=file)
+    unit = "in points, with a 95% interval" if is_share else f"in {score}"
+    chosen = "The validation split chose these networks, so its drops are on the low side"
+    print(f"A drop is from the original, {unit}. {chosen}.", file=file)
 
 
 def print_rows(results: Run, rows: list[Row], file: TextIO) -> None:

@@ -50,7 +50,9 @@ class Controller:
         self.problem = plan.problem(told=len(self._recorded))
         self._strategy = started(plan.strategy, self.problem)
         self._dispatcher = plan.trial.dispatcher(self.problem)
-        self._checkpoints = CheckpointStore(plan.job.folder, plan.finish, plan.trial.state_suffix)
+        # A trial that has no states of its own still keeps the files of INT8 candidates.
+        suffix = plan.trial.state_suffix or (".safetensors" if plan.trial.keeps_weights else None)
+        self._checkpoints = CheckpointStore(plan.job.folder, plan.finish, suffix)
 
         self.count = self.failures = self.pending = 0
         self.best: Row | None = None
@@ -58,6 +60,7 @@ class Controller:
         self._queue: deque[Candidate] = deque()  # These come before the strategy's proposals.
         self._retried: dict[str, int] = {}  # By candidate: the failed result that it will replace.
         self._kept: dict[str, Row] = {}  # The rows whose checkpoints stay, by checkpoint.
+        self._baseline_files: set[str | None] = set()  # They stay, on the front or off it.
         self._cut_off: list[TrialResult] = []  # The trials that a stop rule has left unfinished.
         self._has_reached_until = self._is_exhausted = False
         self._earlier_seconds = 0.0 if self._afresh else history.elapsed
@@ -98,9 +101,9 @@ class Controller:
         self._spared = {result.checkpoint for result in self._recorded} - self._kept.keys()
         self._resume_unfinished()
         self._queue.extend([*repeated.values(), *past.queue, *self._admitted(plan.first)])
-        if plan.original and self.problem.is_open(plan.original):
-            self.problem.take(plan.original)  # Past a limit too: others are compared with it.
-            self._queue.append(plan.original)
+        for baseline in filter(self.problem.is_open, plan.baselines):
+            self.problem.take(baseline)  # Past a limit too: others are compared with it.
+            self._queue.append(baseline)
 
     def _write_start(self, past: Restored) -> None:
         family, original, history = self.job.space.family, self._plan.original, self.history
@@ -108,6 +111,8 @@ class Controller:
         start["in_arch"] = list(family.trace.choices) if family else []
         if original:
             start["original"] = original.arch
+        if family and family.calibration and self._plan.baselines:
+            start["baselines"] = [baseline.arch for baseline in self._plan.baselines]
         if self._afresh and (len(history.results) > len(self._recorded) or history.trial_states):
             start["afresh"] = True
         if past.outside:
@@ -118,14 +123,14 @@ class Controller:
         """Only stepwise trials leave any."""
 
     def _admitted(self, first: Iterable[Candidate]) -> Iterator[Candidate]:
-        original = self._plan.original and self._plan.original.key
+        baselines = [baseline.key for baseline in self._plan.baselines]
         for candidate in first:
             if self.problem.admits(candidate):
                 self.problem.take(candidate)
                 yield candidate
             elif not self.problem.can_score(candidate):
                 say(f"warning: {candidate} is in `first`, but is left out: the table lacks it")
-            elif self.problem.violation(candidate) and candidate.key != original:
+            elif self.problem.violation(candidate) and candidate.key not in baselines:
                 broken = self.goal.broken(self.problem.costs(candidate))
                 say(f"warning: {candidate} is in `first`, but is left out: it has {broken}")
 
@@ -242,6 +247,8 @@ class Controller:
             self._kept[result.checkpoint] = row
             kept = set(map(id, self.goal.worth_keeping(list(self._kept.values()))))
             self._kept = {name: row for name, row in self._kept.items() if id(row) in kept}
+        if result.arch in self.history.baselines:
+            self._baseline_files.add(result.checkpoint)
         self._dispatcher.observe(result)
         self._is_exhausted = False  # What it has learned may give the strategy more to propose.
         self._strategy.tell(candidate, self.problem.judged(result))
@@ -251,6 +258,7 @@ class Controller:
         if self._checkpoints:
             unfinished = (state.checkpoint for state in self.history.trial_states.values())
             needed = {*self._kept, *self._spared, *unfinished, *also_needed}
+            needed |= self._baseline_files
             self._checkpoints.keep(needed, self._journal.sync)
 
     def _write(self, event: dict[str, Any]) -> None:

@@ -1,6 +1,7 @@
 """The second trial of a search: choosing finalists, and the plan that trains them."""
 
 import dataclasses
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,10 +9,48 @@ import numpy as np
 from raynas import pareto
 from raynas.engine.plan import Finalists, Plan
 from raynas.goal import Goal
+from raynas.storage.history import History
 from raynas.strategies.strategy import Strategy
 from raynas.trainables.trial import as_trial
 from raynas.trial import Trial
 from raynas.trial_result import TrialResult
+
+AS_GOOD = 0.01  # A member within this share of the original's score has little to gain.
+STEP = math.sqrt(2)  # Between the costs of a refitted model's finalists.
+
+
+def finalists_of(plan: Plan, history: History) -> list[TrialResult]:
+    """Of a refitted model, members that training may bring back to the original's score.
+
+    Their costs go down in steps from that of the cheapest member which is as good already.
+    """
+    goal, count = plan.goal, plan.search.finalists
+    spread = finalists(history.results, goal, count)
+    costs = [name for name in goal.minimize if name in plan.known]
+    scores = [place for place, name in enumerate(goal.objectives) if name not in plan.known]
+    scored = (r for r in history.results if r.status(goal) in ("ok", "infeasible"))
+    original = next((r for r in scored if r.arch == history.original), None)
+    if not (
+        history.baselines and plan.trial.estimates and original and costs and scores and spread
+    ):
+        return spread
+
+    def cost(result: TrialResult) -> float:
+        return max(float(result.metrics[costs[0]]), 1e-9)
+
+    front, bar = (
+        finalists(history.results, goal, len(history.results)),
+        goal.losses(original.metrics),
+    )
+    most = bar[scores[0]] + AS_GOOD * abs(bar[scores[0]])
+    good = [cost(result) for result in front if goal.losses(result.metrics)[scores[0]] <= most]
+    budget = min(good) / STEP if good else max(map(cost, front))
+    chosen: list[TrialResult] = []
+    for _ in range(min(count, len(front))):
+        left = (result for result in front if result not in chosen)
+        chosen.append(min(left, key=lambda result: abs(math.log(cost(result) / budget))))
+        budget /= STEP
+    return [result for result in front if result in chosen]
 
 
 def finalists(results: Sequence[TrialResult], goal: Goal, count: int) -> list[TrialResult]:

@@ -15,6 +15,7 @@ from raynas.latency.cost import Latency
 from raynas.problem import COUNTS, Cost, Problem
 from raynas.schedulers.adapter import adapter_for
 from raynas.spaces.candidate import Candidate
+from raynas.spaces.family import INT8, PRECISION
 from raynas.spaces.refusals import refuse_uncounted_macs, refuse_unread_choices
 from raynas.spaces.space import Space, as_space
 from raynas.storage.directory import RunDirectory
@@ -65,6 +66,8 @@ class Plan:
         space = as_space(search.space)
         if space.family and space.family.pretrained and RunDirectory(folder).first_format == 1:
             space = Space(space.family.of_format_1(), space.hyper)
+        if space.family and space.family.calibration:
+            space.family.calibration.use(folder)
         self.space = self.trial.fit(space)
         seed = int(search.seed) if seed is None else seed
         self.until = self.goal.target(bounds("until", search.until), "until")
@@ -109,7 +112,11 @@ class Plan:
         self._check_names(self.known)
         self.trial.dispatcher(self.problem())  # Its refusals come before any work.
         self.first = self._first()
-        self.original = None if finalists or self.mutated else self._original()
+        is_compared = not (finalists or self.mutated)
+        self.original = self._uncut({}) if is_compared else None
+        has_int8 = is_compared and self.space.family and self.space.family.has_int8
+        in_int8 = self._uncut({PRECISION: INT8}) if has_int8 else None
+        self.baselines = [candidate for candidate in (self.original, in_int8) if candidate]
         self.carried: dict[str, Row] = {}  # By finalist: what only the search has measured.
         if finalists:
             self._take(finalists)
@@ -174,7 +181,7 @@ class Plan:
         if self.finish:
             return len(self.first)
         if isinstance(self.strategy, Grid) and self.strategy.table is not None:
-            return len(self.strategy.listed(self.space)) + len(self.first) + bool(self.original)
+            return len(self.strategy.listed(self.space)) + len(self.first) + len(self.baselines)
         return len(self.benchmark.genes) if self.benchmark else self.space.size
 
     def problem(self, told: int = 0) -> Problem:
@@ -230,11 +237,12 @@ class Plan:
                     argument=argument,
                 )
 
-    def _original(self) -> Candidate | None:
+    def _uncut(self, precision: Mapping[str, str]) -> Candidate | None:
         """The model that the space was cut from, which is scored for comparison."""
         if self.space.family and self.space.family.pretrained:
             with contextlib.suppress(InputError):  # `only` has left it out.
-                return self.space.candidate(self.space.largest, random.Random(self.job.seed))
+                choices = self.space.largest | dict(precision)
+                return self.space.candidate(choices, random.Random(self.job.seed))
         return None
 
     def _first(self) -> list[Candidate]:

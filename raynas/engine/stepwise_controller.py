@@ -143,6 +143,8 @@ class StepwiseController(Controller):
             event["last"] = True
         if result.checkpoint:
             event["checkpoint"] = result.checkpoint
+        if result.correct:
+            event["correct"] = result.correct
         self._write(event | {"elapsed": round(self.elapsed, 3)})
         if self._plan.ends_only_if_done and result.step >= MANY_STEPS and not self._has_warned:
             self._has_warned = True
@@ -199,7 +201,9 @@ class StepwiseController(Controller):
     def _result_of(self, number: int) -> TrialResult:
         state = self.history.trial_states[number]
         schedule = state.schedule if self._plan.mutated else None
-        return TrialResult(state.metrics, trial=number, step=state.step, schedule=schedule)
+        return TrialResult(
+            state.metrics, trial=number, step=state.step, schedule=schedule, correct=state.correct
+        )
 
     def _end(
         self,

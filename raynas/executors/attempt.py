@@ -98,7 +98,7 @@ class StepwiseAttempt:
         metrics = _metrics(step.metrics, self._candidate, stepwise=True)
         metrics.pop("should_checkpoint", None)  # These two are flags for Tune, not metrics.
         last = bool(metrics.pop("done", False)) or step.last
-        return TrialResult(metrics, step.state, last, step=self._step)
+        return TrialResult(metrics, step.state, last, step=self._step, correct=step.correct)
 
     def close(self) -> None:
         try:

@@ -27,6 +27,12 @@ class Predictor:
                 f"costs: {metric} needs a space of networks, such as macro() or shrink(model)",
                 argument="costs",
             )
+        if space.family.has_int8 and (latency.runtime, latency.device) != ("onnxruntime", "cpu"):
+            raise InputError(
+                f"costs: INT8 files are for ONNX Runtime on a CPU, and {metric} is for "
+                f'{latency.runtime} on {latency.device}. Give shrink precisions=["fp32"]',
+                argument="costs",
+            )
         self.metric, self.latency, self.family = metric, latency, space.family
         self.instances = StageInstances(space.family, latency.batch)
         name = "" if metric == "latency_ms" else "-" + re.sub(r"\W", "_", metric)
@@ -72,8 +78,10 @@ class Predictor:
     def profile(self, path: Path) -> Table:
         device = timing.require_device(self.latency)
         say(f"Profiling {self.latency.setting}, on {device}. Keep this machine idle meanwhile")
-        started, table = time.monotonic(), profiling.profile(self.instances, self.latency)
+        started, partial = time.monotonic(), path.with_suffix(".partial")
+        table = profiling.profile(self.instances, self.latency, partial_file=partial)
         table.write(path)
+        partial.unlink(missing_ok=True)
         rest = ". The space has more, which will be estimated from these" if table.is_sample else ""
         say(f"Timed {len(table.entries):,} stages in {duration(time.monotonic() - started)}{rest}")
         return read(path)  # Rounded as a later run will find it.
@@ -117,7 +125,8 @@ class Predictor:
                 "config, or empty those two columns if the times hold",
                 argument="table",
             )
-        if table.is_sample and table.estimate and any(map(table.entry_of, needed)):
+        can_estimate = all(instance.is_int8 in table.estimates for instance in needed)
+        if table.is_sample and can_estimate and any(map(table.entry_of, needed)):
             return
         if missing := [instance for instance in needed if not table.entry_of(instance)]:
             raise table.lacks(missing)

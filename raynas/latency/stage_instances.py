@@ -1,8 +1,9 @@
 """Networks as chains of stage instances, which are the rows of a latency table."""
 
+import itertools
 import random
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import CellType, FunctionType, MethodType
 from typing import Any
 
@@ -11,13 +12,14 @@ from torch import Tensor, nn
 
 from raynas.networks.modules import with_closure
 from raynas.spaces.counting import Counter, Shapes, StageCount
-from raynas.spaces.family import Family
+from raynas.spaces.family import PRECISION, Family
 from raynas.spaces.stage import Stage
 from raynas.spaces.tensors import outline
 from raynas.tracking.fingerprint import digest
 
 PATIENCE = 2000  # `trace` ends after so many networks in a row without a new instance.
 MOST_ARGUMENT_CHARACTERS = 200
+IN_INT8 = " int8"  # The ending of the text of a stage that is quantised.
 
 Config = Mapping[str, Any]
 Sizes = tuple[int, int, int]  # MACs, parameters, and the numbers that it reads and writes.
@@ -33,6 +35,16 @@ class StageInstance:
     stage: Stage
     inputs: Any  # With its tensors on the meta device.
 
+    @property
+    def is_int8(self) -> bool:
+        return self.text.endswith(IN_INT8)
+
+    @property
+    def layers(self) -> str:
+        """Equal for a model's blocks that differ only in their names and weights."""
+        is_block = isinstance(self.stage.make, MethodType) and "#" in self.text
+        return self.text.rpartition("#")[2] if is_block else self.text
+
     def __str__(self) -> str:
         return f"{self.text} on the input {self.input}"
 
@@ -46,6 +58,7 @@ class StageInstances:
         self._counter = family.counter if batch == 1 else Counter(self.spec, batch)
         self._by_count: dict[StageCount, StageInstance] = {}
         self._by_text: dict[tuple[str, str], StageInstance] = {}
+        self._in_int8: dict[StageInstance, StageInstance] = {}
 
     def of(self, config: Config) -> list[StageInstance]:
         chain, shapes = [], self._counter.input_shapes
@@ -56,7 +69,12 @@ class StageInstances:
                 self._by_count[counted] = self._by_text.setdefault((new.text, new.input), new)
             chain.append(self._by_count[counted])
             shapes = counted.outputs(shapes + counted.made)
-        return chain
+        return list(map(self._quantised, chain)) if self.family.is_int8(config) else chain
+
+    def _quantised(self, instance: StageInstance) -> StageInstance:
+        if instance not in self._in_int8:
+            self._in_int8[instance] = replace(instance, text=instance.text + IN_INT8)
+        return self._in_int8[instance]
 
     def build(self, config: Config) -> nn.Module:
         return self.family.build(lambda choice: config[choice.name])
@@ -78,8 +96,9 @@ class StageInstances:
         rng = random.Random(seed)
         for place in (0, -1):
             yield self._config(dict.fromkeys(self.family.trace.choices, place), rng)
-        while True:
-            yield self._config({}, rng)
+        precisions = self.family.trace.choices[PRECISION].size if self.family.has_int8 else 0
+        for number in itertools.count():  # Precisions take turns, so that few networks cover both.
+            yield self._config({PRECISION: number % precisions} if precisions else {}, rng)
 
     def _config(self, genes: Mapping[str, int], rng: random.Random) -> Config:
         choices = self.family.trace.choices.items()

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from raynas.errors import InputError, listing, suggestion
 from raynas.latency.estimate import Estimate
-from raynas.latency.stage_instances import Sizes, StageInstance
+from raynas.latency.stage_instances import IN_INT8, Sizes, StageInstance
 from raynas.system.files import replacing
 from raynas.tables.reading import read_table
 from raynas.tables.table import loose
@@ -57,9 +57,14 @@ class Table:
         return {key(entry.stage, entry.input): entry for entry in self.entries}
 
     @cached_property
-    def estimate(self) -> Estimate | None:
-        rows = [(e.stage, e.sizes, e.latency_ms) for e in self.entries if e.sizes and e.latency_ms]
-        return Estimate(rows) if rows else None
+    def estimates(self) -> dict[bool, Estimate]:
+        """For stages in INT8, and for the others, where some were timed."""
+        rows: dict[bool, list[tuple[str, Sizes, float]]] = {}
+        for e in self.entries:
+            if e.sizes and e.latency_ms:
+                is_int8 = key(e.stage, "")[0].endswith(IN_INT8.strip())
+                rows.setdefault(is_int8, []).append((e.stage, e.sizes, e.latency_ms))
+        return {is_int8: Estimate(own) for is_int8, own in rows.items()}
 
     def entry_of(self, instance: StageInstance) -> Entry | None:
         return self._by_key.get(key(instance.text, instance.input))
@@ -82,8 +87,8 @@ class Table:
         if instance not in self._found:
             if entry := self.entry_of(instance):
                 self._found[instance] = entry.latency_ms
-            elif self.estimate:
-                self._found[instance] = self.estimate(instance.text, instance.sizes)
+            elif estimate := self.estimates.get(instance.is_int8):
+                self._found[instance] = estimate(instance.text, instance.sizes)
             else:
                 raise self.lacks([instance])
         return self._found[instance]

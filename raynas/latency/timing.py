@@ -1,5 +1,6 @@
 """Running a module or an exported file in a runtime, and timing that."""
 
+import contextlib
 import io
 import platform
 import statistics
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 from torch import Tensor, nn
 
@@ -18,6 +20,7 @@ from raynas.errors import InputError, SearchError, gist
 from raynas.latency.cost import Latency
 from raynas.networks import export
 from raynas.networks.batch import InputSpec, takes_indices, tensors_in
+from raynas.networks.int8 import OPSET, Quantiser
 from raynas.networks.signature import Signature
 from raynas.system.progress import say
 from raynas.system.scoped import threads
@@ -129,15 +132,21 @@ def _typed(network: nn.Module, spec: InputSpec) -> InputSpec:
     return spec
 
 
-def quick(module: nn.Module, inputs: Sequence[Tensor], latency: Latency) -> Call:
+def quick(
+    module: nn.Module,
+    inputs: Sequence[Tensor],
+    latency: Latency,
+    quantiser: Quantiser | None = None,
+) -> Call:
     """Load a module into the runtime, much faster than `raynas export` would."""
     if latency.runtime == "torch":
         return _in_torch(module, inputs, latency)
     names = [f"input{place}" for place in range(len(inputs))]
+    old: dict[str, Any] = {"dynamo": False, "opset_version": OPSET if quantiser else None}
     with export.quietly():
         try:
             file: Any = io.BytesIO()
-            torch.onnx.export(module, tuple(inputs), file, input_names=names, dynamo=False)
+            torch.onnx.export(module, tuple(inputs), file, input_names=names, **old)
             model = file.getvalue()
         except Exception:  # The old exporter lacks some operations.
             try:
@@ -147,30 +156,49 @@ def quick(module: nn.Module, inputs: Sequence[Tensor], latency: Latency) -> Call
                 raise SearchError(f"torch cannot write it as ONNX: {cause}") from error
             assert program is not None
             model = program.model_proto.SerializeToString()
-    return _in_session(_session(model, latency), dict(zip(names, inputs, strict=True)), latency)
+    named = dict(zip(names, inputs, strict=True))
+    if quantiser:
+        floats = onnx.load_from_string(model)
+        with contextlib.suppress(SearchError):  # What cannot be quantised stays FP32.
+            model = quantiser.quantised(floats, [[named[x.name] for x in floats.graph.input]])
+    return _in_session(_session(model, latency), named, latency)
+
+
+def file_of(
+    network: nn.Module, spec: InputSpec, latency: Latency, quantiser: Quantiser | None = None
+) -> bytes:
+    """The same file that `raynas export` writes."""
+    spec = _typed(network, spec)
+    if quantiser:
+        return quantiser.file(export.signature_of(network, spec.made_up(2), spec))
+    path = Path(f"network{latency.suffix}")
+    return export.exported(network, spec.made_up(2), path, {}, spec).content
+
+
+def of_file(content: bytes, spec: InputSpec, latency: Latency) -> Call:
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, f"network{latency.suffix}")).write_bytes(content)
+        return loaded(path, latency, spec.length)[0]
 
 
 def exported(network: nn.Module, spec: InputSpec, latency: Latency) -> Call:
-    """The same file that `raynas export` writes."""
-    with tempfile.TemporaryDirectory() as folder:
-        path, spec = Path(folder, f"network{latency.suffix}"), _typed(network, spec)
-        export.export(network, spec.made_up(2), path, {}, spec=spec)
-        return loaded(path, latency)[0]
+    return of_file(file_of(network, spec, latency), spec, latency)
 
 
-def real(network: nn.Module, spec: InputSpec, latency: Latency) -> Call:
-    """The exported file or, where torch cannot write one, the result of `quick_network`."""
+def real(network: nn.Module, spec: InputSpec, latency: Latency) -> tuple[Call, int | None]:
+    """The exported file and its bytes or, where torch cannot write one, `quick_network`."""
     try:
-        return exported(network, spec, latency)
+        content = file_of(network, spec, latency)
     except SearchError as error:
         say(f"warning: a network is timed without its file, which `export` fails on: {error}")
-        return quick_network(network, spec, latency)
+        return quick_network(network, spec, latency), None
+    return of_file(content, spec, latency), len(content)
 
 
-def loaded(path: Path, latency: Latency) -> tuple[Call, list[int]]:
+def loaded(path: Path, latency: Latency, length: int | None = None) -> tuple[Call, list[int]]:
     """Load a file. Return a call of it, and the shape of its first input.
 
-    Where a length is free, the file's note `length` gives it.
+    Where a length is free, it is by default the file's note `length`.
     """
     if latency.runtime == "torch":
         with export.quietly():
@@ -179,11 +207,12 @@ def loaded(path: Path, latency: Latency) -> tuple[Call, list[int]]:
         tensors = [noise([latency.batch, *x.shape[1:]], x.dtype) for x in (*args, *named.values())]
         return _in_torch(program.module(), tensors, latency, list(named)), list(tensors[0].shape)
     session, inputs = _session(path, latency), {}
-    length = session.get_modelmeta().custom_metadata_map.get("length", "")
+    noted = session.get_modelmeta().custom_metadata_map.get("length", "")
+    length = length or (int(noted) if noted.isdecimal() else None)
     for given in session.get_inputs():
         batch, *shape = given.shape
-        if shape and not isinstance(shape[0], int) and length.isdecimal():
-            shape[0] = int(length)
+        if shape and not isinstance(shape[0], int) and length:
+            shape[0] = length
         if given.type not in _ONNX_TYPES or not all(isinstance(x, int) for x in shape):
             raise InputError(
                 f"{path} cannot be timed: it needs inputs of numbers, in which only the batch "

@@ -38,6 +38,8 @@ class Signature:
         self.free_axes = tuple(
             {0: "batch", 1: x.length} if x.length else {0: "batch"} for x in specs
         )
+        tensors = zip(self.output_names, top_level(self._outputs).values(), strict=True)
+        self.output_axes = {name: {0: "batch"} for name, x in tensors if x.ndim}
         is_direct = is_plain and not hasattr(network, "input_names")
         self.module = network if is_direct else self._wrapped(network)
 
@@ -52,11 +54,19 @@ class Signature:
         module.training = False
         return module
 
+    def in_order(self, inputs: Inputs) -> list[Tensor]:
+        """A batch, in the order of `input_names`."""
+        if isinstance(inputs, dict):
+            return [inputs[name] for name in self.input_names]
+        return tensors_in(inputs)
+
     def like_the_network(self, run: Callable[..., Any]) -> Callable[..., Any]:
         """Give a function of tensors in order the network's way to be called and to return."""
 
         def forward(*args: Tensor, **named: Tensor) -> Any:
             tensors = [*args, *(named[name] for name in self.input_names[len(args) :])]
+            # In the default layout, as users will pass them.
+            tensors = [x.clone(memory_format=torch.contiguous_format) for x in tensors]
             return as_outputs(shaped_like(self._outputs, tensors_in(run(*tensors))))
 
         return forward

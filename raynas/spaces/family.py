@@ -9,6 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 from raynas.errors import InputError
@@ -24,13 +25,53 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from raynas.networks.batch import InputSpec
+    from raynas.networks.divergence import Divergence
+    from raynas.networks.int8 import Quantiser
     from raynas.spaces.counting import Counter
     from raynas.spaces.tensors import Layout
 
 RANDOM_NETWORKS = 200  # Tried when a space is traced.
 OF_DATA = ("shape", "classes")  # The generator's arguments that a trial's data can supply.
 
+PRECISION, FP32, INT8 = "precision", "fp32", "int8"  # A choice of `shrink`, and its options.
+
 Decide = Callable[[Options], Any]  # Returns one of the choice's options.
+
+
+class Calibration(Protocol):
+    """What `shrink` learns from data: the refit, each option's damage, and how to quantise.
+
+    That takes minutes, so it is done when first needed, and kept in the run directory.
+    """
+
+    divergence: Divergence
+
+    def use(self, folder: Path) -> None:
+        """Name the run directory. Results that it holds are read when they are needed."""
+
+    def save(self) -> None:
+        """Leave the results in that directory, making them if need be."""
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether the results are at hand."""
+
+    def check(self, weights: Mapping[str, Tensor], source: str) -> None:
+        """Refuse a super-net that the refit does not hold for."""
+
+    def refitted(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """A super-net that has passed `check`, in the refit's order and with its corrections."""
+
+    def fill(self, network: nn.Module, classes: int | None) -> None:
+        """Give a network of the family its refitted weights. A new head stays as it is."""
+
+    @property
+    def damage(self) -> dict[str, dict[Any, float]]:
+        """By choice and option: the divergence from the original when that alone is changed."""
+
+    @property
+    def quantiser(self) -> Quantiser:
+        """Until the results are at hand, it keeps no layer in FP32."""
 
 
 class Pretrained(Protocol):
@@ -39,6 +80,14 @@ class Pretrained(Protocol):
     notes: list[str]  # What will shrink and what will not, for `raynas check`.
     class_names: list[str]  # The model's own names for its outputs, if it has any.
     input_names: list[str]  # Its parameters, unless it is from one tensor to one tensor.
+
+    @property
+    def classes(self) -> int | None:
+        """The model's own number of them, if it gives one row of scores for each example."""
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """None if `shrink` was given no data."""
 
     @property
     def weights(self) -> dict[str, Tensor]:
@@ -94,6 +143,18 @@ class Family:
     @property
     def name(self) -> str:
         return self.generator.__name__
+
+    @property
+    def calibration(self) -> Calibration | None:
+        return self.pretrained.calibration if self.pretrained else None
+
+    def is_int8(self, config: Mapping[str, Any]) -> bool:
+        return self.calibration is not None and config.get(PRECISION) == INT8
+
+    @property
+    def has_int8(self) -> bool:
+        choice = self.trace.choices.get(PRECISION) if self.calibration else None
+        return choice is not None and INT8 in choice.options
 
     @cached_property
     def _parameters(self) -> dict[str, inspect.Parameter]:

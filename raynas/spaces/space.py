@@ -71,7 +71,11 @@ class Space:
 
     def build(self, arch: Arch) -> nn.Module:
         """The network, with fresh weights or, from `shrink`, its part of the model's."""
-        return self.network.build(self._decide(arch))
+        family = self.network
+        network = family.build(self.decide(arch))
+        if family.calibration:
+            family.calibration.fill(network, family.arguments.get("classes"))
+        return network
 
     def cost(self, arch: Arch) -> dict[str, int]:
         """Multiply-adds for one input, and the number of parameters."""
@@ -200,7 +204,7 @@ class Space:
         return ",".join(filter(None, [self.format(values), format_text(others, None)]))
 
     def stages(self, arch: Arch) -> Iterator[Stage]:
-        return self.network.stages(self._decide(arch))
+        return self.network.stages(self.decide(arch))
 
     def counts(self, candidate: Candidate) -> dict[str, int]:
         """As `cost`, without the checks that a candidate has passed already."""
@@ -335,7 +339,7 @@ class Space:
             if not any(within(name, key) or within(key, name) for key in self.known_keys):
                 raise unknown_choice(name, [choice.key for choice in self.choices])
 
-    def _decide(self, arch: Arch) -> Decide:
+    def decide(self, arch: Arch) -> Decide:
         values = self._values_of(arch)
         return lambda choice: choice.options[_required(values, choice)]
 

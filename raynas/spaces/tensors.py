@@ -1,4 +1,8 @@
-"""A super-net is a dict of tensors, each at its largest size. Networks take slices of them."""
+"""A super-net is a dict of tensors, each at its largest size. Networks take slices of them.
+
+That of a refitted model also holds *corrections*: constants that are added to a layer's slices when
+the channels that it reads are cut to a certain size.
+"""
 
 import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
@@ -18,6 +22,9 @@ _GATES = {"LSTM": 4, "GRU": 3}
 Runs = tuple[tuple[int, int], ...]  # The start and length of each run of channels.
 # For each axis that is not a leading slice of the shared tensor's: its place, its size, and runs.
 Scattered = tuple[tuple[int, int, Runs], ...]
+# For each correction that a tensor may have: the ending of its name and, unless it covers the whole
+# tensor, the axis and the start of the channels that it is for.
+Corrections = tuple[tuple[str, int | None, int], ...]
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,7 @@ class Slot:
     is_trained: bool
     parts: tuple[int, ...] = ()  # Of a fused tensor: the number of equal parts along each axis.
     scattered: Scattered = ()  # Of one that reads concatenated channels.
+    corrections: Corrections = ()
 
     def cut_from(self, whole: Tensor) -> Tensor:
         """This slot's part of a larger tensor: leading channels, and the centre of a kernel.
@@ -49,6 +57,18 @@ class Slot:
             whole = leading.flatten(axis, axis + 1)
         # Never a view: for cuDNN, a recurrent layer moves its tensors to other memory in place.
         return whole.clone()
+
+    def corrected(self, part: Tensor, weights: Mapping[str, Tensor], name: str) -> Tensor:
+        """The part, or a copy with the corrections that `weights` has for it."""
+        found = [entry for entry in self.corrections if name + entry[0] in weights]
+        part = part.clone() if found else part
+        for ending, axis, start in found:
+            correction = weights[name + ending]
+            shape = [correction.shape[at] if at == axis else n for at, n in enumerate(self.shape)]
+            scattered = tuple(entry for entry in self.scattered if entry[0] != axis)
+            target = part if axis is None else part.narrow(axis, start, shape[axis])
+            target += gathered(correction, scattered, shape).to(part)
+        return part
 
     def write_back(self, part: Tensor, whole: Tensor) -> None:
         """Pass on a change to the copy of a scattered vector, such as a running mean."""
@@ -81,10 +101,25 @@ def gathered(whole: Tensor, scattered: Scattered, shape: Sequence[int]) -> Tenso
     return whole[tuple(map(slice, shape))]
 
 
-def declare_runs(module: nn.Module, path: str, scattered: Scattered) -> None:
-    """Record where a module's tensor lies in the shared one."""
+def correction_name(tensor: str, group: str, size: int, span: tuple[int, int] | None = None) -> str:
+    """`span` is the weight's axis that reads the group, and the group's place on that axis."""
+    return f"{tensor}@{group}={size}" + ("" if span is None else f":{span[0]}:{span[1]}")
+
+
+def is_correction(name: str) -> bool:
+    return "@" in name
+
+
+def parse_correction(name: str) -> tuple[str, int | None]:
+    """The tensor that it corrects, and the axis that reads the cut channels."""
+    tensor, _, ending = name.rpartition("@")
+    return tensor, int(ending.split(":")[1]) if ":" in ending else None
+
+
+def declare(module: nn.Module, path: str, scattered: Scattered, corrections: Corrections) -> None:
+    """Record how a module's tensor is taken from the shared one."""
     place, _, name = path.rpartition(".")
-    vars(module.get_submodule(place)).setdefault("_scattered", {})[name] = scattered
+    vars(module.get_submodule(place)).setdefault("_declared", {})[name] = scattered, corrections
 
 
 def slots(module: nn.Module) -> Iterator[tuple[str, Slot, Tensor]]:
@@ -99,7 +134,7 @@ def slots(module: nn.Module) -> Iterator[tuple[str, Slot, Tensor]]:
 def _slot(module: nn.Module, path: str, tensor: Tensor) -> Slot:
     place, _, name = path.rpartition(".")
     layer = module.get_submodule(place)
-    scattered = vars(layer).get("_scattered", {}).get(name, ())
+    declared = vars(layer).get("_declared", {}).get(name, ((), ()))
     if isinstance(layer, ParametrizationList):  # At `layer.parametrizations.weight.original`.
         *above, _, name = place.split(".")
         layer = module.get_submodule(".".join(above))
@@ -111,7 +146,7 @@ def _slot(module: nn.Module, path: str, tensor: Tensor) -> Slot:
     else:
         parts = ()
     is_kernel = isinstance(layer, nn.modules.conv._ConvNd)
-    return Slot(shape, type(layer).__name__, is_kernel, tensor.requires_grad, parts, scattered)
+    return Slot(shape, type(layer).__name__, is_kernel, tensor.requires_grad, parts, *declared)
 
 
 def _fused_parts(layer: Any, name: str) -> tuple[int, ...]:
@@ -141,13 +176,13 @@ def part_of(weights: Mapping[str, Tensor], name: str, slot: Slot) -> Tensor:
     """The part of a shared tensor that one network uses."""
     whole = weights.get(name)
     if whole is not None and whole.shape == slot.shape:
-        return whole
+        return slot.corrected(whole, weights, name)
     if whole is None or not slot.fits_in(whole.shape):
         raise InputError(
             f"the tensor {name} of shape {list(slot.shape)} was missed when the space was "
             "explored. Show it a network that has it, with @space(examples=[...])"
         )
-    return slot.cut_from(whole)
+    return slot.corrected(slot.cut_from(whole), weights, name)
 
 
 def load_slices(network: nn.Module, weights: Mapping[str, Tensor]) -> None:
@@ -205,7 +240,7 @@ class Layout:
                     f"{other}: {name} has shape {list(shape)}, not {list(most)}", argument="weights"
                 )
         for name in weights:
-            if name not in self.slots and name not in widest.slots:
+            if not (name in self.slots or name in widest.slots or is_correction(name)):
                 raise InputError(f"{other}: no network has its tensor {name}", argument="weights")
 
 

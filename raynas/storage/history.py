@@ -20,10 +20,12 @@ class TrialState:
     checkpoint: str | None = None
     saved: int = 0  # The step of that checkpoint.
     last: bool = False  # Whether the trial has said that no step follows.
+    correct: dict[str, str] = field(default_factory=dict)  # As in a `TrialResult`.
 
     def after(self, step: Event) -> "TrialState":
         metrics = self.metrics | step["metrics"]
         state = replace(self, step=step["step"], metrics=metrics, last="last" in step)
+        state = replace(state, correct=step.get("correct", {}))
         if "checkpoint" in step:
             return replace(state, checkpoint=step["checkpoint"], saved=step["step"])
         return state
@@ -39,6 +41,7 @@ class History:
     goal: Goal | None = None
     in_arch: list[str] = field(default_factory=list)  # The choices that the text form covers.
     original: str | None = None  # The text form of the model that `shrink` was given.
+    baselines: list[str] = field(default_factory=list)  # If it was refitted: that, and in INT8.
     results: list[TrialResult] = field(default_factory=list)
     unfinished: list[TrialResult] = field(default_factory=list)  # What a stop rule has cut off.
     elapsed: float = 0.0
@@ -81,6 +84,8 @@ class History:
                 self.add(TrialResult.from_event(event))
             case "costs":
                 self.results[event["row"]].metrics.update(event["metrics"])
+            case "tested":
+                self._tested(self.results[event["row"]], event)
             case "latencies":
                 for metric, known in self.latencies.items():
                     if event["of"].get(metric, {}).get("digest") != known["digest"]:
@@ -109,7 +114,15 @@ class History:
         self.retries.pop(result.trial or 0, None)
         self.elapsed = max(self.elapsed, result.elapsed or 0.0)
 
+    @staticmethod
+    def _tested(result: TrialResult, event: Event) -> None:
+        kept = {k: x for k, x in result.metrics.items() if not k.startswith("test_")}
+        result.metrics, result.tested = kept | event["metrics"], event["split"]
+        result.correct = {split: x for split, x in result.correct.items() if split != "test"}
+        result.correct |= {"test": event["correct"]} if "correct" in event else {}
+
     def _start(self, event: Event) -> None:
+        self.baselines = event.get("baselines", [])
         self.in_arch, self.original = event["in_arch"], event.get("original")
         self.reason, self.unfinished, self.is_current = None, [], True
         if event.get("afresh"):

@@ -21,15 +21,17 @@ _SCORED = {"choices": dict, "metrics": dict}
 _COPY = {**_TRIAL, **_SCORED, "schedule": _SCHEDULE, "checkpoint": str, "saved": int}
 _LATENCY = {"digest": str, "setting": str, "device": str, "local": bool, "check": str}
 EVENTS: dict[str, Any] = {
-    "start": {"goal": _GOAL, "in_arch": [str], "original?": str, "outside?": [int]},
+    "start": {"goal": _GOAL, "in_arch": [str], "outside?": [int]}
+    | {"original?": str, "baselines?": [str]},
     "stale": {"trials?": str},
     "begin": {"trial": int, "choices": dict, "replaces?": int},
-    "step": {**_TRIAL, "metrics": dict, "checkpoint?": str},
+    "step": {**_TRIAL, "metrics": dict, "checkpoint?": str, "correct?": {str: str}},
     "exploit": {"copies": [_COPY]},
     "result": _SCORED
-    | dict.fromkeys(["arch?", "error?", "checkpoint?", "marks?", "folder?"], str)
+    | dict.fromkeys(["arch?", "error?", "checkpoint?", "marks?", "divergences?", "folder?"], str)
     | dict.fromkeys(["worker?", "trial?", "step?", "replaces?"], int)
-    | {"schedule?": _SCHEDULE},
+    | {"schedule?": _SCHEDULE, "correct?": {str: str}},
+    "tested": {"row": int, "split": str, "metrics": dict, "correct?": str},
     "costs": {"row": int, "metrics": {str: NUMBER}},
     "latencies": {"of": {str: _LATENCY | {"original?": str}}},
     "measured": {"arch": str, "metrics": {str: NUMBER}},

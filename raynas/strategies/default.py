@@ -3,6 +3,7 @@
 import copy
 
 from raynas.problem import Problem
+from raynas.strategies.allocate import Allocate, budgeted
 from raynas.strategies.strategy import Strategy
 
 
@@ -11,6 +12,8 @@ def started(strategy: Strategy | None, problem: Problem) -> Strategy:
     # The defaults are imported late, as their libraries are slow to load.
     if strategy is not None:
         strategy = copy.deepcopy(strategy)
+    elif budgeted(problem) and not problem.space.hyper:
+        strategy = Allocate()
     elif len(problem.goal.objectives) <= 3:
         from raynas.strategies.bayes.strategy import Bayes
 

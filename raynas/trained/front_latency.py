@@ -4,24 +4,29 @@ import contextlib
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 
 from torch import nn
 
-from raynas.engine.finish import finalists
+from raynas.engine.finish import finalists_of
 from raynas.engine.plan import Plan
 from raynas.errors import InputError, SearchError, counted, figure
 from raynas.goal import Row, measured
 from raynas.latency import timing
 from raynas.latency.predictor import Predictor
 from raynas.latency.profiling import reference_model
+from raynas.latency.saved_timings import SavedTimings
+from raynas.networks import int8
+from raynas.networks.weight_files import read_weights
 from raynas.spaces.space import Space
+from raynas.storage.checkpoints import CheckpointStore
+from raynas.storage.comparison import FILE_MB
 from raynas.storage.directory import RunDirectory
 from raynas.storage.history import History
 from raynas.storage.journal import Journal
 from raynas.system.progress import Bar, say
 from raynas.tracking.fingerprint import digest
-from raynas.trained.loader import NetworkLoader
+from raynas.trained.loader import Network, NetworkLoader
 from raynas.trial_result import Event
 
 FILE_SECONDS = 1.0
@@ -54,9 +59,15 @@ def measure_front(plan: Plan, journal: Journal, folder: RunDirectory) -> None:
                 return trained().find(row).module
         return timing.stand_in(lambda: Space(plan.space.network.widest).build(row["arch"]))
 
+    def int8_file(row: Row) -> bytes | None:
+        fresh = (r for r in history.results if r.arch == row["arch"] and not r.stale)
+        paths = filter(None, (CheckpointStore(folder.path, None).path(r.checkpoint) for r in fresh))
+        path = next(paths, None) if plan.trial.keeps_weights else None
+        return int8.file_in(read_weights(path)) if path else None
+
     local = [predictor for predictor in plan.latencies.values() if predictor.is_local]
     limits = plan.goal.at_most
-    timers = [_Timer(p, limits.get(p.metric, math.inf), network, journal) for p in local]
+    timers = [_Timer(p, limits.get(p.metric, math.inf), network, int8_file, journal) for p in local]
     # Each that leaves the front may uncover others.
     while any([timer.time(_wanted(plan, history)) for timer in timers]):  # noqa: C419
         pass
@@ -71,9 +82,9 @@ def _fresh(history: History) -> list[Row]:
 def _wanted(plan: Plan, history: History) -> list[Row]:
     rows = plan.goal.front([row for row in history.rows() if row["status"] == "ok"])
     if plan.search.finish:  # With one objective, runners-up are finalists too.
-        chosen = finalists(history.results, plan.goal, plan.search.finalists)
-        rows += [result.row(plan.goal) for result in chosen]
-    return rows
+        rows += [result.row(plan.goal) for result in finalists_of(plan, history)]
+    scored = (row for row in _fresh(history) if row["status"] != "failed")
+    return [row for row in scored if row.get("arch") in history.baselines] + rows
 
 
 class _Timer:
@@ -82,10 +93,11 @@ class _Timer:
         predictor: Predictor,
         limit: float,
         network: Callable[[Row], nn.Module],
+        int8_file: Callable[[Row], bytes | None],
         journal: Journal,
     ) -> None:
         self._predictor, self._limit, self._network = predictor, limit, network
-        self._latency = predictor.latency
+        self._latency, self._int8_file = predictor.latency, int8_file
         self._journal, self._name = journal, measured(predictor.metric)
         self._rounds = 0
 
@@ -109,11 +121,16 @@ class _Timer:
         if not self._rounds:
             say(f"Timing {counted(len(new), 'exported file')}, for {self._name}")
         self._rounds += 1
-        ratios = {}
+        ratios, sizes, about = {}, {}, history.latencies[self._predictor.metric]["digest"]
+        saved = SavedTimings(self._predictor.path.with_suffix(".front.partial"), about)
         with Bar("Timing the front") as bar:
             for done, row in enumerate(new):
                 bar.show(done / len(new), f"{done}/{len(new)}")
-                ratios[row["arch"]] = self._ratio(self._network(row))
+                arch = row["arch"]
+                ratios[arch], sizes[arch] = saved.of(arch, partial(self._ratio_and_size, row))
+            if saved.reused:
+                say(f"Went on from {counted(saved.reused, 'earlier timing')}")
+                self._watch.wait(2 * FILE_SECONDS)
             longest = max((x for arch, x in ratios.items() if arch != original), default=0)
             if self._rounds == 1 and longest * self._watch.reference_ms > self._limit:
                 self._watch.wait(RETIMING_SECONDS)
@@ -121,17 +138,27 @@ class _Timer:
             self._watch.warn_if_busy()
         for arch, ratio in ratios.items():
             metrics = {self._name: float(f"{ratio * self._watch.reference_ms:.4g}")}
+            if sizes[arch] and self._predictor.family.calibration:
+                metrics[FILE_MB] = round(sizes[arch] / 1e6, 3)
             self._journal.write({"event": "measured", "arch": arch, "metrics": metrics})
+        saved.discard()
         return True
 
-    def _ratio(self, network: nn.Module) -> float:
-        spec, watch = self._predictor.instances.spec, self._watch
+    def _ratio_and_size(self, row: Row) -> tuple[float, int | None]:
+        family, latency, watch = self._predictor.family, self._latency, self._watch
+        spec = self._predictor.instances.spec
+        if family.is_int8(row) and family.calibration:
+            file = self._int8_file(row) or timing.file_of(
+                self._network(row), spec, latency, family.calibration.quantiser
+            )
+            return watch.ratio(timing.of_file(file, spec, latency), FILE_SECONDS), len(file)
+        network = self._network(row)
         if self._rounds > 2:  # The table is off, so many may follow, and exporting is slow.
-            quick = timing.quick_network(network, spec, self._latency)
-            ratio = watch.ratio(quick, FILE_SECONDS / 2)
+            ratio = watch.ratio(timing.quick_network(network, spec, latency), FILE_SECONDS / 2)
             if ratio * watch.reference_ms > CLEARLY * self._limit:
-                return ratio
-        return watch.ratio(timing.real(network, spec, self._latency), FILE_SECONDS)
+                return ratio, None
+        call, size = timing.real(network, spec, latency)
+        return watch.ratio(call, FILE_SECONDS), size
 
 
 def _warn_if_far_off(metric: str, rows: Sequence[Row]) -> None:
@@ -147,9 +174,17 @@ def _warn_if_far_off(metric: str, rows: Sequence[Row]) -> None:
 
 
 def before_export(
-    plan: Plan | None, history: History, module: nn.Module, arch: str, at_most: Mapping[str, float]
+    plan: Plan | None,
+    history: History,
+    network: Network,
+    files: Mapping[str, bytes],
+    at_most: Mapping[str, float],
 ) -> list[str]:
-    """What is known of a network's latencies. It is an error if one is measured over its limit."""
+    """What is known of a network's latencies. It is an error if one is measured over its limit.
+
+    `files` has what is about to be written, by suffix.
+    """
+    arch = network.name
     lines, limits = [], history.goal.at_most if history.goal else {}
     for metric, known in history.latencies.items():
         predictor = plan.latencies.get(metric) if plan else None
@@ -162,7 +197,12 @@ def before_export(
             continue
         ms = history.measured.get(arch, {}).get(measured(metric))
         if ms is None and predictor and known["local"] and predictor.is_on(known["device"]):
-            call = timing.real(module, predictor.instances.spec, predictor.latency)
+            spec, latency = predictor.instances.spec, predictor.latency
+            say(f"Timing it, for {measured(metric)}")
+            if latency.suffix in files:
+                call = timing.of_file(files[latency.suffix], spec, latency)
+            else:
+                call, _ = timing.real(network.module, spec, latency)
             ms = timing.milliseconds(call, predictor.latency, 2 * FILE_SECONDS)
             if ms > limit:
                 ms = min(ms, timing.milliseconds(call, predictor.latency, RETIMING_SECONDS))

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from torch import nn
 
@@ -17,12 +18,14 @@ from raynas.engine.plan import Plan
 from raynas.engine.spec import SearchSpec, load_search
 from raynas.errors import InputError, gist
 from raynas.goal import Goal, Row
+from raynas.networks import export, int8
 from raynas.networks.aten_graph import Recorded
 from raynas.networks.batch import Inputs, InputSpec
 from raynas.networks.snapshot import Snapshot
-from raynas.networks.weight_files import to_bytes
+from raynas.networks.weight_files import read_weights, to_bytes
 from raynas.plain import to_text
 from raynas.spaces.candidate import Arch
+from raynas.spaces.family import INT8, PRECISION
 from raynas.storage.checkpoints import CheckpointStore
 from raynas.storage.directory import RunDirectory
 from raynas.storage.history import History
@@ -45,6 +48,8 @@ class Network:
     example: Inputs  # Seven inputs: real ones if the data is at hand.
     notes: dict[str, str]
     evaluator: NetworkEvaluator | None  # None without the validation data that it was scored on.
+    is_int8: bool = False  # Then `module` is the network that was quantised.
+    int8_file: bytes | None = None  # The file that earned the row's score, if it is still there.
 
 
 class NetworkLoader:
@@ -168,8 +173,8 @@ class NetworkLoader:
         return CheckpointStore(self._run.path, entry.finish).path(entry.result.checkpoint)
 
     def _has_weights(self, entry: Entry) -> bool:
-        if entry.result.checkpoint:
-            path = self._checkpoint(entry)
+        path = self._checkpoint(entry)
+        if entry.result.checkpoint and (path or not self._is_int8(entry) or entry.result.step):
             return path is not None and (entry.finish is None or path.suffix == ".safetensors")
         if snapshot_path(self._run.path, entry.finish, entry.result).exists():
             return True
@@ -203,7 +208,22 @@ class NetworkLoader:
             say(f"This is the network as it was stored. The config does not build it: {cause}")
         example = evaluator.example(7) if evaluator else snapshot.spec.made_up(7)
         name, spec, notes = entry.result.arch or "", snapshot.spec, snapshot.notes
-        return Network(module, name, entry.row, bool(entry.finish), spec, example, notes, evaluator)
+        network = Network(
+            module, name, entry.row, bool(entry.finish), spec, example, notes, evaluator
+        )
+        return self._with_file(network, entry)
+
+    def _is_int8(self, entry: Entry) -> bool:
+        is_refitted = self._history.baselines or (
+            self.has_plan and self.plan.space.family and self.plan.space.family.calibration
+        )
+        return bool(is_refitted) and entry.result.choices.get(PRECISION) == INT8
+
+    def _with_file(self, network: Network, entry: Entry) -> Network:
+        network.is_int8, path = self._is_int8(entry), self._checkpoint(entry)
+        if network.is_int8 and path:
+            network.int8_file = int8.file_in(read_weights(path))
+        return network
 
     def _is_unchanged(
         self, module: nn.Module, entry: Entry, snapshot: Snapshot, has_data: bool
@@ -232,7 +252,8 @@ class NetworkLoader:
             say(f"warning: {changes.described(changed, self._run.name)}")
             scorer = None
         spec, example, notes = evaluator.input_spec(), evaluator.example(7), evaluator.input_notes()
-        return Network(module, name, entry.row, bool(entry.finish), spec, example, notes, scorer)
+        network = Network(module, name, entry.row, bool(entry.finish), spec, example, notes, scorer)
+        return self._with_file(network, entry)
 
     def _build(self, entry: Entry) -> nn.Module:
         path = self._checkpoint(entry)
@@ -257,7 +278,13 @@ class NetworkLoader:
             return bool(scored) and all(
                 self._earns_its_score(x, self._build(x)) for x in scored[:5]
             )
-        measured = self._evaluator(entry).measure(module)
+        forward: Any = module
+        if self._is_int8(entry):  # Its score is that of its file.
+            evaluator, calibration = self._evaluator(entry), self.plan.space.network.calibration
+            assert calibration is not None
+            signature = export.signature_of(module, evaluator.example(2), evaluator.input_spec())
+            forward = export.one_by_one(calibration.quantiser.file(signature), signature)
+        measured = self._evaluator(entry).measure(forward)
         loss, recorded = measured["loss"], entry.row.get("loss")
         return isinstance(recorded, float) and math.isclose(loss, recorded, rel_tol=SAME_SCORE)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from raynas.errors import InputError, gist
 from raynas.networks.snapshot import Snapshot, base_of
 from raynas.networks.weight_files import read_weights, write_weights
+from raynas.spaces.tensors import is_correction
 from raynas.storage.checkpoints import CheckpointStore
 from raynas.storage.directory import RunDirectory
 from raynas.storage.history import History
@@ -77,11 +78,11 @@ def _save(
     snapshot = Snapshot.of(
         network, evaluator.input_spec(), evaluator.input_notes(), trial.validation
     )
-    if checkpoint:
+    if checkpoint and trial.state_suffix:
         snapshot.write(path, checkpoint, read_weights(checkpoint))
         return
     # A copy, as the file that the shared weights came from may be replaced or deleted.
-    shared = {name: tensor.cpu() for name, tensor in evaluator.shared_weights().items()}
+    shared = {k: x.cpu() for k, x in evaluator.shared_weights().items() if not is_correction(k)}
     base = path.with_name(f"shared-{digest(shared)}.safetensors")
     if not base.exists():
         write_weights(base, shared, {})

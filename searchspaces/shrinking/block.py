@@ -11,7 +11,15 @@ from torch import Tensor, fx, nn
 
 from raynas.networks.modules import copy_module, recompute_weights
 from raynas.spaces.settings import described, layer_settings
-from raynas.spaces.tensors import Runs, Scattered, declare_runs, gathered, slots
+from raynas.spaces.tensors import (
+    Corrections,
+    Runs,
+    Scattered,
+    correction_name,
+    declare,
+    gathered,
+    slots,
+)
 
 CLASSES = "classes"  # The name of the width that the model's output has.
 
@@ -141,9 +149,24 @@ class Block:
                 if path in renewed and hasattr(layer, "reset_parameters"):
                     _reinitialise(layer)
         module = self.module(parts, widths)
-        for path, runs in scattered.items():
-            declare_runs(module, path, runs)
+        for path, tensor in self._all_tensors():
+            corrections = self._corrections(path, tensor, widths)
+            if corrections or path in scattered:
+                declare(module, path, scattered.get(path, ()), corrections)
         return module.train()
+
+    def _corrections(self, path: str, tensor: Tensor, widths: Mapping[str, int]) -> Corrections:
+        """All that a refit may have made. A bias follows the widths that its layer reads."""
+        if tensor.ndim == 1:
+            return tuple((correction_name("", *width), None, 0) for width in widths.items())
+        found = []
+        for axis, spans in self.axes.get(path, {}).items():
+            starts = itertools.accumulate(span_sizes(spans, widths), initial=0)
+            for place, ((name, *_), start) in enumerate(zip(spans, starts, strict=False)):
+                if name and name in widths:
+                    ending = correction_name("", name, widths[name], (axis, place))
+                    found.append((ending, axis, start))
+        return tuple(found)
 
     def _all_tensors(self) -> list[tuple[str, Tensor]]:
         found: list[tuple[str, Tensor]] = []

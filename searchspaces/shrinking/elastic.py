@@ -2,6 +2,7 @@
 
 import functools
 import random
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ from raynas.errors import InputError, gist, listing
 from raynas.networks.batch import Inputs, InputSpec, call, cloned, rows_of
 from raynas.networks.outputs import class_names_of, main_output, top_level
 from raynas.spaces.stage import Stage
-from searchspaces.shrinking.block import CLASSES, Block, Bypass
+from searchspaces.shrinking.block import CLASSES, Block, Bypass, Spans
 from searchspaces.shrinking.cutting import blocks_of, unused
 from searchspaces.shrinking.groups import Channels, Group, reordered
 from searchspaces.shrinking.tracing import untraceable
@@ -30,6 +31,8 @@ class Settings:
     multiple: int
     depth: bool
     keep: Sequence[str]
+    # Those of channels that leave a block. Each multiplies the stages that are counted and timed.
+    outer_shares: Sequence[float]
     # For a run that was begun in format 1, whose rows and weights are of this analysis: one tensor
     # between blocks, a transformer's layer as one block, and no heads or concatenated channels.
     coarse: bool = False
@@ -47,6 +50,7 @@ class Elastic:
         self, model: nn.Module, spec: InputSpec, example: Inputs, settings: Settings
     ) -> None:
         shares, multiple, depth = settings.shares, settings.multiple, settings.depth
+        outer_shares = settings.outer_shares
         self._name, self._example = type(model).__name__, example
         with torch.no_grad():
             outputs = call(model, cloned(example))
@@ -62,7 +66,10 @@ class Elastic:
                 raise untraceable("", model, f"its trace does not act like it: {error}")
         self._channels = Channels(self.blocks, fewer, settings.coarse)
         groups = self._channels.groups
-        self._sizes = {g.name: {s: g.sized(s, multiple) for s in shares} for g in groups}
+        self.sizes = {
+            g.name: {s: g.sized(s, multiple) for s in (shares if g.is_inner else outer_shares)}
+            for g in groups
+        }
 
         def is_kept(path: str) -> bool:
             return any(f"{path}.".startswith(f"{name}.") for name in settings.keep)
@@ -72,7 +79,7 @@ class Elastic:
         for group in groups:
             if any(is_kept(member.layer) for member in group.members if member.writes):
                 group.fixed = "`keep` names them"
-            elif not group.fixed and len(set(self._sizes[group.name].values())) == 1:
+            elif not group.fixed and len(set(self.sizes[group.name].values())) == 1:
                 group.fixed = f"`widths` and multiple={multiple} leave no smaller size"
         free = self._resizable([], [group for group in groups if not group.fixed])
         self._fit_head(head, free)
@@ -82,7 +89,7 @@ class Elastic:
             for block in self.blocks
             if depth and block.is_residual and not any(map(is_kept, block.sources.values()))
         ]
-        self._make_choices(free, skippable, shares)
+        self._make_choices(free, skippable)
         fixed: dict[str, list[str]] = {}
         for group in groups:
             if group.fixed:
@@ -90,11 +97,12 @@ class Elastic:
                 reason = group.fixed.removesuffix(f" in {group.writer.block.name}")
                 fixed.setdefault(reason, []).append(group.writer.layer)
         stay = [f"the channels of {listing(layers, 6)}: {why}" for why, layers in fixed.items()]
-        if not self._options:
+        if not self.options:
             why = "; ".join(stay) or "it has no hidden channels, and no residual block to skip"
             raise InputError(f"{self._name} has nothing to shrink: {why}", argument="space")
         self.notes = self._describe(free, stay, depth)
         self.inner = {group.name: group.size // group.units for group in free if group.is_inner}
+        self.units = {group.name: group.units for group in free}
         del self._channels  # It holds views of every tensor.
 
     def __repr__(self) -> str:
@@ -104,7 +112,7 @@ class Elastic:
     def identity(self) -> list[Any]:
         """The model's graph, settings and weights, and how it may shrink."""
         blocks = [block.description for block in self.blocks]
-        return [blocks, self._sizes, self._options, self._choices, self._class_names]
+        return [blocks, self.sizes, self.options, self.choices, self._class_names]
 
     def freeze(self, paths: Collection[str]) -> None:
         """Keep the parameters at those paths of the user's model from being trained."""
@@ -121,15 +129,36 @@ class Elastic:
 
     @property
     def largest(self) -> dict[str, Any]:
-        return {name: options[-1] for name, options in self._options.items()}
+        return {name: options[-1] for name, options in self.options.items()}
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        """The blocks' own, which must not be changed."""
+        return {f"{b.name}.{k}": x.detach() for b in self.blocks for k, x in b.tensors().items()}
 
     @property
     def weights(self) -> dict[str, Tensor]:
+        return {name: tensor.clone() for name, tensor in self.tensors.items()}
+
+    @property
+    def shapes(self) -> dict[str, torch.Size]:
+        return {name: tensor.shape for name, tensor in self.tensors.items()}
+
+    @property
+    def axes(self) -> dict[str, dict[int, Spans]]:
+        """Of each tensor that has an axis which can change."""
+        return {f"{b.name}.{path}": axes for b in self.blocks for path, axes in b.axes.items()}
+
+    @property
+    def head(self) -> set[str]:
+        """The tensors that have a row for each class."""
         return {
-            f"{block.name}.{path}": tensor.detach().clone()
-            for block in self.blocks
-            for path, tensor in block.tensors().items()
+            k for k, axes in self.axes.items() if any(x[0][0] == CLASSES for x in axes.values())
         }
+
+    def whole(self) -> nn.Sequential:
+        """The uncut model in `eval` mode, on the blocks' own tensors."""
+        return nn.Sequential(OrderedDict((b.name, b.module()) for b in self.blocks)).eval()
 
     @property
     def sources(self) -> dict[str, str]:
@@ -138,14 +167,14 @@ class Elastic:
 
     def translated(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """A `state_dict` of the user's model as the space names and orders it. Others stay."""
-        own, found = self.weights, {}
+        own, found = self.tensors, {}
         if own.keys() <= weights.keys():
             return dict(weights)
         for block in self.blocks:
             for path in block.tensors():
                 name, tensor = f"{block.name}.{path}", weights.get(block.source(path))
                 if block.source(path) not in self._saved:  # A constant, such as positions.
-                    found[name] = own[name]
+                    found[name] = own[name].clone()
                 if tensor is None:
                     continue
                 for axis, spans in block.axes.get(path, {}).items():
@@ -165,7 +194,7 @@ class Elastic:
                 "a new head before shrink",
                 argument="space",
             )
-        chosen = {name: choose(name, options) for name, options in self._options.items()}
+        chosen = {name: choose(name, options) for name, options in self.options.items()}
         widths = self.widths(chosen) | {CLASSES: classes}
         for block in self.blocks:
             if chosen.get(block.name) != SKIP:
@@ -175,8 +204,8 @@ class Elastic:
 
     def widths(self, chosen: Mapping[str, Any]) -> dict[str, int]:
         """The size of each group, but for those inside skipped blocks."""
-        shares = {group: chosen[choice] for group, choice in self._choices.items()}
-        return {group: self._sizes[group][x] for group, x in shares.items() if x != SKIP}
+        shares = {group: chosen[choice] for group, choice in self.choices.items()}
+        return {group: self.sizes[group][x] for group, x in shares.items() if x != SKIP}
 
     def _resizable(self, accepted: list[Group], groups: list[Group]) -> list[Group]:
         """The accepted groups, plus those of `groups` that pass `_test_groups`, by bisection."""
@@ -195,7 +224,7 @@ class Elastic:
         rng = random.Random(0)
         orders = {g.name: torch.tensor(rng.sample(range(g.units), g.units)) for g in groups}
         self._check_outputs(orders)
-        least = {group.name: min(self._sizes[group.name].values()) for group in groups}
+        least = {group.name: min(self.sizes[group.name].values()) for group in groups}
         names = list(least)
         for part in (names, names[::2], rng.sample(names, len(names) // 2)):
             self._check_runs({name: least[name] for name in part})
@@ -214,15 +243,13 @@ class Elastic:
         for block in self.blocks:
             _reorder(block, block.module(), self._orders)
 
-    def _make_choices(
-        self, groups: Sequence[Group], skippable: Sequence[Block], shares: Sequence[float]
-    ) -> None:
+    def _make_choices(self, groups: Sequence[Group], skippable: Sequence[Block]) -> None:
         """All widths inside a block share one choice, and so do those that it concatenates.
 
         That keeps a table of its latency short.
         """
-        self._choices: dict[str, str] = {}  # By group.
-        self._options: dict[str, list[float]] = {}
+        self.choices: dict[str, str] = {}  # By group.
+        self.options: dict[str, list[float]] = {}
         taken = {block.name for block in self.blocks}
         for block in self.blocks:
             own = [group for group in groups if group.writer.block is block]
@@ -232,27 +259,28 @@ class Elastic:
             for members in filter(None, [joint, *([g] for g in outer if g not in joint)]):
                 sets[unused(f"{block.name}_out", {*taken, *sets})] = members
             for name, members in sets.items():
-                self._choices |= {group.name: name for group in members}
-                by_sizes = {tuple(self._sizes[g.name][s] for g in members): s for s in shares}
+                self.choices |= {group.name: name for group in members}
+                shares = self.sizes[members[0].name] if members else [1.0]
+                by_sizes = {tuple(self.sizes[g.name][s] for g in members): s for s in shares}
                 can_skip = name == block.name and block in skippable
                 if can_skip:
-                    self._options[name] = [SKIP, *by_sizes.values()]
+                    self.options[name] = [SKIP, *by_sizes.values()]
                 elif members:
-                    self._options[name] = list(by_sizes.values())
+                    self.options[name] = list(by_sizes.values())
 
     def _describe(self, groups: Sequence[Group], stay: list[str], depth: bool) -> list[str]:
         lines = ["Will shrink, to these shares of the channels (0 skips the block):"]
-        for name, options in self._options.items():
-            own = [group for group in groups if self._choices[group.name] == name]
+        for name, options in self.options.items():
+            own = [group for group in groups if self.choices[group.name] == name]
             parts = [
-                f"{g.writer.layer} {self._sizes[g.name][min(filter(None, options))]} to {g.size}"
+                f"{g.writer.layer} {self.sizes[g.name][min(filter(None, options))]} to {g.size}"
                 for g in own
             ]
             parts = [listing(parts, 6)] if parts else []
             if SKIP in options:
                 parts.append("can be skipped")
             lines.append(f"  {name}: {listing(options)} ({', '.join(parts)})")
-        needed = [b for b in self.blocks if SKIP not in self._options.get(b.name, ())]
+        needed = [b for b in self.blocks if SKIP not in self.options.get(b.name, ())]
         unasked = "`keep` names them" if depth else "depth=False"
         for is_residual, why in ((True, unasked), (False, "they have no identity shortcut")):
             if names := [block.name for block in needed if block.is_residual == is_residual]:

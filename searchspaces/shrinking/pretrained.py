@@ -11,13 +11,15 @@ from torch import Tensor, nn
 
 from raynas.errors import InputError, gist
 from raynas.networks.batch import Inputs, InputSpec, parameter_names
+from raynas.networks.divergence import Divergence
 from raynas.networks.outputs import class_names_of
-from raynas.spaces.family import Family
+from raynas.spaces.family import FP32, INT8, PRECISION, Family
 from raynas.spaces.stage import Stage
 from raynas.system.scoped import seeded
 from raynas.tracking.fingerprint import digest
 from searchspaces.shrinking import own_model, preparing
 from searchspaces.shrinking.attention import replace_attention
+from searchspaces.shrinking.calibration import ModelCalibration
 from searchspaces.shrinking.elastic import Elastic, Settings
 from searchspaces.shrinking.tracing import untraceable
 
@@ -41,6 +43,21 @@ class PretrainedModel:
         self.notes = self._elastic.notes
         is_plain = spec.is_single and self._elastic.returns_tensor
         self.input_names = [] if is_plain else parameter_names(model)
+        self.calibration: ModelCalibration | None = None
+        self._precisions: list[str] = []
+
+    def calibrate_on(self, data: Any, has_int8: bool) -> None:
+        """`data` is a `Data` as the model takes it."""
+        if has_int8 and PRECISION in self._elastic.options:
+            raise InputError(f'rename the module `{PRECISION}`, or give precisions=["{FP32}"]')
+        self._precisions = [INT8, FP32] if has_int8 else []
+        divergence = Divergence(data.class_axis)
+        with seeded(0), torch.inference_mode(False):
+            self.calibration = ModelCalibration(
+                self._elastic, self._spec, self.input_names, data.train, divergence, has_int8
+            )
+        if has_int8:
+            self.notes = [*self.notes, f"Each network has a {PRECISION}: {FP32} or {INT8}"]
 
     def __getstate__(self) -> dict[str, Any]:
         """Workers need only the blocks."""
@@ -67,16 +84,23 @@ class PretrainedModel:
         return elastic
 
     def family(self, shape: tuple[int, ...]) -> Family:
-        arguments = {"model": self._elastic, "shape": shape}
-        return Family(shrunk, arguments, pretrained=self, inputs=self._spec)
+        arguments: dict[str, Any] = {"model": self._elastic, "shape": shape}
+        if self.calibration is None:
+            return Family(shrunk, arguments, pretrained=self, inputs=self._spec)
+        arguments |= {"examples": self.calibration.identity, "precisions": self._precisions}
+        return Family(refitted, arguments, pretrained=self, inputs=self._spec)
 
     @property
     def weights(self) -> dict[str, Tensor]:
         return self._elastic.weights
 
     @property
+    def classes(self) -> int | None:
+        return self._elastic.classes
+
+    @property
     def largest(self) -> dict[str, Any]:
-        return self._elastic.largest
+        return self._elastic.largest | ({PRECISION: FP32} if self._precisions else {})
 
     def translated(self, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
         return self._elastic.translated(self.as_first_given(weights))
@@ -108,3 +132,16 @@ def shrunk(
     choose: Callable[[str, Any], Any], model: Elastic, classes: int | None = None
 ) -> Iterator[Stage]:
     yield from model.stages(choose, classes)
+
+
+def refitted(
+    choose: Callable[[str, Any], Any],
+    model: Elastic,
+    examples: str,
+    precisions: list[str],
+    classes: int | None = None,
+) -> Iterator[Stage]:
+    """`examples` is a digest of those that the refit reads, as scores depend on them."""
+    yield from model.stages(choose, classes)
+    if precisions:
+        choose(PRECISION, precisions)

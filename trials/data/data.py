@@ -21,7 +21,6 @@ from trials.data.alignment import Aligned, Measure
 from trials.data.columns import Columns
 from trials.data.dataset_parts import check_class_names
 from trials.data.hold_out import copies_in, hold_out
-from trials.data.hold_out import shuffled as shuffled
 from trials.data.inputs import (
     check_shrunk_inputs,
     has_lengths,
@@ -31,6 +30,7 @@ from trials.data.inputs import (
 )
 from trials.data.reading import as_split, reread
 from trials.data.split import CPU, Split
+from trials.data.split import shuffled as shuffled
 from trials.data.task import Binary, Classes, Classification, Regression, Task, squeezed
 from trials.data.task_detection import detect
 
@@ -159,6 +159,11 @@ class Data:
         if isinstance(task, Classification) and self.metrics.get("accuracy") == task.accuracy:
             return task
         return None
+
+    @property
+    def class_axis(self) -> int | None:
+        """That of a network's outputs, if they are scores of classes."""
+        return self.task.axis if isinstance(self.task, Classes) else None
 
     def held_out(self, share: float) -> tuple[Split, Split]:
         """The training examples in two parts, of which the second has that share."""

@@ -149,7 +149,9 @@ def image_folder(
     path: Path | str,
     *,
     size: int,
-    valid: float = 0.1,
+    valid: float | Path | str = 0.1,
+    test: Path | str | None = None,
+    classes: Sequence[object] | None = None,
     mean: float | Sequence[float] = IMAGENET_MEAN,
     std: float | Sequence[float] = IMAGENET_STD,
     crop: float = 0.35,
@@ -161,14 +163,23 @@ def image_folder(
 ) -> Data:
     """Your own images, in a folder for each class, alone or under train/, val/ and test/.
 
-    `valid` is held out where there is no `val/`. `mean` and `std` are of pixels from 0 to 1.
+    `valid` and `test` may be folders of their own. As a share, `valid` is held out where there is
+    no `val/`. `classes` has the folder's name for each label, as a trained model numbers them; by
+    default they are sorted. `mean` and `std` are of pixels from 0 to 1.
     """
     require_number("size", size, 1, most=LARGEST_SIZE, whole=True)
     augmentation = Augmentation.checked(size, crop, flip, cutout, jitter, autoaugment)
     scale, found = _scale(mean, std), folders.find_splits(path)
     if "test" in found and not folders.is_labelled(found["test"]):
         say(f"{found.pop('test')} has no class folders, so there is no test split")
-    return _streamed(found, size, scale, valid, augmentation, loader)
+    for name, given in (("val", valid), ("test", test)):
+        if isinstance(given, Path | str):
+            found[name] = folders.one_split(given)
+    if isinstance(classes, str) or not (classes is None or hasattr(classes, "__len__")):
+        raise InputError("classes: give a list of names", argument="classes")
+    names = None if classes is None else list(map(str, classes))
+    share = None if isinstance(valid, Path | str) else valid
+    return _streamed(found, size, scale, share, augmentation, loader, names)
 
 
 def _idx(
@@ -215,9 +226,10 @@ def _streamed(
     valid: float | None,
     augmentation: Augmentation,
     loader: str,
+    classes: list[str] | None = None,
 ) -> Data:
     loader = _loader(loader)
-    splits, names = _image_files(found, size, scale, loader)
+    splits, names = _image_files(found, size, scale, loader, classes)
     files = replace(splits["train"], augmentation=augmentation)
     held: Split | float = splits["val"] if "val" in splits else _share(valid)
     metrics = {"top5": top5} if len(names) > 5 else None
@@ -230,9 +242,9 @@ def _streamed(
 
 
 def _image_files(
-    found: dict[str, Path], size: int, scale: Scale, loader: str
+    found: dict[str, Path], size: int, scale: Scale, loader: str, classes: list[str] | None = None
 ) -> tuple[dict[str, ImageFiles], list[str]]:
-    names = folders.find_classes(found["train"])
+    names = classes or folders.find_classes(found["train"])
     splits = {
         name: ImageFiles(str(folder), *folders.list_files(folder, names), int(size), scale, loader)
         for name, folder in found.items()

@@ -6,14 +6,9 @@ from torch import Tensor
 
 from raynas.errors import InputError
 from raynas.system.scoped import seeded
-from trials.data.split import CPU, Split, features
+from trials.data.split import CPU, Split, features, shuffled
 
 SAMPLED_ROWS, SAMPLED_VALUES = 1024, 1 << 22
-
-
-def shuffled(count: int, seed: int) -> Tensor:
-    """numpy promises that `RandomState` never changes, and stored scores depend on this order."""
-    return torch.from_numpy(np.random.RandomState(seed % 2**32).permutation(count))
 
 
 def hold_out(split: Split, share: float, classes: Tensor | None) -> tuple[Split, Split]:

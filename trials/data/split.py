@@ -99,6 +99,11 @@ class Split(Dataset[Batch], ABC):
             inputs: Inputs = next(self.plain().batches([torch.arange(count) % len(self)], CPU))[0]
         return inputs
 
+    def sample(self, count: int) -> "Split":
+        """Up to so many random rows, without the augmentation that raynas adds."""
+        rows = self.rows(shuffled(len(self), 0)[:count]).plain()
+        return replace(rows, seeded=True) if isinstance(rows, Streamed) else rows
+
     def plain(self) -> "Split":
         """Without the augmentation that raynas adds. Unlike `fixed`, it reads nothing."""
         return self
@@ -271,6 +276,11 @@ class _Seeded(Dataset[Any]):
     def __getitem__(self, index: int) -> Any:
         with seeded(self.seed + index):
             return self.dataset[index]
+
+
+def shuffled(count: int, seed: int) -> Tensor:
+    """numpy promises that `RandomState` never changes, and stored scores depend on this order."""
+    return torch.from_numpy(np.random.RandomState(seed % 2**32).permutation(count))
 
 
 def row_keys(inputs: Inputs) -> Tensor:

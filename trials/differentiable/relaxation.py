@@ -70,8 +70,10 @@ class Relaxation(Training):
         loss: Tensor = self.data.loss(outputs, targets)
         return loss
 
-    def _start(self, saved: dict[str, Tensor] | None = None) -> tuple[SharedWeights, TrainingLoop]:
-        shared, loop = super()._start(saved)
+    def _start(
+        self, saved: dict[str, Tensor] | None = None, may_wait: bool = True
+    ) -> tuple[SharedWeights, TrainingLoop]:
+        shared, loop = super()._start(saved, may_wait)
         for name in (LOGITS, *ADAM.values()):  # As shared tensors, they are in each checkpoint.
             is_count = name == ADAM["step"]
             value = (

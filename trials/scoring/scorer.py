@@ -59,7 +59,7 @@ class Scorer(Validator):
     def __init__(
         self, space: Space, data: Data, settings: Settings, weights: dict[str, Tensor]
     ) -> None:
-        super().__init__(data := data.for_family(space.network))
+        super().__init__(data := data.for_family(space.network), space.network)
         self.space, self.settings, self.weights = space, settings, weights
         # Unless they fine-tune, workers get no more of the training split than this.
         chosen = shuffled(len(data.train), 0)[: settings.calibrate]
@@ -157,10 +157,10 @@ class Scorer(Validator):
         outputs = joined(parts, list(map(len, batches[: len(parts)])))
         outputs = each(Tensor.float, outputs) if self.settings.mixed_precision else outputs
         rows = torch.cat(list(batches[: len(parts)]))
-        metrics = self.measured(in_order_of(rows, outputs), self._targets[rows.sort().values])
+        result = self.result(in_order_of(rows, outputs), self._targets[rows.sort().values])
         if not self.settings.race:
-            return TrialResult(metrics)
-        metrics["images"] = len(rows)
+            return result
+        metrics = result.metrics | {"images": len(rows)}
         if len(rows) == len(self._order):
             return TrialResult(metrics, extra={CORRECT: packed(self._right(outputs, self._order))})
         if race and all(x.isfinite().all() for x in tensors_in(outputs)):
@@ -177,8 +177,8 @@ class Scorer(Validator):
         load_weights(network := self.space.build(arch).eval(), from_bytes(state))
         return standalone(network)
 
-    def _network(self, arch: Arch) -> nn.Module:
-        stages = self.space.stages(arch)
+    def _network(self, arch: Arch, space: Space | None = None) -> nn.Module:
+        stages = (space or self.space).stages(arch)
         modules = OrderedDict((x.name, built(x, self.weights, self.device)) for x in stages)
         network = self.space.network.chained(modules)
         with seeded(0):

@@ -54,6 +54,17 @@ def fitted(
                 f"anew: {listing(head)}"
             )
     layout.check(weights, widest, source)
+    if family.calibration:
+        family.calibration.check(weights, source)
+    return weights
+
+
+def refitted(
+    weights: dict[str, Tensor], family: Family, may_wait: bool = True
+) -> dict[str, Tensor]:
+    """What `fitted` gave, with the family's refit if it has one. Making that takes minutes."""
+    if family.calibration and (may_wait or family.calibration.is_ready):
+        return family.calibration.refitted(weights)
     return weights
 
 

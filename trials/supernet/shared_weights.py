@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from raynas.spaces.family import Decide, Family
 from raynas.spaces.stage import Stage
-from raynas.spaces.tensors import Slot, part_of, slots
+from raynas.spaces.tensors import Slot, is_correction, part_of, slots
 from trials.data.split import laid_out
 from trials.training.channels_last import in_order, is_layout_fault, prepare_training
 
@@ -50,7 +50,11 @@ class SharedWeights:
 
     def __init__(self, family: Family, weights: dict[str, Tensor], device: torch.device) -> None:
         self.family, self.device = family, device
-        self.tensors = {name: laid_out(tensor.to(device)) for name, tensor in weights.items()}
+        self.tensors = {
+            k: laid_out(x.to(device)) for k, x in weights.items() if not is_correction(k)
+        }
+        corrections = {k: x.to(device) for k, x in weights.items() if is_correction(k)}
+        self._all = self.tensors | corrections
         self.parameters = {
             name: self.tensors[name].requires_grad_()
             for name, slot in family.trace.layout.slots.items()
@@ -66,7 +70,7 @@ class SharedWeights:
 
     def run(self, stage: Stage, x: Any) -> Any:
         module, parts = self._module(stage)
-        views = {p: part_of(self.tensors, f"{stage.name}.{p}", slot) for p, slot in parts.items()}
+        views = {p: part_of(self._all, f"{stage.name}.{p}", slot) for p, slot in parts.items()}
         # Other networks may train a tensor that this one has frozen.
         views |= {p: views[p].detach() for p, slot in parts.items() if not slot.is_trained}
         outputs = self._call(stage, module, views, x)

@@ -10,9 +10,7 @@ from raynas.errors import InputError, one_of, require_number
 from raynas.spaces.family import Family
 from trials.supernet.given_weights import fitted, loaded
 from trials.supernet.methods import METHODS
-from trials.training.recipe import OPTIMIZERS
-
-LR_WITHOUT_BATCH_NORM = 1e-4  # At AdamW's usual rate, a trained transformer forgets what it knew.
+from trials.training.recipe import OPTIMIZERS, fine_tuning_rate
 
 
 @dataclass(frozen=True)
@@ -65,10 +63,8 @@ class Supernet:
         method, optimizer = ("sandwich", "adamw") if self.fine_tunes(family) else ("uniform", "sgd")
         optimizer = self.optimizer or optimizer
         lr = OPTIMIZERS[optimizer][0]
-        if self.fine_tunes(family) and optimizer == "sgd":
-            lr /= 10
-        elif self.fine_tunes(family) and not _has_batch_norm(family):
-            lr = LR_WITHOUT_BATCH_NORM
+        if self.fine_tunes(family):
+            lr = fine_tuning_rate(optimizer, has_batch_norm(family))
         lr = lr if self.lr is None else self.lr
         return replace(self, method=self.method or method, optimizer=optimizer, lr=lr)
 
@@ -81,5 +77,5 @@ class Supernet:
         return None
 
 
-def _has_batch_norm(family: Family) -> bool:
+def has_batch_norm(family: Family) -> bool:
     return any(name.endswith(".running_var") for name in family.trace.layout.slots)

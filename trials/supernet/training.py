@@ -18,6 +18,7 @@ from raynas.networks.batch import Inputs
 from raynas.networks.weight_files import from_bytes, to_bytes, write_weights
 from raynas.spaces.candidate import Candidate
 from raynas.spaces.family import Family
+from raynas.spaces.tensors import is_correction
 from raynas.system.progress import Bar, duration, say
 from raynas.system.scoped import seeded
 from raynas.tracking.fingerprint import digest
@@ -26,7 +27,7 @@ from raynas.trial import Job, ResumePoint, StepEvaluator, Steps
 from raynas.trial_result import TrialResult
 from trials.data.data import Data, shuffled
 from trials.data.split import Split
-from trials.supernet.given_weights import FILE
+from trials.supernet.given_weights import FILE, refitted
 from trials.supernet.methods import METHODS, Uniform
 from trials.supernet.shared_weights import SharedWeights, initial_weights
 from trials.supernet.store import SupernetStore
@@ -115,7 +116,7 @@ class Training:
 
     def dry_run(self) -> tuple[dict[str, Tensor], float]:
         """Untrained weights, and the seconds that training would take, timed on a few steps."""
-        shared, loop = self._start()
+        shared, loop = self._start(may_wait=False)
         times = []
         for _ in self._epoch(shared, loop, 0):
             times.append(time.perf_counter())
@@ -126,10 +127,22 @@ class Training:
         weights = {name: tensor.detach().cpu() for name, tensor in shared.tensors.items()}
         return weights, max(step, 1e-6) * self.steps * self.recipe.epochs
 
-    def _start(self, saved: dict[str, Tensor] | None = None) -> tuple[SharedWeights, TrainingLoop]:
+    def _first_weights(self, may_wait: bool = True) -> dict[str, Tensor]:
         with seeded(self.seed):
-            weights = saved or self.recipe.trained(self.family) or initial_weights(self.family)
+            weights = self.recipe.trained(self.family) or initial_weights(self.family)
+        return refitted(weights, self.family, may_wait)
+
+    def _corrections(self, may_wait: bool = True) -> dict[str, Tensor]:
+        """Those of a refit stay as they are, while the weights that they are added to learn."""
+        weights = self._first_weights(may_wait) if self.family.calibration else {}
+        return {name: tensor for name, tensor in weights.items() if is_correction(name)}
+
+    def _start(
+        self, saved: dict[str, Tensor] | None = None, may_wait: bool = True
+    ) -> tuple[SharedWeights, TrainingLoop]:
+        weights = saved or self._first_weights(may_wait)
         own = {name: weights[name].clone() for name in self.family.trace.layout.slots}
+        own |= self._corrections(may_wait)
         shared = SharedWeights(self.family, own, parallel.device_for(self.job.gpu))
         if not shared.parameters:
             raise InputError(
@@ -169,7 +182,7 @@ class Training:
                     write_weights(store.checkpoint, from_bytes(state), store.notes(epoch + 1))
         tensors = from_bytes(state) if state else self._start()[0].tensors
         weights = {name: tensors[name] for name in (*self.family.trace.layout.slots, *self.extras)}
-        write_weights(self.path, weights, store.notes(epochs))
+        write_weights(self.path, weights | self._corrections(), store.notes(epochs))
         store.checkpoint.unlink(missing_ok=True)
         if done < epochs:
             say(f"Trained in {duration(time.monotonic() - started)}, to a loss of {loss:.3f}")

@@ -11,7 +11,7 @@ from raynas.spaces.family import Family
 from raynas.tracking.fingerprint import digest
 from raynas.trial import Fingerprint, Job
 from trials.data.data import Data
-from trials.supernet.given_weights import FILE, fitted, loaded
+from trials.supernet.given_weights import FILE, fitted, loaded, refitted
 from trials.supernet.supernet import Supernet
 from trials.supernet.training import Training
 
@@ -44,7 +44,9 @@ class WeightSource:
     def fingerprint(self, job: Job) -> Fingerprint:
         if training := self.training(job):
             return {"weights": training.settings, "only": training.narrowed}
-        return {"weights": {"their values": digest(self._fitted(job.space.network))}}
+        family = job.space.network  # After a refit, the evaluator gives "their values".
+        name = "the model's values" if family.calibration else "their values"
+        return {"weights": {name: digest(self._fitted(family))}}
 
     def adopt(self, job: Job, before: Fingerprint) -> None:
         if training := self.training(job):
@@ -52,7 +54,7 @@ class WeightSource:
 
     def read(self, job: Job, train: bool) -> dict[str, Tensor]:
         if (training := self.training(job)) is None:
-            return self._fitted(job.space.network, announce=train)
+            return refitted(self._fitted(job.space.network, announce=train), job.space.network)
         if train:
             training.ensure()
         if not training.path.exists():
@@ -62,6 +64,6 @@ class WeightSource:
     def dry_run(self, job: Job) -> tuple[dict[str, Tensor], float]:
         """Weights without a long training, and the seconds that it would take."""
         if (training := self.training(job)) is None:
-            return self._fitted(job.space.network), 0.0
+            return refitted(self._fitted(job.space.network), job.space.network, may_wait=False), 0.0
         found = training.store.find()
         return (read_weights(found), 0.0) if found else training.dry_run()

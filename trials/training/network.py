@@ -13,6 +13,7 @@ from raynas.networks.modules import copy_module
 from trials.data.data import Data
 from trials.data.split import Split
 from trials.training.channels_last import prepare_training
+from trials.training.distillation import LABELS, Teacher
 from trials.training.loop import EpochSteps, TrainingLoop, parameter_groups
 from trials.training.recipe import Recipe
 
@@ -28,8 +29,15 @@ class NetworkTraining:
     copy's, or their moving average.
     """
 
-    def __init__(self, network: nn.Module, recipe: Recipe, data: Data, device: torch.device):
-        self.network, self.recipe, self.device = network, recipe, device
+    def __init__(
+        self,
+        network: nn.Module,
+        recipe: Recipe,
+        data: Data,
+        device: torch.device,
+        teacher: Teacher | None = None,
+    ) -> None:
+        self.network, self.recipe, self.device, self._teacher = network, recipe, device, teacher
         self.training_copy = copy = copy_module(network)
         prepare_training(copy)
         parameters = {name: p for name, p in copy.named_parameters() if p.requires_grad}
@@ -74,7 +82,11 @@ class NetworkTraining:
 
     def _backward(self, inputs: Inputs, targets: Tensor) -> Tensor:
         with torch.autocast(self.device.type, self._dtype, bool(self.recipe.mixed_precision)):
-            loss: Tensor = self._loss(call(self.training_copy, inputs), targets)
+            if self._teacher:
+                outputs, distilled = self._teacher.outputs_and_loss(self.training_copy, inputs)
+                loss: Tensor = distilled + LABELS * self._loss(outputs, targets)
+            else:
+                loss = self._loss(call(self.training_copy, inputs), targets)
             extra = [self._loss(y, targets) for y in self._heads.take()] if self._heads else []
         total = loss + self.recipe.auxiliary * sum(extra) if extra else loss
         self.loop.scaler.scale(total).backward()

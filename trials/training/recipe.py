@@ -9,6 +9,14 @@ from raynas.errors import InputError, one_of, require_number
 # The learning rate and weight decay that each has by default.
 OPTIMIZERS = {"sgd": (0.1, 5e-4), "adamw": (1e-3, 0.01)}
 SCHEDULES = ("cosine", "step", "constant")
+LR_WITHOUT_BATCH_NORM = 1e-4  # At AdamW's usual rate, a trained transformer forgets what it knew.
+
+
+def fine_tuning_rate(optimizer: str, has_batch_norm: bool) -> float:
+    """The default learning rate for weights that are trained already."""
+    if optimizer == "sgd":
+        return OPTIMIZERS[optimizer][0] / 10
+    return OPTIMIZERS[optimizer][0] if has_batch_norm else LR_WITHOUT_BATCH_NORM
 
 
 @dataclass(frozen=True)

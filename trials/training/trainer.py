@@ -13,6 +13,7 @@ from raynas.errors import InputError
 from raynas.goal import Goal
 from raynas.isolation import copied
 from raynas.networks.batch import call, cloned
+from raynas.networks.divergence import Divergence
 from raynas.networks.modules import copy_module
 from raynas.networks.outputs import class_names_of, top_level
 from raynas.networks.weight_files import from_bytes, to_bytes
@@ -27,8 +28,10 @@ from trials.data.data import Data, shuffled
 from trials.data.split import Split
 from trials.training import parallel
 from trials.training.channels_last import lay_out, standalone
+from trials.training.distillation import Teacher
 from trials.training.loop import epoch_seed
 from trials.training.network import NetworkTraining, load_weights
+from trials.training.quantising import quantised
 from trials.training.recipe import Recipe
 from trials.training.validation import Validator
 
@@ -64,6 +67,8 @@ class Trainer(Validator, StepEvaluator):
     `inherited`, if given, and ends early once the metrics meet `until`.
     """
 
+    _refits = True  # Whether it may wait for a refit.
+
     def __init__(
         self,
         job: Job,
@@ -72,14 +77,17 @@ class Trainer(Validator, StepEvaluator):
         build: Model | None,
         until: Goal | None,
         inherited: dict[str, Tensor] | None,
+        distill: bool = False,
     ) -> None:
-        super().__init__(data := data.for_family(job.space.family) if job.space.family else data)
+        family = job.space.family
+        super().__init__(data := data.for_family(family) if family else data, family)
+        self._distills, self._is_finalist = distill, bool(job.finish)
         self.space, self.seed, self.inherited = job.space, job.trial_seed, inherited
         self.data, self.train, self._given_valid = data, data.train, self.valid
         self.recipe, self.build, self.until = recipe, build, until
         if "lr" in job.mutated and not (self.recipe.schedule or self.recipe.milestones):
             self.recipe = dataclasses.replace(self.recipe, schedule="constant")  # PBT sets `lr`.
-        self.test = data.test if job.final else None
+        self.test_split = data.test if job.final else None
         self._isolation = Isolation(self.build)
 
     def start(self, gpu: bool) -> None:
@@ -103,7 +111,8 @@ class Trainer(Validator, StepEvaluator):
         seed = int(self.seed if recipe.seed is None else recipe.seed)
         with seeded(seed):
             network = self._network(candidate, config)
-            training = NetworkTraining(network, recipe, self.data, self.device)
+            teacher = self._teacher(network) if self._distills else None
+            training = NetworkTraining(network, recipe, self.data, self.device, teacher)
         if origin.state:
             training.load(from_bytes(origin.state))
         steps, train = max(1, len(self.train) // recipe.batch), self._suited(self.train, network)
@@ -112,33 +121,65 @@ class Trainer(Validator, StepEvaluator):
             batches = train.training_batches(
                 shuffled(len(train), shuffle), steps, 2 * parallel.size()
             )
-            metrics = self._epoch(training, train, batches, epoch, shuffle)
+            result = self._epoch(training, train, batches, epoch, shuffle)
             if parallel.rank():  # Only the first process validates and saves.
                 yield TrialResult({})
                 continue
-            last = epoch + 1 == recipe.epochs or bool(self.until and self.until.met_by(metrics))
-            if last and self.test is not None:
-                tested = self.measure(network, self._suited(self.test, network).fixed())
-                metrics |= {f"test_{name}": value for name, value in tested.items()}
-            yield TrialResult(metrics, to_bytes(training.state(whole=not last)), last)
+            is_last = epoch + 1 == recipe.epochs
+            result.last = is_last or bool(self.until and self.until.met_by(result.metrics))
+            yield self._completed(result, training, candidate)
+
+    def _completed(
+        self, result: TrialResult, training: NetworkTraining, candidate: Candidate
+    ) -> TrialResult:
+        """With its state, its test scores and, in INT8, the scores of its file.
+
+        Quantising is slow, and only a finalist is sure to reach its last epoch.
+        """
+        family, network = self.space.family, training.network
+        state, forward = training.state(whole=not result.last), network
+        is_int8 = family is not None and family.is_int8(candidate.config)
+        if is_int8 and family and family.calibration and (result.last or not self._is_finalist):
+            file, forward = quantised(network, family.calibration.quantiser, self)  # type: ignore[assignment]
+            scored, state = self.scored(forward), state | file
+            result.metrics, result.correct = result.metrics | scored.metrics, scored.correct
+        if result.last and self.test_split is not None:
+            tested = self.scored(forward, self._suited(self.test_split, network).fixed())
+            result.metrics |= {f"test_{name}": value for name, value in tested.metrics.items()}
+            result.correct |= {"test": tested.correct["valid"]} if tested.correct else {}
+        return dataclasses.replace(result, state=to_bytes(state))
 
     def _suited(self, split: Split, network: nn.Module) -> Split:
         return split.like(self.valid.spec(), class_names_of(network))
 
     def _epoch(
         self, training: NetworkTraining, train: Split, batches: Batches, epoch: int, seed: int
-    ) -> dict[str, float]:
+    ) -> TrialResult:
         loss = training.epoch(train, batches, epoch, seed)
-        metrics = {} if parallel.rank() else self.measure(training.network)
+        result = TrialResult({}) if parallel.rank() else self.scored(training.network)
         rate = training.loop.optimizer.param_groups[0]["lr"]
-        return metrics | {"train_loss": loss, "last_lr": rate}
+        result.metrics |= {"train_loss": loss, "last_lr": rate}
+        return result
 
-    def _network(self, candidate: Candidate, config: dict[str, Any]) -> nn.Module:
-        network = (
-            _own_network(self.build, config) if self.build else self.space.build(candidate.values)
-        )
+    def _teacher(self, student: nn.Module) -> Teacher:
+        """The uncut model, on the weights that the student starts from."""
+        whole = Space(self.space.network.widest)
+        original = self._built(whole, whole.largest).to(self.device)
+        return Teacher(lay_out(original, self.probe), student, Divergence(self.data.class_axis))
+
+    def _built(self, space: Space, arch: Arch) -> nn.Module:
+        network = space.network.build(space.decide(arch))
         if self.inherited:
             load_slices(network, self.inherited)
+        elif self._refits and space.network.calibration:
+            space.network.calibration.fill(network, self.data.classes)
+        return network
+
+    def _network(self, candidate: Candidate, config: dict[str, Any]) -> nn.Module:
+        if self.build:
+            network = _own_network(self.build, config)
+        else:
+            network = self._built(self.space, candidate.values)
         network.to(self.device)
         if self.build:  # Each candidate's may have its own labels and treatment of padding.
             self.valid = self._given_valid
@@ -176,9 +217,11 @@ class Trainer(Validator, StepEvaluator):
 class DryRunTrainer(Trainer):
     """Trains on a few batches, and gives as `seconds` what the whole epoch would take."""
 
+    _refits = False
+
     def _epoch(
         self, training: NetworkTraining, train: Split, batches: Batches, epoch: int, seed: int
-    ) -> dict[str, float]:
+    ) -> TrialResult:
         few = batches[:DRY_RUN_BATCHES]
         some = self.valid.rows(torch.arange(min(len(self.valid), 500)))
         training.epoch(train, few[:2], epoch, seed)  # The first steps are slow.
@@ -188,5 +231,5 @@ class DryRunTrainer(Trainer):
         metrics = self.measure(training.network, some)
         seconds = (trained - started) * len(batches) / len(few)
         seconds += (time.perf_counter() - trained) * len(self.valid) / len(some)
-        self.test = None
-        return metrics | {"train_loss": loss, "seconds": seconds}
+        self.test_split = None
+        return TrialResult(metrics | {"train_loss": loss, "seconds": seconds})

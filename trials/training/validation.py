@@ -10,8 +10,11 @@ from torch import Tensor, nn
 from raynas.errors import InputError
 from raynas.goal import Row
 from raynas.networks.batch import Inputs, InputSpec, call, check_call, each, tensors_in
+from raynas.spaces.family import Family
+from raynas.storage.comparison import encoded
 from raynas.system.scoped import seeded
 from raynas.trial import NetworkEvaluator
+from raynas.trial_result import TrialResult
 from trials.data.data import Data
 from trials.data.split import CPU, Split
 from trials.data.task import joined
@@ -27,11 +30,14 @@ T = TypeVar("T")
 class Validator(NetworkEvaluator):
     """Holds the validation split on a worker's device, and computes a network's metrics on it."""
 
-    def __init__(self, data: Data) -> None:
+    def __init__(self, data: Data, family: Family | None) -> None:
         self.metrics, self._notes, self.device = data.metrics, data.input_notes(), CPU
         self.valid = data.valid.fixed()
         self._probe: Inputs | None = None
-        self._length = data.length
+        self._length, task = data.length, data.classification
+        # Networks of a refitted model are compared with the original example by example.
+        is_paired = family and family.calibration and task and task.has_one_answer
+        self._paired = task if is_paired else None
 
     def start(self, gpu: bool) -> None:
         self.device, self._probe = device_for(gpu), None
@@ -70,8 +76,12 @@ class Validator(NetworkEvaluator):
         examples, values = VALIDATION_BATCH[self.device.type]
         return max(2, min(examples, values // sum(x[0].numel() for x in tensors_in(self.probe))))
 
-    @torch.no_grad()
     def measure(self, forward: Callable[..., Any], split: Split | None = None) -> dict[str, float]:
+        metrics: dict[str, float] = self.scored(forward, split).metrics
+        return metrics
+
+    @torch.no_grad()
+    def scored(self, forward: Callable[..., Any], split: Split | None = None) -> TrialResult:
         examples = (split or self.valid).suited(forward, self.device)
 
         def run(size: int) -> tuple[Any, Tensor]:
@@ -81,7 +91,14 @@ class Validator(NetworkEvaluator):
             both = joined(outputs, list(map(len, rows))), torch.cat(targets).cpu()
             return in_order_of(torch.cat(list(rows)), both)
 
-        return self.measured(*self.in_batches_that_fit(run))
+        return self.result(*self.in_batches_that_fit(run))
+
+    def result(self, outputs: Any, targets: Tensor) -> TrialResult:
+        """From those of a whole split, in its order."""
+        result = TrialResult(self.measured(outputs, targets))
+        if self._paired:
+            result.correct = {"valid": encoded(self._paired.right(outputs, targets).numpy())}
+        return result
 
     def measured(self, outputs: Any, targets: Tensor) -> dict[str, float]:
         return {name: float(metric(outputs, targets)) for name, metric in self.metrics.items()}

@@ -67,6 +67,13 @@ def find_splits(path: Path | str) -> dict[str, Path]:
     return {"train": root}
 
 
+def one_split(path: Path | str) -> Path:
+    """A folder that is to be a single split."""
+    if len(splits := find_splits(path)) > 1:
+        raise InputError(f"{path} has the splits {listing(splits)}. Give the folder of one")
+    return splits["train"]
+
+
 def _split_names(words: set[str]) -> set[str]:
     return words & {name for names in SPLITS.values() for name in names}
 
@@ -91,6 +98,10 @@ def find_classes(folder: Path) -> list[str]:
 
 def is_labelled(folder: Path) -> bool:
     return bool(_with_images(folder))
+
+
+def count_images(folder: Path) -> int:
+    return sum(1 for found in _with_images(folder) for _ in _images(str(found)))
 
 
 def list_files(folder: Path, classes: list[str]) -> tuple[bytes, Tensor]:
@@ -126,12 +137,14 @@ def list_files(folder: Path, classes: list[str]) -> tuple[bytes, Tensor]:
 
 
 def _label(folder: Path, classes: list[str]) -> int:
-    if folder.name in classes:
+    if classes.count(folder.name) == 1:
         return classes.index(folder.name)
     alike = [label for label, name in enumerate(classes) if folded(name) == folded(folder.name)]
-    if len(alike) != 1:
+    if len(alike) > 1:
+        raise InputError(f"{folder} may be any of the classes {listing(alike)}. Rename it")
+    if not alike:
         hint = suggestion(folder.name, classes)
-        raise InputError(f"{folder} is a class that the training split lacks.{hint}")
+        raise InputError(f"{folder} is a class that the training split, or `classes`, lacks.{hint}")
     return alike[0]
 
 
