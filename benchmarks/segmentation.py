@@ -100,7 +100,7 @@ def main():
         def from_scratch(width, epochs):
             trial = Train(data, epochs, model=lambda config: UNet(width), **recipe)
             results = Search({}, trial, maximize="mean_iou").run(f"{folder}/{width}", inline=True)
-            space = shrink(results.model(results.best), data=data, multiple=4)
+            space = shrink(results.model(results.best), shape=data.shape, multiple=4)
             show(f"Width {width}, {epochs} epochs", results.best, space.cost(space.largest)["macs"])
             return space
 

@@ -113,7 +113,7 @@ def main():
     model = AutoModelForSequenceClassification.from_pretrained(NAME, use_kernels=False)
     data = texts(SST2 / "train.tsv", SST2 / "dev.tsv", tokenizer=NAME)
     started = time.perf_counter()
-    space = shrink(model, data=data)
+    space = shrink(model, data=data, precisions=["fp32"], widths=(0.25, 0.5, 0.75))
     choices, seconds = len(space.choices), time.perf_counter() - started
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
     print(f"shrink finds {choices} choices in {seconds:.1f} s. The process peaks at {peak:.1f} GB")

@@ -213,7 +213,7 @@ def _measure_latencies(plan: Plan, journal: Journal, folder: RunDirectory) -> No
 
 
 def _score_on_test(plan: Plan, journal: Journal) -> None:
-    if journal.history.baselines:
+    if journal.history.is_refitted:
         from raynas.trained.testing import score_on_test
 
         score_on_test(plan, journal)

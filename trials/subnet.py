@@ -102,10 +102,12 @@ class Subnet(Trial):
         return bool(self.settings.finetune or (self.source.recipe and self.source.recipe.epochs))
 
     def _settings(self, job: Job) -> Settings:
-        """A refit is for the stored statistics of batch norm, and new ones would spoil it."""
-        if self._has_default_calibration and job.space.network.calibration and not self._trains:
-            return replace(self.settings, calibrate=0)
-        return self.settings
+        family, settings = job.space.network, self.settings
+        if self._has_default_calibration and family.calibration and not self._trains:
+            settings = replace(settings, calibrate=0)  # The refit is for the stored statistics.
+        if family.has_int8 and settings.cache_bytes is None:
+            settings = replace(settings, cache_bytes=0)  # Most candidates are scored as files.
+        return settings
 
     def alone(self, space: Space) -> Trial:
         recipe = self.source.recipe

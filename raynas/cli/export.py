@@ -106,8 +106,7 @@ def _of_run(arguments: argparse.Namespace) -> None:
 
 def _within(results: Results, texts: list[str], path: Path) -> Row:
     def is_wanted(row: Row) -> bool:
-        is_int8 = results.history.baselines and row.get(PRECISION) == INT8
-        return path.suffix.lower() == ".onnx" or not is_int8
+        return path.suffix.lower() == ".onnx" or not results.history.is_int8(row)
 
     results.pick()  # A run without results is explained.
     tolerances = dict(limit(text, "--within") for text in texts)

@@ -111,7 +111,7 @@ class Controller:
         start["in_arch"] = list(family.trace.choices) if family else []
         if original:
             start["original"] = original.arch
-        if family and family.calibration and self._plan.baselines:
+        if family and family.calibration:
             start["baselines"] = [baseline.arch for baseline in self._plan.baselines]
         if self._afresh and (len(history.results) > len(self._recorded) or history.trial_states):
             start["afresh"] = True

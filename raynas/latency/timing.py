@@ -158,9 +158,8 @@ def quick(
             model = program.model_proto.SerializeToString()
     named = dict(zip(names, inputs, strict=True))
     if quantiser:
-        floats = onnx.load_from_string(model)
         with contextlib.suppress(SearchError):  # What cannot be quantised stays FP32.
-            model = quantiser.quantised(floats, [[named[x.name] for x in floats.graph.input]])
+            model = quantiser.quantised(onnx.load_from_string(model), [named]).SerializeToString()
     return _in_session(_session(model, latency), named, latency)
 
 

@@ -20,6 +20,7 @@ from raynas.networks.modules import copy_module
 from raynas.networks.outputs import top_level
 from raynas.networks.signature import Signature
 from raynas.system.files import write_bytes
+from raynas.system.memory import collect_if_grown
 
 if TYPE_CHECKING:
     import onnx
@@ -105,6 +106,7 @@ def _with_length(notes: Mapping[str, str], spec: InputSpec) -> dict[str, str]:
 
 def signature_of(network: nn.Module, example: Inputs, spec: InputSpec) -> Signature:
     """That of a copy of the network which is ready to be written."""
+    collect_if_grown()
     written = copy_module(network)
     for tensor in (*written.parameters(), *written.buffers()):
         tensor.data = _without_denormals(tensor.data)
@@ -213,6 +215,7 @@ def complete_inputs(model: "onnx.ModelProto", signature: Signature) -> None:
 
     graph = model.graph
     read = {name for node in onnx_graph.every(graph.node) for name in node.input}
+    read |= {tensor.name for tensor in graph.initializer}
     given = zip(signature.input_names, signature.example, signature.free_axes, strict=True)
     for place, (name, tensor, axes) in enumerate(given):
         if name not in read and len(signature.input_names) > 1:

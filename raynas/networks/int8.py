@@ -28,6 +28,8 @@ _STATIC = [
     *("MaxPool", "AveragePool", "GlobalAveragePool"),
 ]
 
+Batch = Mapping[str, Tensor]  # By the names of a file's inputs.
+
 
 @dataclass(frozen=True)
 class Quantiser:
@@ -46,13 +48,15 @@ class Quantiser:
         """The network as an INT8 file with free batch size and lengths."""
         with export.quietly(), export.reporting(".onnx"):
             model = traced(signature) if self.uses_tracer else export.onnx_model(signature)
-        return self.quantised(model, list(map(signature.in_order, self.examples)))
+        quantised = self.quantised(model, list(map(signature.by_name, self.examples)))
+        export.complete_inputs(quantised, signature)
+        return quantised.SerializeToString()
 
-    def quantised(self, model: onnx.ModelProto, batches: Sequence[Sequence[Tensor]]) -> bytes:
-        """`batches` have a tensor for each of the model's inputs."""
+    def quantised(self, model: onnx.ModelProto, batches: Sequence[Batch]) -> onnx.ModelProto:
         from onnxruntime import quantization
 
         del model.graph.value_info[:]  # The quantiser infers shapes again, and rejects some.
+        _keep_norms_apart(model.graph)
         kept = [node.name for node in model.graph.node if self._stays_fp32(node.name)]
         options = {"per_channel": True, "reduce_range": True, "nodes_to_exclude": kept}
         with tempfile.TemporaryDirectory() as folder, export.quietly():
@@ -76,13 +80,22 @@ class Quantiser:
                 raise
             except Exception as error:  # It has no errors of its own.
                 raise SearchError(f"ONNX Runtime cannot quantise it: {gist(error)}") from error
-            return target.read_bytes()
+            return onnx.load(target)
 
     def _stays_fp32(self, node: str) -> bool:
         """The tracer names a node after the modules that were running, as in /stage/fc1/MatMul."""
         scopes = re.split(r"[/.]", node)[:-1]
         paths = (layer.split(".") for layer in self.fp32_layers)
         return any(path[0] in scopes and path[-1] == scopes[-1] for path in paths)
+
+
+def _keep_norms_apart(graph: onnx.GraphProto) -> None:
+    """ONNX Runtime fuses an Add with the layer norm after it into a kernel that is several times
+    slower than the two. It leaves a Sum alone."""
+    normalised = {node.input[0] for node in graph.node if node.op_type == "LayerNormalization"}
+    for node in graph.node:
+        if node.op_type == "Add" and node.output[0] in normalised:
+            node.op_type = "Sum"
 
 
 def traced(signature: Signature) -> onnx.ModelProto:
@@ -99,9 +112,7 @@ def traced(signature: Signature) -> onnx.ModelProto:
         opset_version=OPSET,
         dynamo=False,
     )
-    model = onnx.load_from_string(file.getvalue())
-    export.complete_inputs(model, signature)
-    return model
+    return onnx.load_from_string(file.getvalue())
 
 
 def as_tensors(content: bytes) -> dict[str, Tensor]:
@@ -128,11 +139,11 @@ def fp32_layers(content: bytes) -> list[str]:
 class _Batches:
     """A `CalibrationDataReader`."""
 
-    def __init__(self, names: Sequence[str], batches: Sequence[Sequence[Tensor]]) -> None:
+    def __init__(self, names: Sequence[str], batches: Sequence[Batch]) -> None:
         self._names, self._batches = names, iter(batches)
 
     def get_next(self) -> dict[str, Any] | None:
         batch = next(self._batches, None)
         if batch is None:
             return None
-        return {k: x.contiguous().numpy() for k, x in zip(self._names, batch, strict=True)}
+        return {name: batch[name].contiguous().numpy() for name in self._names}

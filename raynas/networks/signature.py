@@ -54,11 +54,10 @@ class Signature:
         module.training = False
         return module
 
-    def in_order(self, inputs: Inputs) -> list[Tensor]:
-        """A batch, in the order of `input_names`."""
+    def by_name(self, inputs: Inputs) -> dict[str, Tensor]:
         if isinstance(inputs, dict):
-            return [inputs[name] for name in self.input_names]
-        return tensors_in(inputs)
+            return inputs
+        return dict(zip(self.input_names, tensors_in(inputs), strict=True))
 
     def like_the_network(self, run: Callable[..., Any]) -> Callable[..., Any]:
         """Give a function of tensors in order the network's way to be called and to return."""

@@ -1,10 +1,11 @@
 """`History`: the state of a run, as the events of its journal leave it."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from raynas.goal import Goal, Row, measured
+from raynas.spaces.family import INT8, PRECISION
 from raynas.trial_result import Event, TrialResult
 
 
@@ -41,7 +42,8 @@ class History:
     goal: Goal | None = None
     in_arch: list[str] = field(default_factory=list)  # The choices that the text form covers.
     original: str | None = None  # The text form of the model that `shrink` was given.
-    baselines: list[str] = field(default_factory=list)  # If it was refitted: that, and in INT8.
+    is_refitted: bool = False  # Whether `shrink` was given data.
+    baselines: list[str] = field(default_factory=list)  # If so: the original, and that in INT8.
     results: list[TrialResult] = field(default_factory=list)
     unfinished: list[TrialResult] = field(default_factory=list)  # What a stop rule has cut off.
     elapsed: float = 0.0
@@ -122,7 +124,7 @@ class History:
         result.correct |= {"test": event["correct"]} if "correct" in event else {}
 
     def _start(self, event: Event) -> None:
-        self.baselines = event.get("baselines", [])
+        self.baselines, self.is_refitted = event.get("baselines", []), "baselines" in event
         self.in_arch, self.original = event["in_arch"], event.get("original")
         self.reason, self.unfinished, self.is_current = None, [], True
         if event.get("afresh"):
@@ -180,6 +182,9 @@ class History:
     def rows(self, goal: Goal | None = None) -> list[Row]:
         goal = goal or self.goal or Goal()
         return [result.row(goal) for result in self.evaluations]
+
+    def is_int8(self, choices: Mapping[str, Any]) -> bool:
+        return choices.get(PRECISION) == INT8 and any(part.is_refitted for part in self.parts)
 
     def latest(self, choices: dict[str, Any]) -> TrialResult | None:
         return next((r for r in reversed(self.results) if r.choices == choices), None)

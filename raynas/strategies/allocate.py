@@ -19,7 +19,9 @@ from raynas.trial_result import TrialResult
 REACH = 8  # The lowest budget is the uncut model's lowest cost, divided by this.
 FINEST = math.log(1.1)  # Budgets are added until neighbours are so close,
 COARSE = 3  # or so many times as far apart where the front is of less use.
-USEFUL = 0.2  # A useful result is within this share of the results' range from the best.
+# The front is of most use from a little below its cheapest member within the first share of the best
+# score, to a little above that within the second.
+USEFUL, AS_GOOD = 0.05, 0.005
 CHOICE_NOISE, OPTION_NOISE = 0.7, 0.2  # Of the logarithm of a damage, when a member is varied.
 BINS = 2000  # Of cost, in the knapsack.
 ROUNDS = 5  # Of making costs additive around an allocation.
@@ -109,17 +111,22 @@ class Allocate(Strategy):
         return math.log(low), math.log(high)
 
     def _useful_range(self) -> tuple[float, float]:
-        """From a little below the cheapest good result, up to the cheapest uncut network."""
         low, high = self._range
         top = min(high, *(math.log(self._cost(config)) for config in self._uncut))
         measured = [at for at, x in enumerate(self.problem.goal.objectives) if x != self._metric]
         losses = [r.losses[measured[0]] for _, r in self._scored if r.losses and measured]
-        if len(losses) < 5:
+        if len(losses) < 3:
             return low, top
-        worst = min(losses) + USEFUL * (max(losses) - min(losses))
-        pairs = zip(self._scored, losses, strict=True)
-        cheapest = min(self._cost(c.config) for (c, _), loss in pairs if loss <= worst)
-        return max(low, min(math.log(cheapest), top) - 2 * FINEST), top
+
+        def cheapest(share: float) -> float:
+            pairs, most = (
+                zip(self._scored, losses, strict=True),
+                min(losses) + share * abs(min(losses)),
+            )
+            return math.log(min(self._cost(c.config) for (c, _), loss in pairs if loss <= most))
+
+        end = max(low, min(cheapest(AS_GOOD) + 2 * FINEST, top))
+        return max(low, min(cheapest(USEFUL), end) - 2 * FINEST), end
 
     def _untried_budget(self) -> float | None:
         """The limit, and then the middle of the widest gap."""

@@ -25,7 +25,6 @@ from raynas.networks.snapshot import Snapshot
 from raynas.networks.weight_files import read_weights, to_bytes
 from raynas.plain import to_text
 from raynas.spaces.candidate import Arch
-from raynas.spaces.family import INT8, PRECISION
 from raynas.storage.checkpoints import CheckpointStore
 from raynas.storage.directory import RunDirectory
 from raynas.storage.history import History
@@ -214,10 +213,7 @@ class NetworkLoader:
         return self._with_file(network, entry)
 
     def _is_int8(self, entry: Entry) -> bool:
-        is_refitted = self._history.baselines or (
-            self.has_plan and self.plan.space.family and self.plan.space.family.calibration
-        )
-        return bool(is_refitted) and entry.result.choices.get(PRECISION) == INT8
+        return self._history.is_int8(entry.result.choices)
 
     def _with_file(self, network: Network, entry: Entry) -> Network:
         network.is_int8, path = self._is_int8(entry), self._checkpoint(entry)

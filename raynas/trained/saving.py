@@ -61,6 +61,11 @@ def _wanted(part: History, every: bool) -> list[TrialResult]:
     if not every:  # Of rows that tie, the first is the one that is picked.
         kept = part.goal.worth_keeping(scored)[::-1]
         scored = list({repr([row[k] for k in part.goal.metrics]): row for row in kept}.values())
+    scored += [
+        row
+        for row in rows
+        if row.get("arch") in part.baselines and row["status"] == "ok" and row not in scored
+    ]
     cut_off = [
         row for row in rows if row["status"] == "unfinished" and not part.goal.invalid_reason(row)
     ]

@@ -20,6 +20,7 @@ from raynas.spaces.tensors import (
     gathered,
     slots,
 )
+from raynas.system.memory import collect_if_grown
 
 CLASSES = "classes"  # The name of the width that the model's output has.
 
@@ -120,6 +121,8 @@ class Block:
 
     def resized(self, **widths: int) -> nn.Module:
         """A copy with the leading channels of each span. A new class count resets the head."""
+        if not torch.zeros(()).is_meta:
+            collect_if_grown()
         copies: dict[int, Any] = {}
         renewed = set()
         scattered: dict[str, Scattered] = {}

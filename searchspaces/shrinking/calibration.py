@@ -34,7 +34,7 @@ FILE = "refit.safetensors"
 ORDER = "order/"
 # For each job: the MACs of the model's forward passes that it may take, and the fewest and most
 # examples.
-REFIT, DAMAGE, QUANTISING = (2.5e12, 64, 2048), (8e12, 16, 256), (2e11, 16, 128)
+REFIT, DAMAGE, QUANTISING = (2e12, 64, 2048), (6e12, 16, 256), (2e11, 16, 128)
 BATCH_MACS = 4e10  # That bounds the memory of a batch's activations and gradients.
 MOST_BATCH = 64
 
@@ -50,7 +50,8 @@ class _Learnt:
 class ModelCalibration:
     """Serves as a family's `Calibration`. The work is done when its result is first needed.
 
-    `train` is the data's training split, as the model takes it.
+    `data` is a `Data` as the model takes it. The refit reads the inputs of its training split. Damage
+    is measured on those of its validation split, as a model is far more robust on what it has learnt.
     """
 
     def __init__(
@@ -58,16 +59,17 @@ class ModelCalibration:
         elastic: Elastic,
         spec: InputSpec,
         input_names: list[str],
-        train: Any,
+        data: Any,
         divergence: Divergence,
         has_int8: bool,
     ) -> None:
         self._elastic, self._spec, self._input_names = elastic, spec, input_names
         self.divergence, self._has_int8 = divergence, has_int8
-        whole, example = elastic.whole(), each(Tensor.contiguous, train.example(2))
+        whole, example = elastic.whole(), each(Tensor.contiguous, data.valid.example(2))
         self._macs = max(sum(layer.macs for layer in layer_calls(whole, example)) / 2, 1)
         self._is_static = is_convolutional(whole, example)
-        self._examples = train.sample(self._count(*REFIT))
+        self._examples = data.train.sample(self._count(*REFIT), like=data.valid)
+        self._unseen = data.valid.sample(DAMAGE[2])
         self.identity = digest(self._examples.digest())
         self._path: Path | None = None
         self._learnt: _Learnt | None = None
@@ -77,13 +79,14 @@ class ModelCalibration:
         if self._learnt is None:
             return vars(self)
         few = self._examples.rows(torch.arange(min(self._count(*QUANTISING), len(self._examples))))
-        return vars(self) | {"_examples": few, "_path": None}
+        return vars(self) | {"_examples": few, "_unseen": None, "_path": None}
 
     def _count(self, macs: float, least: int, most: int) -> int:
         return int(min(max(macs / self._macs, least), most))
 
-    def _batches(self, count: int) -> list[Inputs]:
-        examples, size = self._examples, self._count(BATCH_MACS, 2, MOST_BATCH)
+    def _batches(self, count: int, unseen: bool = False) -> list[Inputs]:
+        examples = self._unseen if unseen else self._examples
+        size = self._count(BATCH_MACS, 2, MOST_BATCH)
         rows = examples.scoring_batches(torch.arange(min(count, len(examples))), size)
         return [each(Tensor.contiguous, x) for x, _ in examples.batches(rows, torch.device("cpu"))]
 
@@ -196,7 +199,7 @@ class ModelCalibration:
             weights = vars(self)["weights"] = found.applied(elastic, elastic.tensors)
             # Each measurement runs half of the model, on average.
             passes = len(elastic.options) * (len(PROBED_SHARES) + 1) / 2
-            batches = self._batches(self._count(DAMAGE[0] / passes, *DAMAGE[1:]))
+            batches = self._batches(self._count(DAMAGE[0] / passes, *DAMAGE[1:]), unseen=True)
             learnt = _Learnt(
                 found, damage(elastic, found, weights, batches, self.divergence), [], True
             )
@@ -220,7 +223,9 @@ class ModelCalibration:
                     model = int8.traced(signature)
                 run = export.onnx_runner(model.SerializeToString(), signature.input_names)
                 export.checked_gap(network, signature.like_the_network(run), few[0], self._spec)
-                content = quantiser.quantised(model, list(map(signature.in_order, few)))
+                content = quantiser.quantised(
+                    model, list(map(signature.by_name, few))
+                ).SerializeToString()
             except SearchError:
                 learnt.uses_tracer = False
                 content = replace(quantiser, uses_tracer=False).file(signature)

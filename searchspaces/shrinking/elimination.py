@@ -16,7 +16,9 @@ from torch import Tensor
 from raynas.spaces.tensors import correction_name
 from searchspaces.shrinking.covariances import LayerStatistics, Reading
 
-DROPPED = 0.2  # The largest share of the remaining units that goes in one round.
+# The largest share of the remaining units that goes in one round. Two units that can each stand in
+# for the other may both go in a round, so it is small.
+DROPPED = 0.05
 # The ridge pulls towards the original weights, and more so where there are few rows for a feature.
 LEAST_RIDGE, RIDGE = 0.01, 0.1
 

@@ -54,7 +54,7 @@ class PretrainedModel:
         divergence = Divergence(data.class_axis)
         with seeded(0), torch.inference_mode(False):
             self.calibration = ModelCalibration(
-                self._elastic, self._spec, self.input_names, data.train, divergence, has_int8
+                self._elastic, self._spec, self.input_names, data, divergence, has_int8
             )
         if has_int8:
             self.notes = [*self.notes, f"Each network has a {PRECISION}: {FP32} or {INT8}"]

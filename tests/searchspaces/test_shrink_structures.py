@@ -116,7 +116,7 @@ def case(request, tiny):
         model = Encoder().eval() if kind == "torch" else tiny("bert", attn_implementation="eager")
     else:
         model = tiny(kind)
-    return model, shrink(model, data=token_data()), padded()
+    return model, shrink(model, data=token_data(), precisions=["fp32"]), padded()
 
 
 def skippable(space):
@@ -148,7 +148,11 @@ def test_a_subnet_is_the_same_from_the_model_the_super_net_and_the_own_class(cas
     for seed in range(3):
         arch = space.sample(random.Random(seed)).config | {skippable(space)[0]: 0.5}
         expected = logits(network := space.build(arch), inputs)
-        load_slices(network, space.family.pretrained.translated(model.state_dict()))
+        weights, refit = (
+            space.family.pretrained.translated(model.state_dict()),
+            space.family.calibration,
+        )
+        load_slices(network, refit.refitted(weights) if refit else weights)
         assert torch.allclose(logits(network, inputs), expected, atol=1e-5)
         own = space.own_model(arch)
         assert type(own) is type(model)
@@ -159,7 +163,7 @@ def test_a_subnet_is_the_same_from_the_model_the_super_net_and_the_own_class(cas
 
 
 def test_the_own_class_can_be_saved_loaded_and_trained(tiny):
-    space, inputs = shrink(tiny("gpt2"), data=token_data()), padded()
+    space, inputs = shrink(tiny("gpt2"), data=token_data(), precisions=["fp32"]), padded()
     arch = dict.fromkeys(space.largest, 0.5)
     model = space.own_model(arch).train()
     assert model.transformer.h[0].attn.c_attn.weight.shape == (32, 3 * 16)
@@ -179,7 +183,7 @@ def test_cut_heads_are_whole_heads_and_the_least_important_go_first(tiny):
         attention = model.transformer.h[1].attn
         attention.c_attn.weight.view(32, 3, 4, 8)[:, :, [0, 2]] = 0
         attention.c_proj.weight.view(4, 8, 32)[[0, 2]] = 0
-    space, inputs = shrink(model, data=token_data()), padded()
+    space, inputs = shrink(model, data=token_data(), precisions=["fp32"]), padded()
     cut = [logits(space.build(space.largest | {"h_1_attn": x}), inputs) for x in (0.5, 0.25)]
     assert torch.allclose(cut[0], logits(model, inputs), atol=1e-5)
     assert not torch.allclose(cut[1], logits(model, inputs), atol=1e-2)
@@ -281,7 +285,11 @@ def test_families_with_shared_biases_hooks_and_assignments(family, tiny):
     make, shape, blocks, share = FAMILIES[family]
     torch.manual_seed(0)
     model, inputs = make(tiny).eval(), torch.randn(4, *shape) if shape else padded()
-    space = shrink(model, shape=shape) if shape else shrink(model, data=token_data())
+    space = (
+        shrink(model, shape=shape)
+        if shape
+        else shrink(model, data=token_data(), precisions=["fp32"])
+    )
     assert len(skippable(space)) == blocks, space.family.pretrained.notes
     halved, smallest = halved_and_smallest(space)
     assert space.cost(halved)["macs"] <= share * space.cost(space.largest)["macs"]
@@ -293,7 +301,7 @@ def test_families_with_shared_biases_hooks_and_assignments(family, tiny):
 
 def test_the_own_class_knows_the_classes_of_a_new_head(tiny):
     model = tiny("bert", id2label={0: "bad", 1: "good"})
-    family = shrink(model, data=token_data()).family
+    family = shrink(model, data=token_data(), precisions=["fp32"]).family
     space = Space(family.fitted(family.shape, 5))
     own = space.own_model(space.largest)
     assert own(**padded(), labels=torch.tensor([0, 4, 3, 1])).loss.isfinite()
@@ -443,8 +451,8 @@ def test_refusals_name_the_input_or_layer_and_what_would_work(tiny):
     with pytest.raises(InputError, match=r"attention_mask.* several inputs, give data="):
         shrink(Encoder(), shape=(8,))
     with pytest.raises(InputError, match=r"Nano takes x, and the data gives input_ids as int64"):
-        shrink(Nano(), data=token_data())
+        shrink(Nano(), data=token_data(), precisions=["fp32"])
     with pytest.raises(InputError, match=r"embeddings \(BertEmbeddings\) fails on input_ids"):
-        shrink(tiny("bert", max_position_embeddings=4), data=token_data())
+        shrink(tiny("bert", max_position_embeddings=4), data=token_data(), precisions=["fp32"])
     with pytest.raises(InputError, match=r"shrink traced .* shrink\(model, data=data\)"):
         token_data().fitted(shrink(tiny("bert"), shape=(8,)).family)

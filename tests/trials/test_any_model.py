@@ -299,7 +299,7 @@ from trials import Subnet, texts
 
 data = texts("train.csv", "valid.csv", tokenizer="model")
 model = AutoModelForSequenceClassification.from_pretrained("model", use_kernels=False)
-space = shrink(model, data=data)
+space = shrink(model, data=data, precisions=["fp32"])
 trial = Subnet(data, weights=space.weights)
 search = Search(space, trial, strategy=Random(), minimize=["loss", "macs"], samples=4)
 """
@@ -390,7 +390,7 @@ def test_labels_for_a_model_whose_classes_have_no_names(labels, expected, tiny, 
 def test_a_shrunk_transformer_is_fine_tuned_and_finished(tiny):
     data = split_data()
     search = Search(
-        shrink(tiny("distilbert"), data=data, widths=[0.5]),
+        shrink(tiny("distilbert"), data=data, widths=[0.5], precisions=["fp32"]),
         Subnet(data, weights=Supernet(1, batch=50)),
         strategy=Random(),
         minimize=["loss", "macs"],

@@ -17,12 +17,13 @@ from raynas.networks.outputs import class_names_of, top_level
 from raynas.system.scoped import seeded
 from raynas.tracking.fingerprint import digest
 from trials.data.labels import model_labels
-from trials.data.split import CPU, Batch, Split, laid_out, row_keys
+from trials.data.split import CPU, Batch, Split, laid_out, row_keys, shuffled
 
 IGNORED = -100  # The label of a padded position, which torch's losses leave out.
 POOL = 50  # So many batches' worth of shuffled examples are sorted by length together.
 ROW_LENGTH = 40  # A batch of longer examples has fewer rows.
 KEYED_ROWS = 1024
+LENGTH_BINS = 10
 
 
 @dataclass(frozen=True, eq=False)
@@ -143,6 +144,20 @@ class Columns(Split):
         if self.mask is not None and count > 1:
             rows[1] = order[len(order) // 4]
         return next(self.batches([rows], CPU))[0]
+
+    def sample(self, count: int, like: Split | None = None) -> Split:
+        own, wanted = self._varying, like._varying if isinstance(like, Columns) else None
+        if own is None or wanted is None:
+            return super().sample(count)
+        edges = wanted.double().quantile(torch.linspace(0, 1, LENGTH_BINS + 1).double()[1:-1])
+        bins, wanted = torch.bucketize(own, edges), torch.bucketize(wanted, edges)
+        weights = (wanted.bincount(minlength=LENGTH_BINS) + 1) / bins.bincount(
+            minlength=LENGTH_BINS
+        )
+        # Weighted sampling without replacement (Efraimidis and Spirakis, 2006).
+        uniform = (shuffled(len(self), 0).double() + 0.5) / len(self)
+        rows = (uniform.log() / weights[bins]).argsort(descending=True, stable=True)[:count]
+        return self.rows(rows)
 
     def spec(self) -> InputSpec:
         specs, axes = [], list[Tensor]()

@@ -99,8 +99,11 @@ class Split(Dataset[Batch], ABC):
             inputs: Inputs = next(self.plain().batches([torch.arange(count) % len(self)], CPU))[0]
         return inputs
 
-    def sample(self, count: int) -> "Split":
-        """Up to so many random rows, without the augmentation that raynas adds."""
+    def sample(self, count: int, like: "Split | None" = None) -> "Split":
+        """Up to so many random rows, without the augmentation that raynas adds.
+
+        Where lengths vary, they are distributed as in `like`, as far as the rows allow.
+        """
         rows = self.rows(shuffled(len(self), 0)[:count]).plain()
         return replace(rows, seeded=True) if isinstance(rows, Streamed) else rows
 

@@ -1,0 +1,27 @@
+"""Freeing the memory of networks that are no longer used."""
+
+import ctypes
+import gc
+import sys
+
+SLACK_BYTES = 256 << 20
+_resident_after = 0  # Bytes, after the last collection.
+
+
+def collect_if_grown() -> None:
+    """Call it before a large allocation.
+
+    A traced module is part of a reference cycle, and Python's collector counts objects, not bytes.
+    So gigabytes of dead networks can wait for it. glibc then holds on to their pages.
+    """
+    import psutil
+
+    global _resident_after
+    process = psutil.Process()
+    if (resident := process.memory_info().rss) > _resident_after + SLACK_BYTES:
+        gc.collect()
+        if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+            trim(0)
+        resident = process.memory_info().rss
+        _resident_after = resident
+    _resident_after = min(_resident_after, resident)
