@@ -135,7 +135,10 @@ def _fit_head(network: nn.Module, head: nn.Linear, data: Data) -> None:
 def _train(network: nn.Module, data: Data, recipe: Recipe) -> None:
     device = device_for(True)
     network.to(device)
-    training, train = NetworkTraining(network, recipe, data, device), data.train.to(device)
+    training, train = (
+        NetworkTraining(network, recipe, data, device, keeps_statistics=True),
+        data.train.to(device),
+    )
     with Bar("Fine-tuning") as bar:
         for epoch in range(recipe.epochs):
             bar.show(epoch / recipe.epochs, f"epoch {epoch + 1}/{recipe.epochs}")

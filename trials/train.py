@@ -150,10 +150,11 @@ class Train(Trial):
                 argument="distill",
             )
 
-    def _recipe(self, job: Job) -> Recipe:
+    def settled(self, family: Family | None) -> Recipe:
+        """Its recipe, with the learning rate that suits a distillation in that family."""
         recipe = self.recipe
-        if self.distill and recipe.lr is None:
-            has_norm = has_batch_norm(job.space.network)
+        if self.distill and family and recipe.lr is None:
+            has_norm = has_batch_norm(family)
             return dataclasses.replace(recipe, lr=fine_tuning_rate(recipe.optimizer, has_norm))
         return recipe
 
@@ -212,7 +213,13 @@ class Train(Trial):
 
     def _trainer(self, kind: type[Trainer], job: Job, weights: Any) -> Trainer:
         return kind(
-            job, self.data, self._recipe(job), self.model, self.until, weights, self.distill
+            job,
+            self.data,
+            self.settled(job.space.family),
+            self.model,
+            self.until,
+            weights,
+            self.distill,
         )
 
     def score_warnings(self, rows: Sequence[Row]) -> list[str]:

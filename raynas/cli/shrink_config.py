@@ -19,7 +19,7 @@ from trials.data.text_files import read_examples
 SAMPLES, SECONDS, FINALISTS = 48, 420, 3
 VALID_SHARE, MOST_VALID = 0.2, 1000  # Of the training examples, where no others are given.
 LEAST_IMAGES = 10  # For each class, on average, for a new head to be trained.
-TUNING_IMAGES, DISTILLING_IMAGES = 3200, 6400  # So many are seen, over all epochs.
+TUNING_IMAGES, DISTILLING_IMAGES = 1600, 6400  # So many are seen, over all epochs.
 MOST_EPOCHS = 30
 
 

@@ -12,7 +12,7 @@ from raynas.networks.divergence import Divergence
 from raynas.spaces.tensors import slots
 
 LABELS = 0.1  # The weight of the data's own loss. The outputs' divergence has the rest.
-FEATURES = 3.0  # That of the stages' mean relative squared error.
+FEATURES = 20.0  # That of the stages' mean relative squared error.
 
 
 class Teacher:

@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from raynas.errors import InputError
 from raynas.networks.batch import Inputs, call
-from raynas.networks.modules import copy_module
+from raynas.networks.modules import copy_module, hold_in_eval
 from trials.data.data import Data
 from trials.data.split import Split
+from trials.training.batch_norm import norms_of
 from trials.training.channels_last import prepare_training
 from trials.training.distillation import LABELS, Teacher
 from trials.training.loop import EpochSteps, TrainingLoop, parameter_groups
@@ -36,10 +37,14 @@ class NetworkTraining:
         data: Data,
         device: torch.device,
         teacher: Teacher | None = None,
+        keeps_statistics: bool = False,
     ) -> None:
         self.network, self.recipe, self.device, self._teacher = network, recipe, device, teacher
         self.training_copy = copy = copy_module(network)
         prepare_training(copy)
+        if keeps_statistics or teacher:  # Those of augmented batches would spoil a good start.
+            for norm in norms_of(copy):
+                hold_in_eval(norm)
         parameters = {name: p for name, p in copy.named_parameters() if p.requires_grad}
         if not parameters:
             raise InputError("the network has no weights to train")
