@@ -13,9 +13,9 @@ space = shrink(model, data=data)
 
 search = Search(
     space=space,
-    trial=Subnet(data, weights=space.weights),
+    trial=Subnet(data, weights=space.weights, race=True),
     costs={"latency_ms": Latency()},
     maximize="accuracy",
     minimize="latency_ms",
-    samples=60,
+    samples=40,
 )

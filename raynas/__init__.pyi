@@ -11,6 +11,7 @@ from raynas.spaces.decorator import space as space
 from raynas.spaces.space import Space as Space
 from raynas.spaces.stage import Stage as Stage
 from raynas.statistics.stats import stats as stats
+from raynas.strategies.allocate import Allocate as Allocate
 from raynas.strategies.annealing import Annealing as Annealing
 from raynas.strategies.bayes.strategy import Bayes as Bayes
 from raynas.strategies.ddpg import DDPG as DDPG

@@ -19,8 +19,8 @@ from raynas.trial_result import TrialResult
 REACH = 8  # The lowest budget is the uncut model's lowest cost, divided by this.
 FINEST = math.log(1.1)  # Budgets are added until neighbours are so close,
 COARSE = 3  # or so many times as far apart where the front is of less use.
-# The front is of most use from a little below its cheapest member within the first share of the best
-# score, to a little above that within the second.
+# The front is of most use from a little below its cheapest member within the first share of the
+# best score, to a little above that within the second.
 USEFUL, AS_GOOD = 0.05, 0.005
 CHOICE_NOISE, OPTION_NOISE = 0.7, 0.2  # Of the logarithm of a damage, when a member is varied.
 BINS = 2000  # Of cost, in the knapsack.

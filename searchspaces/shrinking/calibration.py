@@ -50,8 +50,9 @@ class _Learnt:
 class ModelCalibration:
     """Serves as a family's `Calibration`. The work is done when its result is first needed.
 
-    `data` is a `Data` as the model takes it. The refit reads the inputs of its training split. Damage
-    is measured on those of its validation split, as a model is far more robust on what it has learnt.
+    `data` is a `Data` as the model takes it. The refit reads the inputs of its training split.
+    Damage is measured on those of its validation split, as a model is more robust on what it has
+    learnt.
     """
 
     def __init__(
