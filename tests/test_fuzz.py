@@ -161,7 +161,7 @@ def test_tables(cli):
         with contextlib.suppress(InputError):  # If it is not refused, it can be used.
             table = latency_table.read(path)
             assert all(0 <= entry.latency_ms < math.inf for entry in table.entries)
-            assert bool(table.estimate) == any(e.sizes and e.latency_ms for e in table.entries)
+            assert bool(table.estimates) == any(e.sizes and e.latency_ms for e in table.entries)
             opened += 1
     assert opened > 10
 

@@ -65,12 +65,12 @@ def counted(monkeypatch, brief):
             known[call] = CALL_MS + MS_PER_MAC * counter.get_total_flops() / 2
         return known[call]
 
-    def exported(network, spec, latency):
+    def real(network, spec, latency, *_):
         files.append(network)
-        return timing.quick_network(network, spec, latency)
+        return timing.quick_network(network, spec, latency), None
 
     monkeypatch.setattr(timing.Stopwatch, "_warm_ms", warm_ms)
-    monkeypatch.setattr(timing, "exported", exported)
+    monkeypatch.setattr(timing, "real", real)
     monkeypatch.setattr(profiling, "RIDGE", 1e-6)  # This clock has no noise to guard against.
     return files
 
@@ -362,7 +362,7 @@ def test_a_space_too_large_to_time_is_sampled(counted, monkeypatch):
             w_in = w_out
 
     ticks = iter(range(10**6))
-    monkeypatch.setattr(profiling, "monotonic", lambda: next(ticks))
+    monkeypatch.setattr("raynas.latency.saved_timings.monotonic", lambda: next(ticks))
     pieces = StageInstances(wide().family, 1)
     table = profiling.profile(pieces, Latency("torch"), profiling.Effort(30, 8, 300, True))
     assert (table.is_sample, len(table.entries)) == (True, 31)

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional as f
 
 from raynas import Grid, InputError, Search, Stage, space
+from searchspaces import macro
 from trials import Data, Differentiable, Proxy, Subnet, Supernet, Train
 from trials.training.validation import at_chance
 
@@ -331,8 +332,9 @@ def test_a_race_and_a_sandwich_judge_by_the_task(targets, loss):
 
 
 def test_masks_cannot_be_raced():
+    trial = Subnet(Data((IMAGES, MASKS), loss=f.cross_entropy), weights=Supernet(1), race=True)
     with pytest.raises(InputError, match="one answer for each example"):
-        Subnet(Data((IMAGES, MASKS), loss=f.cross_entropy), weights=Supernet(1), race=True)
+        trial.fit(macro(width=1))
 
 
 @pytest.mark.parametrize(

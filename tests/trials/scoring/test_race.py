@@ -91,6 +91,6 @@ def test_what_cannot_be_raced_is_refused(search, data, weights):
     assert not Path("run/journal.jsonl").exists()
     own = Data(data.train, loss=functional.cross_entropy, metrics={"own": functional.nll_loss})
     with pytest.raises(InputError, match="needs the built-in accuracy"):
-        Subnet(own, weights=weights, race=True)
+        Subnet(own, weights=weights, race=True).fit(search(True).space)
     with pytest.raises(InputError, match="cache_bytes"):
         Subnet(data, weights=weights, cache_bytes="2GB")
