@@ -22,16 +22,17 @@ import time
 from pathlib import Path
 
 import torch
-from uniform_pruning import distilled, pruned
+from uniform_pruning import distilled, pruned, recalibrated
 
 from raynas import Latency, Results
 from raynas.config import MODULE
 from raynas.latency import timing
 from raynas.networks import export
+from raynas.networks.batch import call
+from raynas.networks.outputs import main_output
 from raynas.storage.comparison import comparison
 from trials import Data, Train
 from trials.training.channels_last import in_order
-from trials.training.validation import Validator
 
 DATA = Path(os.environ.get("RAYNAS_TEST_DATA", "../shared/data")).resolve()
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
@@ -105,13 +106,14 @@ class Comparison:
         network = results.networks.find(row)
         return network.int8_file or timing.file_of(network.module, self.spec, Latency())
 
-    def chosen(self, target):
+    def chosen(self, target, is_trained):
         rows = [member.entry.row for member in self.members if member.gain >= target]
-        return max(rows, key=lambda row: row["accuracy"])
+        alike = [row for row in rows if (row in self.results.final) == is_trained]
+        return max(alike or rows, key=lambda row: row["accuracy"])
 
     def ours(self, target, finish, seeds):
         """The same network is trained again for each seed that the command has not run."""
-        row = self.chosen(target)
+        row = self.chosen(target, bool(finish))
         accuracies = [row["test_accuracy"]] if not finish or row in self.results.final else []
         file = self.file_of(self.results, row)
         for seed in range(len(accuracies), seeds if finish else 0):
@@ -129,28 +131,30 @@ class Comparison:
         return file, export.one_by_one(file, signature)
 
     def theirs(self, target, finish, seeds):
-        steps = 12 if hasattr(self.model, "config") else 20  # A transformer has twelve heads.
+        steps = 12 if hasattr(self.model, "config") else 40  # A transformer has twelve heads.
 
         @functools.cache
         def is_fast(step):
             file, _ = self.quantised(pruned(self.model, self.example, step / steps))
             return self.speed_up(file, 2) >= 0.97 * target
 
-        share = self.members[0].entry.row["macs"] / self.chosen(target)["macs"]
+        share = self.members[0].entry.row["macs"] / self.chosen(target, bool(finish))["macs"]
         step = round(steps * (1 - share ** (-1 if steps == 12 else -0.5)))
         while step < steps - 1 and not is_fast(step):
             step += 1
         while step > 1 and is_fast(step - 1):
             step -= 1
         network, accuracies = pruned(self.model, self.example, step / steps), []
+        network = recalibrated(network, self.data)
         for seed in range(seeds if finish else 1):
             trained = network
             if finish:
                 data, recipe = finish.data.for_family(self.family), finish.settled(self.family)
                 trained = distilled(network, self.model, data, recipe, seed)
             file, forward = self.quantised(trained)
-            measured = Validator(self.data, None).measure(forward, self.data.test.fixed())
-            accuracies.append(measured["accuracy"])
+            batches = self.data.test.fixed().in_order(16, torch.device("cpu"))
+            right = [main_output(call(forward, x)).argmax(1) == y for x, y in batches]
+            accuracies.append(float(torch.cat(right).double().mean()))
         name = f"Torch-Pruning by {step / steps:.0%}{', distilled' if finish else ''}, INT8"
         self.report(name, file, accuracies)
 
@@ -165,7 +169,9 @@ def main():
     parser.add_argument("case", choices=CASES)
     parser.add_argument("folder", type=Path, help="the runs are kept here, to go on from them")
     parser.add_argument("--seeds", type=int, default=3, help="of each training")
-    parser.add_argument("--distill", type=float, metavar="SPEED_UP", help="for distilbert")
+    parser.add_argument(
+        "--distill", type=float, metavar="SPEED_UP", help="to compare with training"
+    )
     parser.add_argument("--only", choices=["command", "raynas", "pruning"])
     arguments = parser.parse_args()
     arguments.folder.mkdir(parents=True, exist_ok=True)
@@ -175,7 +181,7 @@ def main():
             return
         torch.manual_seed(0)
         compared = Comparison(arguments.case)
-        finish = compared.few_sentences() if arguments.distill else compared.plan.search.finish
+        finish = arguments.distill and (compared.plan.search.finish or compared.few_sentences())
         print(f"The original has {compared.results.original['test_accuracy']:.1%}")
         print("| Network | Speed-up | Test accuracy | Drop, points | MB |\n|---|--:|--:|--:|--:|")
         row = next(m.entry.row for m in compared.members if m.kind == "original, int8")

@@ -49,6 +49,14 @@ def pruned(model, example, ratio):
     return model
 
 
+@torch.no_grad()
+def recalibrated(network, data):
+    """Pruning makes batch norm's statistics wrong, so they are taken again."""
+    batches = data.train.fixed().in_order(100, CPU)
+    torch.optim.swa_utils.update_bn((inputs for inputs, _ in batches), network)
+    return network.eval()
+
+
 class Teacher:
     """The loss of `Train(distill=True)`, on the outputs of a ResNet's or DistilBERT's blocks."""
 

@@ -8,6 +8,7 @@ from raynas.system.shadowing import warn_of_hidden_packages
 # Names load on first use: `raynas --help` stays quick, and scoring needs torch alone.
 _MODULES = {
     "ASHA": "schedulers.asha",
+    "Forecast": "schedulers.forecast",
     "PBT": "schedulers.pbt",
     "Allocate": "strategies.allocate",
     "Bayes": "strategies.bayes.strategy",
@@ -39,6 +40,7 @@ __all__ = [
     "Allocate",
     "Annealing",
     "Bayes",
+    "Forecast",
     "Grid",
     "InputError",
     "Latency",

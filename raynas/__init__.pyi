@@ -5,6 +5,7 @@ from raynas.executors.ray.searcher import TuneSearcher as TuneSearcher
 from raynas.latency.cost import Latency as Latency
 from raynas.results import Results as Results
 from raynas.schedulers.asha import ASHA as ASHA
+from raynas.schedulers.forecast import Forecast as Forecast
 from raynas.schedulers.pbt import PBT as PBT
 from raynas.search import Search as Search
 from raynas.spaces.decorator import space as space

@@ -2,7 +2,8 @@
 
 import math
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,7 @@ from raynas.spaces.candidate import Candidate
 from raynas.spaces.choices import Choice, Pick
 from raynas.spaces.space import Space
 from raynas.spaces.tabular import TabularBenchmark
+from raynas.spaces.twins import Twins
 from raynas.trial import Job
 from raynas.trial_result import TrialResult
 
@@ -52,6 +54,8 @@ class Problem:
         self.known = list(dict.fromkeys([*self._counts, *self._listed, *costs]))
         self._limited = [name for name in goal.limited if name in self.known]
         self._taken: set[str] = set()
+        self._by_function: dict[Hashable, list[Candidate]] | None = None  # See `skip_twins`.
+        self._has_skipped = False
         self._left: list[dict[str, Any]] | None = None  # Genes left to draw, once enumerated.
         self._spans: dict[str, tuple[float, float]] = {}  # The range seen of each limited cost.
         if benchmark:
@@ -91,13 +95,51 @@ class Problem:
 
     def admits(self, candidate: Candidate) -> bool:
         """Whether it is worth proposing: new, and not ruled out by a known cost or a table."""
-        return self.is_open(candidate) and not self.violation(candidate)
+        return self.is_open(candidate) and not (
+            self.violation(candidate) or self._repeats(candidate)
+        )
+
+    @cached_property
+    def twins(self) -> Twins | None:
+        """It knows the graphs of the networks, where the space has some and their input's shape."""
+        return Twins(self.space) if self.space.family and self.space.family.shape else None
+
+    def skip_twins(self) -> None:
+        """Admit no network that computes the same as one taken from now on, unless it costs less.
+
+        With weights that are given or shared, networks of one graph differ, and all are admitted.
+        """
+        is_shared = self.job is not None and self.job.shares_weights
+        if self.twins and not (is_shared or self.space.network.pretrained):
+            self._by_function = {}
+
+    def _repeats(self, candidate: Candidate) -> bool:
+        if self._by_function is None or (twins := self.twins) is None:
+            return False
+        for other in self._by_function.get(twins.function(candidate), ()):
+            own, theirs = self.costs(candidate), self.costs(other)
+            saves = twins.structure(candidate).dead < twins.structure(other).dead
+            saves = saves or any(
+                own[name] < theirs[name] for name in self.goal.metrics & own.keys()
+            )
+            if not saves and twins.are_twins(candidate, other):
+                self._has_skipped = True
+                return True
+        return False
+
+    def leanest(self, candidate: Candidate) -> Candidate:
+        """An admitted twin of it with few dead layers, where twins are skipped. Else itself."""
+        if self._by_function is None or self.twins is None:
+            return candidate
+        return [candidate, *filter(self.admits, self.twins.leaner(candidate))][-1]
 
     def is_open(self, candidate: Candidate) -> bool:
         return candidate.key not in self._taken and self.can_score(candidate)
 
     def take(self, candidate: Candidate) -> None:
         self._taken.add(candidate.key)
+        if self._by_function is not None and self.twins:
+            self._by_function.setdefault(self.twins.function(candidate), []).append(candidate)
         if self.benchmark:
             self._closed[self.benchmark.places[candidate.key]] = True
 
@@ -195,7 +237,8 @@ class Problem:
         if self._left is None:
             return f"no further candidate{within} was found"
         listed = " of the table" if self.benchmark else ""
-        return f"every candidate{listed}{within} has been evaluated"
+        twin = ", or computes the same as one that has" if self._has_skipped else ""
+        return f"every candidate{listed}{within} has been evaluated{twin}"
 
     def example(self) -> Candidate:
         """A random candidate that is admitted. It is an error if there is not even one."""

@@ -11,10 +11,11 @@ from pathlib import Path
 from raynas.config import Config
 from raynas.engine.changes import Review
 from raynas.engine.controller import Controller
-from raynas.engine.finish import finalists_of, finish_plan
+from raynas.engine.finalists import finalists_of
+from raynas.engine.finish import finish_plan, rung_plan
 from raynas.engine.plan import Plan
 from raynas.engine.restore import SCORED, Terms
-from raynas.engine.spec import SearchSpec
+from raynas.engine.spec import SearchSpec, ladder_of
 from raynas.engine.stepwise_controller import StepwiseController
 from raynas.errors import InputError, SearchError, counted
 from raynas.executors.executor import Executor
@@ -55,12 +56,14 @@ def run(
         launch_group = executor.launch_group
     plan = Plan(search, folder.path, launch_group=launch_group, config=folder.home_of(config))
     plan.check_space()
-    final = finish_plan(plan) if search.finish else plan  # Its faults show before the search.
+    # Their faults show before the search.
+    finishes = [finish_plan(plan, rung=rung) for rung in range(len(ladder_of(search)))]
+    final = finishes[-1] if finishes else plan
     if search.finish and search.storage:
         SharedStorage.of(search.storage, folder.path, ".test")
     with _claimed(folder, config) as journal:
-        plan.trial.refresh()
-        final.trial.refresh()
+        for each in (plan, *finishes):
+            each.trial.refresh()
         review = Review(plan, folder, journal.history, changed)
         _calibrate(plan)
         for predictor in plan.latencies.values():
@@ -72,8 +75,8 @@ def run(
         terms = Terms(review.scores_hold, retry_failed, review.keeps)
         controller = _controller(plan, journal, terms)
         folder.begin(review.record(), plan.job.seed, config)
-        if search.finish:
-            final = finish_plan(plan, name=review.name_of(final))
+        names = review.names_of(finishes)
+        finishes = [finish_plan(plan, name=name, rung=rung) for rung, name in enumerate(names)]
         with _optional(folder.facts):
             facts.record(folder, plan.problem(), plan.trial, final.trial)
         try:
@@ -83,14 +86,13 @@ def run(
                 _measure_latencies(plan, journal, folder)
                 _save_networks([plan], folder, journal.history)
                 _score_on_test(plan, journal)
-                _train_finalists(plan, final.finish, journal, executor, terms)
-                _save_networks([final] if search.finish else [], folder, journal.history)
+                _climb(plan, names, journal, executor, terms)
         except BaseException as fault:
             with contextlib.suppress(OSError):  # The first fault is the one to report.
                 history = read(folder.journal)[0]
                 _write_tables(folder, history)
                 if isinstance(fault, KeyboardInterrupt):
-                    _save_networks([plan, final], folder, history)
+                    _save_networks([plan, *finishes], folder, history)
             raise
         result = _write_tables(folder, journal.history)
     finished(result)
@@ -162,19 +164,26 @@ def _search(
     _warn(plan, history.rows())
 
 
-def _train_finalists(
-    plan: Plan, name: str | None, journal: Journal, executor: Executor, terms: Terms
+def _climb(
+    plan: Plan, names: list[str], journal: Journal, executor: Executor, terms: Terms
 ) -> None:
-    history = journal.history
-    chosen = finalists_of(plan, history) if name else []
-    if chosen or history.finalists:
-        choices = [result.choices for result in chosen]
-        journal.write({"event": "finalists", "of": name if chosen else None, "choices": choices})
-    if name and chosen:
-        finish = finish_plan(plan, chosen, name)
-        title = f"Training {counted(len(chosen), 'finalist')}"
+    """Run each trial of the `finish` on its finalists."""
+    history, counts = journal.history, [rung.finalists for rung in ladder_of(plan.search)]
+    if history.finalists and not (names and finalists_of(plan, history, 1)):
+        journal.write({"event": "finalists", "of": None, "choices": []})
+    for rung, name in enumerate(names):
+        if (finish := rung_plan(plan, history, names[: rung + 1])) is None:
+            return
+        choices = [candidate.values for candidate in finish.first]
+        event = {"event": "finalists", "of": name, "choices": choices, "counts": counts}
+        journal.write(event | {"after": names[:rung], "is_open": not finish.is_listed})
+        title = f"Training {counted(len(choices) or counts[rung], 'finalist')}"
+        title += f" by trial {rung + 1} of {len(names)}" if len(names) > 1 else ""
         _train(finish, journal, executor, terms.keeps, title)
         _warn(finish, [row for _, row in history.final()])
+        _save_networks([finish], executor.folder, history)
+    if names:
+        _measure_latencies(plan, journal, executor.folder, is_finished=True)
 
 
 def _train(finish: Plan, journal: Journal, executor: Executor, keeps: bool, title: str) -> None:
@@ -204,12 +213,14 @@ def _record_latencies(plan: Plan, journal: Journal) -> None:
             journal.write({"event": "latencies", "of": known})
 
 
-def _measure_latencies(plan: Plan, journal: Journal, folder: RunDirectory) -> None:
+def _measure_latencies(
+    plan: Plan, journal: Journal, folder: RunDirectory, is_finished: bool = False
+) -> None:
     """Before the finalists, so that none is trained which is over a limit."""
     if plan.latencies:
         from raynas.trained.front_latency import measure_front
 
-        measure_front(plan, journal, folder)
+        measure_front(plan, journal, folder, is_finished)
 
 
 def _score_on_test(plan: Plan, journal: Journal) -> None:

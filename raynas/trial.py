@@ -45,7 +45,9 @@ class Job:
     costs: Mapping[str, Callable[[dict[str, Any]], float]] = field(default_factory=dict)
     finishing: bool = False  # Whether the trial is the search's `finish`.
     finish: str | None = None  # For networks that are trained alone, their name in the journal.
+    rung: int = -1  # The place of its trial in a `finish` that is a list.
     config: Path | None = None  # The config file, where there is one.
+    shares_weights: bool = False  # As the trial's.
 
     def inputs(self, name: str, run: Path | None = None) -> Inputs:
         """A record of inputs in this run directory, or in another."""
@@ -195,6 +197,11 @@ class Trial(ABC):
     steps: int | None = None  # The most it takes, where that is known.
     workers = 1  # The processes that one candidate takes.
     needs: Mapping[str, float] = {}  # Its own defaults for "cpus" and "gpus".
+
+    @property
+    def shares_weights(self) -> bool:
+        """Whether its networks start from slices of one super-net."""
+        return False
 
     @property
     def metrics(self) -> Sequence[str] | None:

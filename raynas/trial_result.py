@@ -7,7 +7,17 @@ from raynas.goal import Goal, Row
 
 Event = dict[str, Any]  # One line of the journal.
 
-_OPTIONAL = ("arch", "error", "folder", "replaces", "worker", "trial", "checkpoint", "schedule")
+_OPTIONAL: tuple[str, ...] = (
+    "arch",
+    "error",
+    "folder",
+    "replaces",
+    "worker",
+    "trial",
+    "checkpoint",
+    "schedule",
+)
+_OPTIONAL += ("carried",)
 _FLAGS = ("pruned", "unfinished")
 _RECORDED = {"choices", "metrics", "step", "elapsed", "correct", *_OPTIONAL, *_FLAGS}
 
@@ -43,6 +53,7 @@ class TrialResult:
     checkpoint: str | None = None  # The name that `state` is stored under.
     folder: str | None = None  # Where the files are that the trial wrote.
     schedule: list[Event] | None = None  # Under PBT: from which step it had which choices.
+    carried: list[str] | None = None  # Of a finalist: the metrics that only the search measured.
     elapsed: float | None = None  # Seconds of searching when it came in.
     replaces: int | None = None  # The index of the failed result that it is a second try of.
     unfinished: bool = False  # A stop rule ended the search before its last step.
@@ -55,6 +66,7 @@ class TrialResult:
     # For the strategy.
     losses: tuple[float, ...] | None = None  # The objectives, lower is better. None: it failed.
     violation: float = 0.0  # How far it is outside the limits.
+    curve: list[Event] = field(default_factory=list)  # The metrics of each of its steps.
 
     @classmethod
     def from_event(cls, event: Event) -> "TrialResult":

@@ -33,7 +33,7 @@ class Subnet(Trial):
     `cache_bytes` of activations for the next networks.
     """
 
-    keeps_weights = estimates = True
+    keeps_weights = estimates = shares_weights = True
 
     def __init__(
         self,

@@ -82,6 +82,10 @@ class Train(Trial):
         self._check(self.recipe)
 
     @property
+    def shares_weights(self) -> bool:
+        return self.source is not None
+
+    @property
     def metrics(self) -> Sequence[str]:
         return [*self.data.metrics, "train_loss", "last_lr"]
 

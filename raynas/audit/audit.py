@@ -9,6 +9,7 @@ from pathlib import Path
 from raynas.audit.findings import Findings, Scores, Truth, findings
 from raynas.engine import changes
 from raynas.engine.plan import Plan
+from raynas.engine.spec import ladder_of
 from raynas.errors import InputError, SearchError
 from raynas.goal import Row
 from raynas.results import Results
@@ -118,7 +119,8 @@ class Audit:
 
     def _training(self, repeat: int) -> Train:
         """The recipe of `finish`, or else of the super-net, without inheriting shared weights."""
-        finish, trial, family = self.plan.search.finish, self.plan.trial, self.space.network
+        finish = next((rung.trial for rung in reversed(ladder_of(self.plan.search))), None)
+        trial, family = self.plan.trial, self.space.network
         if self.data is None:
             raise InputError("the run's trial has no data to train on. Give --table")
         shared = trial.source.recipe if isinstance(trial, Subnet) else None

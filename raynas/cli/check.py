@@ -11,6 +11,7 @@ from raynas.cli.configured import configured
 from raynas.engine.changes import Review
 from raynas.engine.finish import finish_plan
 from raynas.engine.plan import ENDLESS, Plan
+from raynas.engine.spec import ladder_of
 from raynas.engine.stepwise_controller import StepwiseTask
 from raynas.errors import SearchError, counted, figure
 from raynas.executors.attempt import StepwiseAttempt, attempt
@@ -36,7 +37,9 @@ def main(arguments: argparse.Namespace) -> None:
             folder.about()
         plan = Plan(search, folder.path, config=folder.home_of(config))
         plan.check_space()
-        finish = finish_plan(plan) if search.finish else None
+        ladder = [
+            (finish_plan(plan, rung=at), x.finalists) for at, x in enumerate(ladder_of(search))
+        ]
         latencies = [predictor.dry_run() for predictor in plan.latencies.values()]
         strategy, candidate = started(plan.strategy, plan.problem()), plan.example()
         for line in _describe(plan) + latencies:
@@ -68,12 +71,13 @@ def main(arguments: argparse.Namespace) -> None:
             parts.append(f"{duration(each)} a step")
         else:
             parts.append(f"{duration(each * steps)} an evaluation, until the target is met")
-        if finish:
-            resources = local_resources(search, finish.trial, search.finalists)
+        for finish, count in ladder:
+            resources = local_resources(search, finish.trial, count)
             each, _ = _try(finish, finish.space.candidate(candidate.values), resources, report)
             length = finish.trial.steps if finish.stepwise else 1
-            seconds = each * (length or 1) * search.finalists / resources.workers
-            parts.append(f"{duration(seconds)}{'' if length else ' a step'} for the finalists")
+            seconds = each * (length or 1) * count / resources.workers
+            who = counted(count, "finalist") if len(ladder) > 1 else "the finalists"
+            parts.append(f"{duration(seconds)}{'' if length else ' a step'} for {who}")
         report(f"Estimate: {', then '.join(parts)}")
 
 

@@ -28,7 +28,7 @@ def main(arguments: argparse.Namespace) -> None:
         ],
         "Strategies (from raynas)": [item for item in strategies if item in ours],
         "Strategies that train (from trials)": [item for item in strategies if item in others],
-        "Schedulers (from raynas)": [raynas.ASHA, raynas.PBT],
+        "Schedulers (from raynas)": [raynas.Forecast, raynas.ASHA, raynas.PBT],
     }
     for title, items in groups.items():
         print(title)

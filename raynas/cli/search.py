@@ -9,7 +9,7 @@ from typing import TextIO
 from raynas import runner
 from raynas.cli.configured import configured
 from raynas.cli.show import print_front
-from raynas.engine.spec import SearchSpec
+from raynas.engine.spec import SearchSpec, ladder_of
 from raynas.storage.run import Run
 from raynas.system.progress import say
 from raynas.trainables.trial import as_trial
@@ -27,7 +27,8 @@ def print_outcome(search: SearchSpec, file: TextIO, results: Run) -> None:
     """Print a finished run's front, and how to export its best network."""
     print_front(results, file)
     has_failed = results.final and all(row["status"] == "failed" for row in results.final)
-    if as_trial(search.finish or search.trial).keeps_weights and not has_failed:
+    last = [search.trial, *(rung.trial for rung in ladder_of(search))][-1]
+    if as_trial(last).keeps_weights and not has_failed:
         name = shlex.quote(results.directory.name)
         if results.history.baselines and "accuracy" in results.goal.objectives:
             within = f"raynas export {name} --within accuracy=0.01 -o fast.onnx"

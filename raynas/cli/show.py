@@ -11,6 +11,7 @@ from raynas.errors import figure
 from raynas.goal import Row, measured
 from raynas.latency.notes import notes
 from raynas.plain import to_text
+from raynas.storage.agreement import verdicts
 from raynas.storage.comparison import FILE_MB, Comparison, Drop, comparison
 from raynas.storage.run import Run
 from raynas.system.columns import aligned, printable
@@ -37,7 +38,8 @@ def main(arguments: argparse.Namespace) -> None:
 
 
 def print_front(results: Run, file: TextIO) -> None:
-    best, front = results.best, results.front
+    front = results.front
+    best = front[0] if front else results.pick()
     shown = front[:MOST_TIES] if len(results.goal.objectives) == 1 else front
     if compared := comparison(results.history):
         print_comparison(compared, file)
@@ -63,6 +65,8 @@ def print_front(results: Run, file: TextIO) -> None:
     if unshown:
         print("\nThe finalists:", file=file)
         print_rows(results, unshown, file)
+    for line in verdicts(results.history):
+        print(line, file=file)
 
 
 def print_comparison(compared: Comparison, file: TextIO) -> None:

@@ -1,7 +1,7 @@
 """Going on after an edit: what has changed since a run's scores were made, and what follows."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from raynas.engine.plan import Plan
 from raynas.errors import InputError, listing, one_of
@@ -175,13 +175,25 @@ class Review:
         self.inputs.add(self._watcher.take())
         return fingerprint
 
-    def name_of(self, finish: Plan) -> str:
+    def names_of(self, finishes: list[Plan]) -> list[str]:
+        names: list[str] = []
+        for finish in finishes:
+            if (name := self.name_of(finish, names)) in names:
+                raise InputError(
+                    f"finish: trials {names.index(name) + 1} and {len(names) + 1} are the same. "
+                    "List them from cheap to dear, as in [Train(data, 2), Train(data, 20)]",
+                    argument="finish",
+                )
+            names.append(name)
+        return names
+
+    def name_of(self, finish: Plan, taken: Sequence[str] = ()) -> str:
         """The name under which a `finish` has results that still hold, or else a new one."""
         with Watcher(mentions=True) as watcher:
             fingerprint = finish.fingerprint()
         recorded = self._folder.about().get("finishes", {})
         name = self._unchanged(finish, fingerprint, recorded)
-        name = name or self._kept(finish, fingerprint, recorded)
+        name = name or self._kept(finish, fingerprint, recorded, taken)
         if name:
             fingerprint = _merged(recorded.get(name, {}), fingerprint)
         name = name or digest([fingerprint, sorted({*recorded, *self._history.finishes})])
@@ -198,11 +210,16 @@ class Review:
         return None
 
     def _kept(
-        self, finish: Plan, fingerprint: Fingerprint, recorded: Mapping[str, Fingerprint]
+        self,
+        finish: Plan,
+        fingerprint: Fingerprint,
+        recorded: Mapping[str, Fingerprint],
+        taken: Sequence[str],
     ) -> str | None:
-        """The latest `finish`, unless it was given other settings, such as more epochs."""
-        name = self._history.latest_finish
-        if not (self.keeps and name and self._history.part(name).is_current):
+        """The latest `finish` in its place, unless it has other settings, such as more epochs."""
+        ladder, rung = self._history.ladder, finish.job.rung
+        name = ladder[rung] if 0 <= rung < len(ladder) else self._history.latest_finish
+        if not (self.keeps and name and name not in taken and self._history.part(name).is_current):
             return None
         old = recorded.get(name, {})  # Format 1 has no record.
         if old and {"weights", "settings"} & differences(old, fingerprint).keys():

@@ -65,8 +65,15 @@ class Controller:
         self._has_reached_until = self._is_exhausted = False
         self._earlier_seconds = 0.0 if self._afresh else history.elapsed
         self._started_at: float | None = None
+        self._curves: dict[int, list[Event]] = {}  # By trial, until the strategy has them.
+        for step in () if self._afresh else history.steps:
+            self._extend_curve(step["trial"], step["step"], step["metrics"])
         self._refuse_unmeasured_metrics()
         plan.example()
+
+    def _extend_curve(self, trial: int, step: int, metrics: Event) -> None:
+        curve = self._curves.setdefault(trial, [])
+        curve[step - 1 :] = [{}] * (step - 1 - len(curve)) + [metrics]
 
     def _refuse_unmeasured_metrics(self) -> None:
         measured = {name for r in self._recorded if not r.stale for name in r.metrics}
@@ -125,7 +132,7 @@ class Controller:
     def _admitted(self, first: Iterable[Candidate]) -> Iterator[Candidate]:
         baselines = [baseline.key for baseline in self._plan.baselines]
         for candidate in first:
-            if self.problem.admits(candidate):
+            if self.problem.is_open(candidate) and not self.problem.violation(candidate):
                 self.problem.take(candidate)
                 yield candidate
             elif not self.problem.can_score(candidate):
@@ -212,7 +219,10 @@ class Controller:
     def _record(self, candidate: Candidate, result: TrialResult) -> None:
         """The journal comes first, so the strategy never knows more than a resumed one would."""
         result.choices, result.arch = candidate.values, candidate.arch
-        result.metrics = self._with_known(candidate, result.metrics, result.error)
+        own = result.metrics
+        result.metrics = self._with_known(candidate, own, result.error)
+        carried = self._plan.carried.get(candidate.key, {}).keys() & result.metrics.keys()
+        result.carried = sorted(carried - own.keys() - {*self.problem.known}) or None
         result.state, result.reads = None, {}
         result.folder = self.trial.folder(self.job, candidate, result.trial or 0)
         result.elapsed = round(self.elapsed, 3)
@@ -250,6 +260,7 @@ class Controller:
         if result.arch in self.history.baselines:
             self._baseline_files.add(result.checkpoint)
         self._dispatcher.observe(result)
+        result.curve = self._curves.pop(result.trial or 0, [])
         self._is_exhausted = False  # What it has learned may give the strategy more to propose.
         self._strategy.tell(candidate, self.problem.judged(result))
 

@@ -1,13 +1,11 @@
-"""The second trial of a search: choosing finalists, and the plan that trains them."""
+"""The plans of a search's `finish`: a further search for each of its trials."""
 
 import dataclasses
-import math
 from collections.abc import Sequence
 
-import numpy as np
-
-from raynas import pareto
+from raynas.engine.finalists import finalists, finalists_of
 from raynas.engine.plan import Finalists, Plan
+from raynas.engine.spec import ladder_of
 from raynas.goal import Goal
 from raynas.storage.history import History
 from raynas.strategies.strategy import Strategy
@@ -15,62 +13,7 @@ from raynas.trainables.trial import as_trial
 from raynas.trial import Trial
 from raynas.trial_result import TrialResult
 
-AS_GOOD = 0.01  # A member within this share of the original's score has little to gain.
-STEP = math.sqrt(2)  # Between the costs of a refitted model's finalists.
-
-
-def finalists_of(plan: Plan, history: History) -> list[TrialResult]:
-    """Of a refitted model, members that training may bring back to the original's score.
-
-    Their costs go down in steps from that of the cheapest member which is as good already.
-    """
-    goal, count = plan.goal, plan.search.finalists
-    spread = finalists(history.results, goal, count)
-    costs = [name for name in goal.minimize if name in plan.known]
-    scores = [place for place, name in enumerate(goal.objectives) if name not in plan.known]
-    scored = (r for r in history.results if r.status(goal) in ("ok", "infeasible"))
-    original = next((r for r in scored if r.arch == history.original), None)
-    if not (
-        history.baselines and plan.trial.estimates and original and costs and scores and spread
-    ):
-        return spread
-
-    def cost(result: TrialResult) -> float:
-        return max(float(result.metrics[costs[0]]), 1e-9)
-
-    front, bar = (
-        finalists(history.results, goal, len(history.results)),
-        goal.losses(original.metrics),
-    )
-    most = bar[scores[0]] + AS_GOOD * abs(bar[scores[0]])
-    good = [cost(result) for result in front if goal.losses(result.metrics)[scores[0]] <= most]
-    budget = min(good) / STEP if good else max(map(cost, front))
-    chosen: list[TrialResult] = []
-    for _ in range(min(count, len(front))):
-        left = (result for result in front if result not in chosen)
-        chosen.append(min(left, key=lambda result: abs(math.log(cost(result) / budget))))
-        budget /= STEP
-    return [result for result in front if result in chosen]
-
-
-def finalists(results: Sequence[TrialResult], goal: Goal, count: int) -> list[TrialResult]:
-    """Members spread along the front, the best first. With one objective, the best few."""
-    distinct: dict[str, TrialResult] = {}
-    ok = (result for result in results if result.status(goal) == "ok")
-    for result in sorted(ok, key=lambda result: goal.losses(result.metrics)):
-        distinct.setdefault(repr(result.choices), result)
-    ranked = list(distinct.values())
-    if len(goal.objectives) == 1 or not ranked:
-        return ranked[:count]
-    front = [ranked[index] for index in pareto.front([goal.losses(r.metrics) for r in ranked])]
-    points = np.array([goal.losses(result.metrics) for result in front], dtype=float)
-    points /= np.where(np.ptp(points, axis=0) > 0, np.ptp(points, axis=0), 1)
-    chosen, gaps = [0], np.full(len(front), np.inf)
-    while len(chosen) < min(count, len(front)):  # Each time, the farthest from all chosen.
-        gaps = np.minimum(gaps, np.linalg.norm(points - points[chosen[-1]], axis=1))
-        gaps[chosen] = -1
-        chosen.append(int(gaps.argmax()))
-    return [front[place] for place in sorted(chosen)]
+MOST_LISTED = 5  # So few finalists are chosen at once. More are chosen one by one, by a model.
 
 
 class _NoMore(Strategy):
@@ -78,34 +21,90 @@ class _NoMore(Strategy):
         return None
 
 
-def finish_plan(plan: Plan, results: Sequence[TrialResult] = (), name: str = "finish") -> Plan:
+def finish_plan(
+    plan: Plan, results: Sequence[TrialResult] = (), name: str = "finish", rung: int = -1
+) -> Plan:
     """A second search, over the candidates of those results, within the journal of the first.
 
     Without a `finish`, its trial is the one that trains a network of the search alone.
     """
-    search, job = plan.search, plan.job
-    if search.finish is None:
-        trial = plan.trial.alone(plan.space).after(plan.trial)
-    else:
-        trial = as_trial(search.finish, "finish").after(plan.trial)
+    given = Finalists(name, rung, results, (), plan.goal, plan.search.finish is not None)
+    return _plan(plan, given, _NoMore(), None)
+
+
+def is_open(plan: Plan, rung: int) -> bool:
+    """Whether that trial's finalists are chosen by a model, among all candidates."""
+    is_refitted = plan.space.family is not None and plan.space.family.calibration is not None
+    has_model = len(plan.goal.objectives) <= 3 and not (plan.mutated or is_refitted)
+    return has_model and ladder_of(plan.search)[rung].finalists > MOST_LISTED
+
+
+def rung_plan(plan: Plan, history: History, names: Sequence[str]) -> Plan | None:
+    """The plan for the last of those trials. None if the one before has scored nothing."""
+    rung, name = len(names) - 1, names[-1]
+    count, limits = ladder_of(plan.search)[rung].finalists, _limits(plan.goal, plan.known)
+    goal, results = plan.goal, finalists_of(plan, history, count)
+    listed = results
+    if rung:  # The journal's finalists are still those of the trial before.
+        goal = history.part(names[-2]).goal or Goal()
+        results = [r for r, row in history.final() if row["status"] in ("ok", "infeasible")]
+        results = [result for result in results if not limits.violation(result.metrics)]
+        best = finalists(results, goal, count)
+        listed = [*best, *(r for r in listed if all(r.choices != x.choices for x in best))][:count]
+    if not results:
+        return None
+    if not is_open(plan, rung):
+        return finish_plan(plan, listed, name, rung)
+    from raynas.strategies.bayes.ladder import LadderBayes, Level
+
+    levels = [Level(x.goal or Goal(), x.results) for x in map(history.part, [None, *names[:-1]])]
+    leaders = [result.choices for result in (*finalists(results, goal, MOST_LISTED), *listed)]
+    strategy = LadderBayes(levels=levels, leaders=leaders, finalists=count)
+    searched = [result for level in levels for result in level.ranked]
+    # Finalists that today's limits rule out were trained, but do not count.
+    ruled_out = sum(bool(limits.violation(r.metrics)) for r in history.part(name).results)
+    given = Finalists(name, rung, None, searched, plan.goal, True)
+    return _plan(plan, given, strategy, count + ruled_out)
+
+
+def _plan(plan: Plan, given: Finalists, strategy: Strategy, samples: int | None) -> Plan:
+    search, job, ladder = plan.search, plan.job, ladder_of(plan.search)
+    trial = as_trial(ladder[given.rung].trial) if ladder else plan.trial.alone(plan.space)
+    trial = trial.after(plan.trial)
+    goal = _goal_for(trial, plan)
+    if given.listed is None:
+        known = _limits(plan.goal, plan.known)
+        goal = dataclasses.replace(
+            goal,
+            at_most={**goal.at_most, **known.at_most},
+            at_least={**goal.at_least, **known.at_least},
+        )
     second = dataclasses.replace(
         search,
-        **dataclasses.asdict(_goal_for(trial, plan)),
+        **dataclasses.asdict(goal),
         space=search.space if trial.keeps_weights else plan.space,
         trial=trial,
-        strategy=_NoMore(),
-        require=search.require if search.finish else None,
+        strategy=strategy,
+        require=search.require if ladder and given.rung in (-1, len(ladder) - 1) else None,
         costs=plan.costs,
         first=(),
         finish=None,
+        finalists=1,
         scheduler=None,
-        samples=None,
+        samples=samples,
         seconds=None,
         until=None,
         trial_seconds=None,
     )
-    given = Finalists(name, results, plan.goal, search.finish is not None)
     return Plan(second, job.folder, job.seed, job.launch_group, job.config, given)
+
+
+def _limits(goal: Goal, names: Sequence[str]) -> Goal:
+    """The goal with its limits on those metrics alone."""
+    sides = (
+        {k: x for k, x in side.items() if k in names} for side in (goal.at_most, goal.at_least)
+    )
+    return Goal(goal.maximize, goal.minimize, *sides)
 
 
 def _goal_for(trial: Trial, plan: Plan) -> Goal:

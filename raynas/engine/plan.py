@@ -14,7 +14,7 @@ from raynas.goal import RESERVED, Goal, Row, argument_naming, bounds
 from raynas.latency.cost import Latency
 from raynas.problem import COUNTS, Cost, Problem
 from raynas.schedulers.adapter import adapter_for
-from raynas.spaces.candidate import Candidate
+from raynas.spaces.candidate import Candidate, key_of
 from raynas.spaces.family import INT8, PRECISION
 from raynas.spaces.refusals import refuse_uncounted_macs, refuse_unread_choices
 from raynas.spaces.space import Space, as_space
@@ -40,7 +40,9 @@ class Finalists:
     """What makes a plan that of a search's `finish`."""
 
     name: str  # In the journal.
-    results: Sequence[TrialResult]  # The search's, of the candidates to train.
+    rung: int  # The place of its trial in a `finish` that is a list.
+    listed: Sequence[TrialResult] | None  # Of the candidates to train. None: its strategy chooses.
+    searched: Sequence[TrialResult]  # Of the search, and of the trials before this one.
     search_goal: Goal
     has_own_trial: bool  # False if the search's trial is used to train one network alone.
 
@@ -62,6 +64,7 @@ class Plan:
         finalists: Finalists | None = None,
     ) -> None:
         self.finish = finalists.name if finalists else None
+        self.is_listed = finalists is not None and finalists.listed is not None
         self.search, self.goal, self.trial = search, goal_of(search), as_trial(search.trial)
         space = as_space(search.space)
         if space.family and space.family.pretrained and RunDirectory(folder).first_format == 1:
@@ -105,7 +108,9 @@ class Plan:
             costs=self.costs,
             finishing=bool(finalists and finalists.has_own_trial),
             finish=self.finish,
+            rung=finalists.rung if finalists else -1,
             config=config,
+            shares_weights=self.trial.shares_weights,
         )
         self.known = self.problem().known
         self.counted = [name for name in COUNTS if self.space.family and name in self.known]
@@ -122,11 +127,13 @@ class Plan:
             self._take(finalists)
 
     def _take(self, finalists: Finalists) -> None:
-        self.samples = None
-        self.first = [self.space.candidate(result.choices) for result in finalists.results]
+        if finalists.listed is not None:
+            self.samples = None
+            self.first = [self.space.candidate(result.choices) for result in finalists.listed]
         names = set(finalists.search_goal.metrics) - set(self.trial.metrics or ())
-        for candidate, result in zip(self.first, finalists.results, strict=True):
-            self.carried[candidate.key] = {k: x for k, x in result.metrics.items() if k in names}
+        for result in (*finalists.searched, *(finalists.listed or ())):
+            own = {k: x for k, x in result.metrics.items() if k in names}
+            self.carried[key_of(result.choices)] = own
 
     def check_space(self) -> None:
         """Only before a search: a run that these checks refuse must still export."""
@@ -178,7 +185,7 @@ class Plan:
     @cached_property
     def size(self) -> float:
         """The number of candidates that the trial can score."""
-        if self.finish:
+        if self.is_listed:
             return len(self.first)
         if isinstance(self.strategy, Grid) and self.strategy.table is not None:
             return len(self.strategy.listed(self.space)) + len(self.first) + len(self.baselines)

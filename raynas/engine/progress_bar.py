@@ -23,7 +23,7 @@ class ProgressBar(Bar):
         self._shown = time.monotonic()
         controller, plan, history = self._controller, self._plan, self._controller.history
         done = controller.count
-        if plan.finish:  # Its history may hold earlier finalists too.
+        if plan.is_listed:  # Its history may hold earlier finalists too.
             done = sum(history.latest(candidate.values) is not None for candidate in plan.first)
         position, shares = f"{done:,}", []
         steps = [state.step for state in history.trial_states.values() if state.step]

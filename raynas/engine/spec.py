@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from raynas import config
-from raynas.errors import InputError, require_number
+from raynas.errors import InputError, counted, require_number
 from raynas.goal import Goal, bounds, checked_goal
 from raynas.latency.cost import Latency
 from raynas.schedulers.adapter import adapter_for
@@ -24,13 +24,15 @@ if TYPE_CHECKING:
     from ray.tune import Callback
     from ray.tune.schedulers import TrialScheduler
 
+GivenTrial = Trial | Callable[..., Any]
+
 
 @dataclass(frozen=True, eq=False)
 class SearchSpec:
     """What the user has asked for. `Search` adds the method `run`."""
 
     space: Space | Mapping[str, Any]
-    trial: Trial | Callable[..., Any]
+    trial: GivenTrial
     _: KW_ONLY
     strategy: Strategy | None = None
     scheduler: TrialScheduler | None = None
@@ -45,8 +47,8 @@ class SearchSpec:
     until: Mapping[str, float] | None = None
     require: Mapping[str, float] | None = None
     trial_seconds: float | None = None
-    finish: Trial | Callable[..., Any] | None = None
-    finalists: int = 5
+    finish: GivenTrial | Sequence[GivenTrial] | None = None
+    finalists: int | Sequence[int] = 5
     seed: int = 0
     workers: int | None = None
     cpus: float | None = None
@@ -57,8 +59,8 @@ class SearchSpec:
     def __post_init__(self) -> None:
         as_space(self.space)
         as_trial(self.trial)
-        if self.finish is not None:
-            as_trial(self.finish, "finish")
+        for rung in ladder_of(self):
+            as_trial(rung.trial, "finish")
         checked_strategy(self.strategy)
         scheduler = adapter_for(self.scheduler)
         if self.strategy is not None and scheduler.population:
@@ -97,13 +99,39 @@ class SearchSpec:
 
 _LEAST = {
     "samples": 1,
-    "finalists": 1,
     "workers": 1,
     "seconds": 0.0,
     "trial_seconds": 0.001,
     "cpus": 0.001,
     "gpus": 0.0,
 }
+
+
+class Rung(NamedTuple):
+    """One trial of a `finish`, and how many candidates it gets."""
+
+    trial: GivenTrial
+    finalists: int
+
+
+def ladder_of(search: SearchSpec) -> list[Rung]:
+    """The trials of the `finish`, from cheap to dear."""
+    finish: Any = search.finish
+    trials = [] if finish is None else finish if isinstance(finish, list | tuple) else [finish]
+    if finish is not None and not trials:
+        raise InputError("finish: the list is empty. Give it a trial", argument="finish")
+    given: Any = search.finalists
+    is_list = isinstance(given, list | tuple)
+    for count in given if is_list else [given]:
+        require_number("finalists", count, 1, whole=True)
+    if is_list and len(given) != len(trials):
+        raise InputError(
+            f"finalists has {counted(len(given), 'number')} and finish has "
+            f"{counted(len(trials), 'trial')}. Give one number for each trial, as in "
+            "finish=[Train(data, 2), Train(data, 20)], finalists=[40, 10]",
+            argument="finalists",
+        )
+    return list(map(Rung, trials, map(int, given if is_list else [given] * len(trials))))
 
 
 def goal_of(search: SearchSpec) -> Goal:

@@ -71,7 +71,7 @@ class StepwiseController(Controller):
             candidate = self.job.space.recorded(state.choices)
             if candidate is None or self.problem.violation(candidate):
                 continue  # It waits in the journal, for a space and limits that admit it.
-            if not self._plan.finish or candidate.key in finalists:
+            if not self._plan.is_listed or candidate.key in finalists:
                 self.problem.take(candidate)
                 self.running[number] = candidate
         self.pending += len(self.running)
@@ -146,6 +146,7 @@ class StepwiseController(Controller):
         if result.correct:
             event["correct"] = result.correct
         self._write(event | {"elapsed": round(self.elapsed, 3)})
+        self._extend_curve(number, result.step, result.metrics)
         if self._plan.ends_only_if_done and result.step >= MANY_STEPS and not self._has_warned:
             self._has_warned = True
             say(f"warning: trial {number} is at step {result.step}; {ENDLESS}")

@@ -200,9 +200,11 @@ class MacCounter(TorchDispatchMode):
         return outputs
 
 
-def count_macs(network: nn.Module, inputs: Any) -> tuple[Any, int, set[str]]:
+def count_macs(
+    network: nn.Module, inputs: Any, counter: MacCounter | None = None
+) -> tuple[Any, int, set[str]]:
     """A network's outputs, the MACs that they took, and the operations that those leave out."""
-    counter = MacCounter()
+    counter = counter or MacCounter()
     outputs = counter.run(network, inputs)
     for name in sorted(counter.uncounted):
         _warn_once(name)

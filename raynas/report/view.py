@@ -13,6 +13,7 @@ from raynas.report import audit, facts, fronts, stepwise
 from raynas.report.follower import STATUSES, ColumnarHistory, Follower
 from raynas.report.importance import importance
 from raynas.report.naming import export_command, label
+from raynas.storage.agreement import is_disproved, verdicts
 from raynas.storage.directory import RunDirectory
 from raynas.storage.history import History
 from raynas.trial_result import Event, TrialResult
@@ -95,6 +96,9 @@ def view(folder: RunDirectory, history: ColumnarHistory | None = None) -> View:
             if history.original and result.arch == history.original and not result.stale
         ][:1],
         "finalists": finalists,
+        "verdicts": verdicts(history),
+        "best_is_finalist": bool(len(front))
+        and is_disproved(history, history.results[front[0]].choices),
         "progress": progress,
         "importance": shares,
         "curves": stepwise.curves(history, drawn_front),

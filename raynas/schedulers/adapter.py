@@ -90,6 +90,12 @@ class _ASHA(_StopsOnly):
         self.scheduler.problem = problem
 
 
+class _Forecast(_ASHA):
+    def start(self, problem: Problem, mutated: Sequence[str]) -> None:
+        super().start(problem, mutated)
+        self.scheduler.start(problem)
+
+
 class _TuneASHA(_StopsOnly):
     def has_finished(self, trial: Any) -> bool:
         return tune_internals.has_reached_max_t(self.scheduler, trial)
@@ -169,6 +175,7 @@ class _PBT(_TunePBT):
 
 _KINDS = [  # The first that fits is taken.
     ("raynas.schedulers.asha", "ASHA", _ASHA),
+    ("raynas.schedulers.forecast", "Forecast", _Forecast),
     ("raynas.schedulers.pbt", "PBT", _PBT),
     (_TUNE, "PopulationBasedTraining", _TunePBT),
     (_TUNE, "AsyncHyperBandScheduler", _TuneASHA),

@@ -35,6 +35,7 @@ class TrialView:
     def __init__(self, state: TrialState) -> None:
         self.number, self.state = state.trial, state
         self.status, self.is_saving = PENDING, False
+        self.is_stopped = False  # By the scheduler, before its last step.
         self.trial_id = self.experiment_tag = str(state.trial)
         self.config: Any = {}
         self.last_result: dict[str, Any] = {}
@@ -104,9 +105,11 @@ class SchedulerDriver(ControllerHooks):
         if not self._adapter.only_stops:
             return
         trials, costs = dict(self._live), {number: known(number) for number in running}
+        ends = {}
         for result in history.results:
             if result.trial is None or result.stale:
                 continue
+            ends[result.trial] = result
             trials[result.trial] = trial = TrialView(TrialState(result.trial, {}, []))
             self._all.append(trial)
             costs[result.trial] = {
@@ -121,7 +124,11 @@ class SchedulerDriver(ControllerHooks):
                 continue
             if number not in running or event["step"] < history.trial_states[number].step:
                 trials[number].state = past[number] = past[number].after(event)
-                self._tell(trials[number], past[number].metrics | costs[number])
+                metrics = past[number].metrics | costs[number]
+                self._tell(trials[number], metrics)
+                if (end := ends.get(number)) and end.step == event["step"]:
+                    trials[number].is_stopped = end.pruned
+                    self._ended(trials[number], None if end.error else metrics)
         for number, trial in self._live.items():
             trial.state = history.trial_states[number]
 
@@ -193,6 +200,9 @@ class SchedulerDriver(ControllerHooks):
         if trial is None:  # The scheduler stopped it, and knows.
             return
         trial.status = ERROR if metrics is None else TERMINATED
+        self._ended(trial, metrics)
+
+    def _ended(self, trial: TrialView, metrics: dict[str, Any] | None) -> None:
         if metrics is None or self._problem.goal.invalid_reason(metrics):
             self._call("on_trial_error", trial)
             return
@@ -245,7 +255,7 @@ class SchedulerDriver(ControllerHooks):
 
     def stop_trial(self, trial: TrialView) -> None:
         if self._live.pop(trial.number, None):
-            self._stopped[trial.number] = not self._adapter.has_finished(trial)
+            self._stopped[trial.number] = trial.is_stopped = not self._adapter.has_finished(trial)
             if trial.status == RUNNING:
                 self._call("on_trial_complete", trial, trial.last_result)
             else:

@@ -1,7 +1,7 @@
 """MACs and parameters of a network, summed from stages that are each counted once."""
 
 import contextlib
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -10,9 +10,11 @@ from torch.utils import _pytree as pytree
 
 from raynas.errors import InputError
 from raynas.networks.batch import InputSpec
-from raynas.networks.macs import count_macs
+from raynas.networks.macs import MacCounter, count_macs
+from raynas.spaces.dataflow import FlowRecorder
 from raynas.spaces.meta_device import MetaDeviceMode
 from raynas.spaces.stage import Stage
+from raynas.spaces.structure import Flow
 
 MOST_CACHED = 100_000
 
@@ -25,6 +27,7 @@ class StageCount(NamedTuple):
     params: int
     made: Shapes  # All that the stage returned when it was counted.
     outputs: Callable[[Shapes], Shapes]  # Picks them from the inputs followed by `made`.
+    flow: Flow
 
 
 class Counter:
@@ -71,11 +74,18 @@ class Counter:
         macs = params = 0
         shapes = self.input_shapes
         for stage in stages:
-            more_macs, more_params, made, outputs = self.counted(stage, shapes)
+            more_macs, more_params, made, outputs, _ = self.counted(stage, shapes)
             macs += more_macs
             params += more_params
             shapes = outputs(shapes + made)
         return {"macs": macs, "params": params}
+
+    def flows(self, stages: Iterable[Stage]) -> Iterator[Flow]:
+        shapes = self.input_shapes
+        for stage in stages:
+            _, _, made, outputs, flow = self.counted(stage, shapes)
+            shapes = outputs(shapes + made)
+            yield flow
 
     def counted(self, stage: Stage, shapes: Shapes) -> StageCount:
         try:  # A DARTS network has 222 stages, and their `recipe`s would take a third of the time.
@@ -111,8 +121,9 @@ class Counter:
         structure, *examples = self.examples(shapes)
         given = [_zeros_like(example, device, dtype) for example in examples]
         inputs = structure.unflatten(given)
-        with MetaDeviceMode() as mode:
-            outputs, macs, uncounted = count_macs(module, inputs)
+        counter = MacCounter()
+        with FlowRecorder(module, given, counter) as mode:
+            outputs, macs, uncounted = count_macs(module, inputs, counter)
         self.uncounted |= uncounted
         params = sum(parameter.numel() for parameter in module.parameters())
 
@@ -121,7 +132,8 @@ class Counter:
         passed = {id(x): place for place, x in enumerate(given, 1) if id(x) in unread}
         made = self._index(nesting), *map(self._index, leaves)
         picks = [passed.get(id(x), at) for at, x in enumerate([nesting, *leaves], len(shapes))]
-        counted = StageCount(macs, params, made, itemgetter(*picks))
+        flow = mode.flow(leaves, stage.recipe, reads_values=device != "meta")
+        counted = StageCount(macs, params, made, itemgetter(*picks), flow)
         places = tuple(place for place in range(len(shapes)) if place not in passed.values())
         cached = self._stages.setdefault(stage.recipe, {})
         read, known = cached.setdefault(places, (itemgetter(*places), {}))

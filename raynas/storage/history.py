@@ -1,6 +1,6 @@
 """`History`: the state of a run, as the events of its journal leave it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -170,6 +170,12 @@ class History:
         return (self.finalists or {}).get("of") or next(reversed(self.finishes), None)
 
     @property
+    def ladder(self) -> list[str]:
+        """The names of the trials of the present `finish` that have begun, from cheap to dear."""
+        event = self.finalists
+        return [*event.get("after", ()), event["of"]] if event and event["of"] else []
+
+    @property
     def network_choices(self) -> set[str]:
         """`in_arch`, also of a run that has only trained single networks."""
         return {name for part in self.parts for name in part.in_arch}
@@ -194,7 +200,10 @@ class History:
         if not self.finalists:
             return []
         part = self.part(self.finalists["of"])
-        goal, found = part.goal or Goal(), map(part.latest, self.finalists["choices"])
+        goal = part.goal or Goal()
+        found: Iterable[TrialResult | None] = map(part.latest, self.finalists["choices"])
+        if self.finalists.get("is_open"):  # Then every candidate that it has trained is one.
+            found = {repr(result.choices): result for result in part.results}.values()
         pairs = [(result, self.finalist_row(result, goal)) for result in found if result]
         scored = [pair for pair in pairs if pair[1]["status"] != "failed"]
         scored.sort(key=lambda pair: (pair[1]["status"] != "ok", goal.losses(pair[1])))

@@ -30,12 +30,13 @@ EVENTS: dict[str, Any] = {
     "result": _SCORED
     | dict.fromkeys(["arch?", "error?", "checkpoint?", "marks?", "divergences?", "folder?"], str)
     | dict.fromkeys(["worker?", "trial?", "step?", "replaces?"], int)
-    | {"schedule?": _SCHEDULE, "correct?": {str: str}},
+    | {"schedule?": _SCHEDULE, "correct?": {str: str}, "carried?": [str]},
     "tested": {"row": int, "split": str, "metrics": dict, "correct?": str},
     "costs": {"row": int, "metrics": {str: NUMBER}},
     "latencies": {"of": {str: _LATENCY | {"original?": str}}},
     "measured": {"arch": str, "metrics": {str: NUMBER}},
-    "finalists": {"of": (None, str), "choices": [dict]},
+    "finalists": {"of": (None, str), "choices": [dict]}
+    | {"is_open?": bool, "after?": [str], "counts?": [int]},
     "stop": {"reason": str, "unfinished?": [_SCORED | _TRIAL]},
 }
 

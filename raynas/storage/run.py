@@ -11,6 +11,7 @@ from raynas.errors import InputError, SearchError, listing, suggestion
 from raynas.goal import Goal, Row
 from raynas.plain import to_text
 from raynas.storage import journal, selection
+from raynas.storage.agreement import is_disproved
 from raynas.storage.checkpoints import CheckpointStore
 from raynas.storage.directory import RunDirectory
 from raynas.storage.history import History
@@ -57,7 +58,13 @@ class Run:
 
     @property
     def best(self) -> Row:
-        return self.front[0] if self.front else self.pick()
+        """The first of the front or, if it lost to another when both were trained, the winner."""
+        if not self.front:
+            return self.pick()
+        is_beaten = self.final and is_disproved(
+            self.history, self._result(self.front[0])[1].choices
+        )
+        return self.final[0] if is_beaten else self.front[0]
 
     def pick(
         self,

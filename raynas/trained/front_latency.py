@@ -8,8 +8,10 @@ from functools import cache, cached_property, partial
 
 from torch import nn
 
-from raynas.engine.finish import finalists_of
+from raynas.engine.finalists import finalists_of
+from raynas.engine.finish import MOST_LISTED
 from raynas.engine.plan import Plan
+from raynas.engine.spec import ladder_of
 from raynas.errors import InputError, SearchError, counted, figure
 from raynas.goal import Row, measured
 from raynas.latency import timing
@@ -49,7 +51,8 @@ def facts(predictor: Predictor) -> Event:
     return known
 
 
-def measure_front(plan: Plan, journal: Journal, folder: RunDirectory) -> None:
+def measure_front(plan: Plan, journal: Journal, folder: RunDirectory, is_finished: bool) -> None:
+    """Once the `finish` is through, its finalists too: some may be off the search's front."""
     history = journal.history
     trained = cache(lambda: NetworkLoader(folder, history, plan.search))
 
@@ -69,9 +72,9 @@ def measure_front(plan: Plan, journal: Journal, folder: RunDirectory) -> None:
     limits = plan.goal.at_most
     timers = [_Timer(p, limits.get(p.metric, math.inf), network, int8_file, journal) for p in local]
     # Each that leaves the front may uncover others.
-    while any([timer.time(_wanted(plan, history)) for timer in timers]):  # noqa: C419
+    while any([timer.time(_wanted(plan, history, is_finished)) for timer in timers]):  # noqa: C419
         pass
-    for predictor in local:
+    for predictor in () if is_finished else local:
         _warn_if_far_off(predictor.metric, _fresh(history))
 
 
@@ -79,10 +82,12 @@ def _fresh(history: History) -> list[Row]:
     return [row for row in history.rows() if row["status"] not in ("stale", "outside")]
 
 
-def _wanted(plan: Plan, history: History) -> list[Row]:
+def _wanted(plan: Plan, history: History, is_finished: bool) -> list[Row]:
     rows = plan.goal.front([row for row in history.rows() if row["status"] == "ok"])
-    if plan.search.finish:  # With one objective, runners-up are finalists too.
-        rows += [result.row(plan.goal) for result in finalists_of(plan, history)]
+    if ladder := ladder_of(plan.search):  # Runners-up may be finalists too.
+        count = min(ladder[0].finalists, MOST_LISTED)
+        rows += [result.row(plan.goal) for result in finalists_of(plan, history, count)]
+        rows += [row for _, row in history.final() if row["status"] == "ok" and is_finished]
     scored = (row for row in _fresh(history) if row["status"] != "failed")
     return [row for row in scored if row.get("arch") in history.baselines] + rows
 

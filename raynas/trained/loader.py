@@ -15,7 +15,7 @@ from raynas.config import Config
 from raynas.engine import changes
 from raynas.engine.finish import finish_plan
 from raynas.engine.plan import Plan
-from raynas.engine.spec import SearchSpec, load_search
+from raynas.engine.spec import SearchSpec, ladder_of, load_search
 from raynas.errors import InputError, gist
 from raynas.goal import Goal, Row
 from raynas.networks import export, int8
@@ -61,7 +61,8 @@ class NetworkLoader:
 
     def __init__(self, run: RunDirectory, history: History, search: SearchSpec | None) -> None:
         self._run, self._history, self._search = run, history, search
-        self._evaluators: dict[bool, NetworkEvaluator] = {}
+        self._finishes: dict[int, Plan] = {}  # By the trial's place in the `finish`.
+        self._evaluators: dict[Plan, NetworkEvaluator] = {}
 
     @cached_property
     def _loaded(self) -> Plan | InputError:
@@ -90,9 +91,14 @@ class NetworkLoader:
     def has_plan(self) -> bool:
         return isinstance(self._loaded, Plan)
 
-    @cached_property
-    def _finish(self) -> Plan:
-        return finish_plan(self.plan)
+    def _plan_of(self, entry: Entry) -> Plan:
+        if not entry.finish:
+            return self.plan
+        earlier = self._history.ladder[: max(len(ladder_of(self.plan.search)) - 1, 0)]
+        rung = earlier.index(entry.finish) if entry.finish in earlier else -1
+        if rung not in self._finishes:
+            self._finishes[rung] = finish_plan(self.plan, rung=rung)
+        return self._finishes[rung]
 
     def find(self, given: Arch) -> Network:
         """A row gives its own weights. Choices alone give a finalist's, where there is one."""
@@ -177,14 +183,13 @@ class NetworkLoader:
             return path is not None and (entry.finish is None or path.suffix == ".safetensors")
         if snapshot_path(self._run.path, entry.finish, entry.result).exists():
             return True
-        trial = (self._finish if entry.finish else self.plan).trial
+        trial = self._plan_of(entry).trial
         return trial.keeps_weights and not trial.state_suffix
 
     def _evaluator(self, entry: Entry) -> NetworkEvaluator:
-        if (is_finalist := bool(entry.finish)) not in self._evaluators:
-            plan = self._finish if is_finalist else self.plan
-            self._evaluators[is_finalist] = plan.trial.restore(plan.job)
-        return self._evaluators[is_finalist]
+        if (plan := self._plan_of(entry)) not in self._evaluators:
+            self._evaluators[plan] = plan.trial.restore(plan.job)
+        return self._evaluators[plan]
 
     def _network(self, entry: Entry) -> Network:
         path = snapshot_path(self._run.path, entry.finish, entry.result)
@@ -194,7 +199,7 @@ class NetworkLoader:
         cause = "its code gives other outputs than when it was trained"
         try:
             built = self._evaluator(entry)
-            trial = (self._finish if entry.finish else self.plan).trial
+            trial = self._plan_of(entry).trial
             evaluator = built if trial.validation == snapshot.validation else None
             module = built.model(entry.result.choices, to_bytes(snapshot.tensors))
             if not self._is_unchanged(module, entry, snapshot, evaluator is not None):
@@ -257,7 +262,7 @@ class NetworkLoader:
         return self._evaluator(entry).model(entry.result.choices, state)
 
     def _changes(self, entry: Entry) -> changes.Changes:
-        about, plan = self._run.about(), self._finish if entry.finish else self.plan
+        about, plan = self._run.about(), self._plan_of(entry)
         if entry.row.get("status") == "stale":
             return {"trial": ["the row is stale"]}
         fingerprint = plan.fingerprint()

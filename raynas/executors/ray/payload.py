@@ -41,6 +41,7 @@ class Payload:
     config: Config | None
     folder: Path
     finish: str | None  # Its name, if it is the config's `finish` that is to be run.
+    rung: int
     sources: sources.Sources | None  # Given where workers may be on other machines.
 
     def log_output(self) -> None:
@@ -65,7 +66,7 @@ class Payload:
         if self.pickled is None:
             assert self.config is not None
             plan = Plan(load_search(self.config), self.folder)
-            plan = finish_plan(plan, name=self.finish) if self.finish else plan
+            plan = finish_plan(plan, name=self.finish, rung=self.rung) if self.finish else plan
             return plan.space, plan.trial.prepare(plan.job)
         space, evaluator, settings = cloudpickle.loads(self.pickled)
         for name, values in settings.items():
@@ -96,7 +97,7 @@ def pack(
                 f"the trial cannot be sent to workers: {error}. Make that object where it is used, "
                 f"or run with {'--inline' if config else '`raynas search` or inline=True'}"
             ) from error
-    return Payload(path, os.getcwd(), pickled, config, job.folder, job.finish, code)
+    return Payload(path, os.getcwd(), pickled, config, job.folder, job.finish, job.rung, code)
 
 
 def _settings(config: Config) -> dict[str, dict[str, Any]]:

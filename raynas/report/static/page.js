@@ -10,6 +10,11 @@ const isLive = view === null;
 let activity = null;
 let picked = null; // Until a click, the best is shown.
 
+/** The first of the front or, if it lost to another when both were trained, the winner. */
+function bestPoint() {
+  return view.best_is_finalist ? view.finalists[0] : view.points.find((point) => point.kind === "front");
+}
+
 function showSummary() {
   const { goal, counts, progress } = view;
   document.title = `${view.name} · raynas`;
@@ -19,13 +24,13 @@ function showSummary() {
   find("#goal").textContent = [...aims.map((s) => `${s} ${goal[s].join(", ")}`), ...limits].join(" · ");
 
   const [first, second] = objectivesOf(view);
-  const best = view.points.find((point) => point.kind === "front");
+  const best = bestPoint();
   const total = Object.values(counts).reduce((sum, count) => sum + count);
   const share = second !== undefined && progress && view.true_front.length && progress.values.at(-1);
   const figures = [
     ["evaluated", figure(total)],
     second !== undefined && ["on the front", figure(view.on_front)],
-    best && [`best ${first}`, figure(best.metrics[first])],
+    best && isNumber(best.metrics[first]) && [`best ${first}`, figure(best.metrics[first])],
     share && ["of the true hypervolume", `${(Math.floor(1e4 * share + 1e-6) / 100).toFixed(2)}%`],
     ...["pruned", "infeasible", "failed", "stale", "outside"].map((name) => counts[name] && [name, figure(counts[name])]),
     ["searched for", duration(view.elapsed)],
@@ -67,7 +72,7 @@ function current() {
   const all = [...view.points, ...view.original, ...view.finalists, ...view.true_front];
   const isSame = (point) =>
     point.label === picked.label && point.number === picked.number && !point.place === !picked.place;
-  return (picked && all.find(isSame)) || view.points.find((point) => point.kind === "front");
+  return (picked && all.find(isSame)) || bestPoint();
 }
 
 function commandBox(command) {
@@ -134,13 +139,15 @@ function showMembers() {
 
 function showAudit() {
   const { audit } = view;
-  const node = section("audit", audit || view.can_audit);
+  const node = section("audit", audit || view.can_audit || view.verdicts.length);
   if (!node) return;
   const line = (text, className = "") => element("p", { className }, text);
-  replace(node.querySelector(".words"), [audit?.verdict, audit?.heading, audit?.next, audit?.ceiling], () => {
+  replace(node.querySelector(".words"), [audit?.verdict, audit?.heading, audit?.next, audit?.ceiling, view.verdicts], () => {
+    const verdicts = view.verdicts.map((text) => line(text));
+    if (!audit && verdicts.length) return verdicts;
     if (!audit) return [line("No audit was made, so it is unknown whether these scores rank networks as real training does. raynas audit finds out.")];
     const steps = element("ul", {}, ...audit.next.map((text) => element("li", {}, text)));
-    return [element("b", {}, audit.verdict), steps, line(`${audit.heading}. ${audit.ceiling}`, "note")];
+    return [...verdicts, element("b", {}, audit.verdict), steps, line(`${audit.heading}. ${audit.ceiling}`, "note")];
   });
   table(node.querySelector(".rows"), (audit?.columns ?? []).map((title) => [title]), audit?.rows ?? []);
 }

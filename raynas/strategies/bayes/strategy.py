@@ -11,7 +11,8 @@ from raynas.spaces.candidate import Candidate
 from raynas.strategies.bayes.ehvi import EHVIBoxes
 from raynas.strategies.bayes.encoding import Encoding
 from raynas.strategies.bayes.gaussian_process import GaussianProcess, KnownValue, Prediction
-from raynas.strategies.bayes.pool import Pool
+from raynas.strategies.bayes.pool import Acquisition, Pool
+from raynas.strategies.bayes.stopped import StoppedTrials
 from raynas.strategies.strategy import Strategy, require_objectives
 from raynas.trial_result import TrialResult
 
@@ -29,18 +30,22 @@ class Bayes(Strategy):
     """Bayesian optimisation, with a Gaussian process for each measured objective or limit.
 
     It proposes the candidate with the greatest expected hypervolume improvement (EHVI) times its
-    chance to be within the limits. The first `initial` candidates are random.
+    chance to be within the limits. The first `initial` candidates are random: by default 12, or 6
+    where the structure of networks is known.
     """
 
-    initial: int = 12
+    initial: int | None = None
 
     def __post_init__(self) -> None:
-        require_number("initial", self.initial, 2, whole=True)
+        if self.initial is not None:
+            require_number("initial", self.initial, 2, whole=True)
 
     def start(self) -> None:
         problem = self.problem
         require_objectives("Bayes", problem, 3)
         goal = problem.goal
+        problem.skip_twins()
+        self._initial = self.initial or (6 if problem.twins else 12)
         self._random = np.random.default_rng(problem.rng.getrandbits(64))
         self._encoding = Encoding(problem.space.choices, problem.space.conditional)
         self._pool = Pool(problem, self._encoding, self._random)
@@ -51,9 +56,10 @@ class Bayes(Strategy):
         self._signed = list(dict.fromkeys([*self._objectives, *self._limits]))
         self._models: dict[tuple[str, int], GaussianProcess] = {}
         self._points: list[list[float]] = []
-        self._costs: list[list[float]] = []
+        self._traits: list[list[float]] = []
         self._values: list[list[float]] = []  # NaN where a trial failed.
         self._violations: list[float] = []
+        self._stopped = StoppedTrials(self._signed, problem.known)
         self._successes = self._tuned_at = 0
         self._pending: dict[str, Candidate] = {}
         self._threads = ThreadpoolController()
@@ -62,38 +68,65 @@ class Bayes(Strategy):
         self._pending.pop(candidate.key, None)
         failed = outcome.losses is None
         self._successes += not failed
+        if outcome.curve and not failed:
+            self._stopped.add(len(self._points), outcome)
         self._points.append(self.problem.point(candidate))
-        self._costs.append(self._pool.costs(candidate))
+        self._traits.append(self._pool.traits(candidate))
         self._values.append(
             [np.nan if failed else sign * outcome.metrics[name] for name, sign in self._signed]
         )
         self._violations.append(np.inf if failed else outcome.violation)
 
     def can_run_ahead(self, pending: int) -> bool:
-        return len(self._points) + pending < self.initial
+        return len(self._points) + pending < self._initial
 
     def ask(self) -> Candidate | None:
         candidate = None
-        if len(self._points) >= self.initial and self._successes > 1 and len(self._encoding.owners):
+        if (
+            len(self._points) >= self._initial
+            and self._successes > 1
+            and len(self._encoding.owners)
+        ):
             # The matrices are small, and the other cores belong to the workers.
             with self._threads.limit(limits=1, user_api="blas"):
                 candidate = self._most_promising()
-        candidate = candidate or self.problem.draw()
+        candidate = candidate or self._without_model()
         if candidate:
             self._pending[candidate.key] = candidate
         return candidate
 
+    def _without_model(self) -> Candidate | None:
+        candidate = self.problem.draw()
+        if candidate and not self._pool.has_path(candidate):
+            candidate = self.problem.draw() or candidate
+        return candidate and self.problem.leanest(candidate)
+
+    def _best(
+        self, acquire: Acquisition, points: np.ndarray, traits: np.ndarray
+    ) -> Candidate | None:
+        candidate = self._pool.best(acquire, points, traits)
+        return candidate and self.problem.leanest(candidate)
+
+    def _guidance(self, metric: str, features: np.ndarray) -> np.ndarray:
+        """A column for each cheaper trial, with what it predicts."""
+        return np.zeros((len(features), 0))
+
+    def _doubts(self, guides: int) -> list[float]:
+        return []
+
     def _most_promising(self) -> Candidate | None:
-        values = np.array(self._values, float).clip(-1e100, 1e100)
-        violations = np.array(self._violations)
+        values, bounds = self._stopped.completed(np.array(self._values, float))
+        violations = np.array(self._violations, float)
+        violations[self._stopped.rows] += 1e-12  # A stopped trial is never on the front.
         losses = values[:, : len(self._objectives)]
         order, on_front = _ranked(losses, violations)
         kept = self._modelled(order)
         points = np.array([self._points[row] for row in kept])
-        costs = np.array([self._costs[row] for row in kept])
+        traits = np.array([self._traits[row] for row in kept])
         pending = self._pool.arrays(list(self._pending.values())[-MOST_MODELLED:])
         self._pool.replenish()
-        self._fit(self._pool.features(points, costs), values[kept], self._pool.features(*pending))
+        features = self._pool.features(points, traits)
+        self._fit(features, values[kept], bounds[kept], self._pool.features(*pending))
 
         front = losses[order[:on_front]]
         if self._pending:
@@ -103,15 +136,15 @@ class Bayes(Strategy):
         reference = self._reference(front, losses[np.isfinite(violations)])
         region = EHVIBoxes(_thinned(front), reference)
 
-        def acquisition(points: np.ndarray, costs: np.ndarray) -> np.ndarray:
-            predicted = self._predict(points, costs)
+        def acquisition(points: np.ndarray, traits: np.ndarray) -> np.ndarray:
+            predicted = self._predict(points, traits)
             chance = self._chance_within_limits(predicted)
             if not len(front):  # Then anything within the limits is a gain.
                 return chance
             return chance * region.expected_gain([predicted[key] for key in self._objectives])
 
         leaders = min(max(2 * on_front, 8), len(kept) // 2)
-        return self._pool.best(acquisition, points[:leaders], costs[:leaders])
+        return self._best(acquisition, points[:leaders], traits[:leaders])
 
     def _modelled(self, order: np.ndarray) -> np.ndarray:
         """The results that the models see, the best first."""
@@ -121,26 +154,32 @@ class Bayes(Strategy):
         spread = np.linspace(0, len(order) - 1, MOST_MODELLED // 4, dtype=int)
         return order[np.isin(order, np.concatenate([best, newest, spread]))]
 
-    def _fit(self, features: np.ndarray, values: np.ndarray, pending: np.ndarray) -> None:
+    def _fit(
+        self, features: np.ndarray, values: np.ndarray, bounds: np.ndarray, pending: np.ndarray
+    ) -> None:
         told = len(self._points)
         if is_due := told >= min(1.2 * self._tuned_at, self._tuned_at + MOST_MODELLED / 2):
             self._tuned_at = told
-        for key, column in zip(self._signed, values.T, strict=True):
+        for key, column, ends in zip(self._signed, values.T, bounds.swapaxes(0, 1), strict=True):
             if key[0] not in self.problem.known:
                 # A failure counts as the worst result, which steers the search away from it.
                 column = np.nan_to_num(column, nan=np.nanmax(column))
+                given = np.nan_to_num(ends) if self._stopped.rows else None
+                guides = self._guidance(key[0], features)
                 if key not in self._models:
-                    self._models[key] = GaussianProcess(self._pool.owners)
+                    self._models[key] = GaussianProcess(
+                        self._pool.owners, self._doubts(guides.shape[1])
+                    )
                 if is_due:
-                    self._models[key].tune(features, column)
-                self._models[key].fit(features, column, pending)
+                    self._models[key].tune(features, column, guides, given)
+                self._models[key].fit(features, column, pending, guides, given)
 
-    def _predict(self, points: np.ndarray, costs: np.ndarray) -> _Predictions:
-        features, known = self._pool.features(points, costs), self.problem.known
+    def _predict(self, points: np.ndarray, traits: np.ndarray) -> _Predictions:
+        features, known = self._pool.features(points, traits), self.problem.known
         return {
-            (name, sign): KnownValue(sign * costs[:, known.index(name)])
+            (name, sign): KnownValue(sign * traits[:, known.index(name)])
             if name in known
-            else self._models[name, sign].predict(features)
+            else self._models[name, sign].predict(features, self._guidance(name, features))
             for name, sign in self._signed
         }
 

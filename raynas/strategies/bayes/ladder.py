@@ -1,0 +1,142 @@
+"""`LadderBayes`: choosing finalists one by one, with the scores of cheaper trials as a guide."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from raynas import pareto
+from raynas.goal import Goal
+from raynas.spaces.candidate import Candidate
+from raynas.strategies.bayes.gaussian_process import GaussianProcess
+from raynas.strategies.bayes.pool import SIZE, Acquisition
+from raynas.strategies.bayes.strategy import MOST_MODELLED, Bayes
+from raynas.trial_result import TrialResult
+
+FEW = 12  # Finalists.
+FOLLOWED, TESTED, RANDOM = 5, 1, 7  # The leaders that come first among few, and among more.
+EVIDENCE = 4.0  # The logarithm of a Bayes factor.
+
+
+@dataclass(frozen=True)
+class Level:
+    """The results of the search, or of an earlier trial of its `finish`."""
+
+    goal: Goal
+    results: Sequence[TrialResult]
+
+    def __deepcopy__(self, memo: object) -> "Level":
+        return self
+
+    @cached_property
+    def ranked(self) -> list[TrialResult]:
+        """Those that have all their scores, the best first."""
+        scored = [r for r in self.results if r.status(self.goal) in ("ok", "infeasible")]
+        losses = np.array([self.goal.losses(result.metrics) for result in scored], dtype=float)
+        violations = np.array([self.goal.violation(result.metrics) for result in scored])
+        ranks = pareto.ranks(losses, violations) if scored else violations
+        return [scored[place] for place in ranks.argsort(kind="stable")]
+
+
+@dataclass
+class LadderBayes(Bayes):
+    """Each metric's model has as its mean a weighted sum of what the earlier levels predict.
+
+    A level may rank most candidates well and the best ones wrongly. So it gets a weight only on
+    strong evidence, and most of the first finalists are random, to test it. With few finalists
+    there is no room for that: the first are all `leaders`, and the last level needs no evidence.
+    """
+
+    levels: Sequence[Level] = ()  # From cheap to dear. The first is the search.
+    leaders: Sequence[dict[str, object]] = ()  # The choices of the last level's best.
+    finalists: int = 0
+
+    def start(self) -> None:
+        super().start()
+        self._has_room = self.finalists > FEW
+        self._initial = TESTED + RANDOM if self._has_room else FOLLOWED
+        goal, searched = self.problem.goal, self.levels[0].goal
+        # What only the search can measure is known only of its own candidates.
+        self._is_confined = bool({*searched.limited} - {*goal.metrics})
+        self._guides: dict[str, list[GaussianProcess]] = {}
+
+    def tell(self, candidate: Candidate, outcome: TrialResult) -> None:
+        super().tell(candidate, outcome)
+        self._is_confined |= not {*self.problem.goal.metrics}.isdisjoint(outcome.carried or ())
+
+    def _candidates(self, choices: Sequence[dict[str, object]]) -> list[Candidate]:
+        found = map(self.problem.space.recorded, choices)
+        return [x for x in found if x is not None and self.problem.can_score(x)]
+
+    @cached_property
+    def _scored(self) -> list[list[Candidate]]:
+        """For each level, the candidates that it has found within the limits, the best first."""
+        found = ([r.choices for r in x.ranked if r.status(x.goal) == "ok"] for x in self.levels)
+        return [self._candidates(_thinned(choices, 4 * SIZE)) for choices in found]
+
+    def _without_model(self) -> Candidate | None:
+        admits = self.problem.admits
+        if self._has_room and len(self._points) + len(self._pending) >= TESTED:
+            found = self._near_random(list(filter(admits, self._scored[-1])))
+        else:
+            found = next(filter(admits, self._candidates(self.leaders)), None)
+        found = found or next(filter(admits, self._scored[0]), None)
+        return found if found or self._is_confined else super()._without_model()
+
+    def _near_random(self, scored: list[Candidate]) -> Candidate | None:
+        """Of those, the nearest to a random candidate: it has a cheap score to compare with."""
+        self._pool.replenish()
+        drawn = self.problem.at([np.nan] * len(self.problem.space.choices))
+        features = self._pool.features(*self._pool.arrays([drawn, *scored]))
+        return scored[np.square(features[1:] - features[0]).sum(1).argmin()] if scored else None
+
+    def _best(
+        self, acquire: Acquisition, points: np.ndarray, traits: np.ndarray
+    ) -> Candidate | None:
+        if not self._is_confined:
+            return super()._best(acquire, points, traits)
+        left = list(filter(self.problem.admits, self._scored[0]))
+        return left[acquire(*self._pool.arrays(left)).argmax()] if left else None
+
+    def _doubts(self, guides: int) -> list[float]:
+        return [*[EVIDENCE] * (guides - 1), EVIDENCE if self._has_room else 0][:guides]
+
+    def _guidance(self, metric: str, features: np.ndarray) -> np.ndarray:
+        if metric not in self._guides:
+            found = (self._guide(level, metric) for level in self.levels)
+            self._guides[metric] = [model for model in found if model]
+        columns = [model.predict(features).mean for model in self._guides[metric]]
+        return np.array(columns).reshape(len(columns), len(features)).T
+
+    def _guide(self, level: Level, metric: str) -> GaussianProcess | None:
+        """A model of that metric at an earlier level or, for a score that it lacks, of its own."""
+        goal, own = level.goal, self.problem.goal
+        if metric not in goal.metrics:
+            others = [name for name in goal.objectives if name not in own.metrics]
+            if not (others and metric in own.objectives):
+                return None
+            metric = others[0]
+        results = _thinned(level.ranked, MOST_MODELLED)
+        pairs = [(c, r.metrics[metric]) for r in results for c in self._candidates([r.choices])]
+        if len(pairs) < 3:
+            return None
+        candidates, values = zip(*pairs, strict=True)
+        self._pool.admit(candidates[: SIZE // 2])
+        features = self._pool.features(*self._pool.arrays(candidates))
+        is_higher = metric in goal.maximize or (
+            metric in goal.at_least and metric not in goal.minimize
+        )
+        losses = np.array(values, dtype=float).clip(-1e100, 1e100) * (-1 if is_higher else 1)
+        model = GaussianProcess(self._pool.owners)
+        for _ in range(2):
+            model.tune(features, losses)
+        model.fit(features, losses, features[:0])
+        return model
+
+
+def _thinned(ranked: list[Any], most: int) -> list[Any]:
+    """The best, and an even sample of the others."""
+    half = most // 2
+    return ranked if len(ranked) <= most else ranked[:half] + ranked[half :: len(ranked) // half]
