@@ -12,6 +12,7 @@ from raynas.networks.outputs import main_output
 from raynas.system.scoped import seeded
 from trials.data.data import shuffled
 from trials.data.split import CPU
+from trials.training.batch_norm import norms_of
 from trials.training.channels_last import lay_out, standalone
 from trials.training.distillation import FEATURES, LABELS
 from trials.training.loop import epoch_seed
@@ -91,7 +92,7 @@ class Teacher:
             (x - y).square().mean() / y.square().mean() for x, y in zip(found, wanted, strict=True)
         ]
         loss = (1 - LABELS) * Divergence(1)(outputs, original).mean()
-        return outputs, loss + FEATURES * torch.stack(errors).mean()
+        return outputs, loss + FEATURES[bool(norms_of(student))] * torch.stack(errors).mean()
 
 
 def distilled(student, original, data, recipe, seed):

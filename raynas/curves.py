@@ -107,6 +107,7 @@ class CurveModel:
         seen = np.concatenate([lasts[whole], now[whole], self._sorted[step][:1]])
         best = seen.min()
         room = np.quantile(seen - best, 0.5, method="higher") or (seen - best).mean() or 1
+        room = max(room, np.median(lasts[whole]) - best)  # Curves may get worse as they go.
         y, values, earlier = (_warped((x - best) / room) for x in (lasts, now, before))
         progress = y[whole] - values[whole]
         spreads = y[whole].var(), values[whole].var(), progress.var()

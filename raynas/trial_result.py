@@ -7,7 +7,7 @@ from raynas.goal import Goal, Row
 
 Event = dict[str, Any]  # One line of the journal.
 
-_OPTIONAL: tuple[str, ...] = (
+_OPTIONAL = (
     "arch",
     "error",
     "folder",
@@ -16,8 +16,8 @@ _OPTIONAL: tuple[str, ...] = (
     "trial",
     "checkpoint",
     "schedule",
+    "carried",
 )
-_OPTIONAL += ("carried",)
 _FLAGS = ("pruned", "unfinished")
 _RECORDED = {"choices", "metrics", "step", "elapsed", "correct", *_OPTIONAL, *_FLAGS}
 

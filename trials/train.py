@@ -18,7 +18,7 @@ from raynas.trial import Evaluator, Fingerprint, Job, Trial
 from trials.data.data import Data
 from trials.supernet.supernet import has_batch_norm
 from trials.supernet.weight_source import Given, WeightSource
-from trials.training.recipe import Recipe, fine_tuning_rate
+from trials.training.recipe import DISTILLATION_LR_WITHOUT_BATCH_NORM, Recipe, fine_tuning_rate
 from trials.training.trainer import SETTINGS, DryRunTrainer, Trainer, built, recipe_of
 from trials.training.validation import at_chance, checked_data
 
@@ -158,8 +158,10 @@ class Train(Trial):
         """Its recipe, with the learning rate that suits a distillation in that family."""
         recipe = self.recipe
         if self.distill and family and recipe.lr is None:
-            has_norm = has_batch_norm(family)
-            return dataclasses.replace(recipe, lr=fine_tuning_rate(recipe.optimizer, has_norm))
+            lr = fine_tuning_rate(recipe.optimizer, has_norm := has_batch_norm(family))
+            if recipe.optimizer == "adamw" and not has_norm:
+                lr = DISTILLATION_LR_WITHOUT_BATCH_NORM
+            return dataclasses.replace(recipe, lr=lr)
         return recipe
 
     def _check(self, recipe: Recipe) -> Recipe:

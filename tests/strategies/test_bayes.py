@@ -57,11 +57,12 @@ def observations():
 
 
 def test_the_gradient_of_the_settings(observations):
-    process = GaussianProcess(np.array([0, 0, 1, 2]))
-    x, y = observations[0].astype(float), observations[1]
-    free = np.random.default_rng(1).normal(size=len(process._prior)) / 2
-    numeric = optimize.approx_fprime(free, lambda at: process._misfit(at, x, y)[0], 1e-6)
-    assert process._misfit(free, x, y)[1] == pytest.approx(numeric, abs=0.01)
+    process = GaussianProcess(np.array([0, 0, 1, 2]), doubts=[0, 0])
+    x, y, rng = observations[0].astype(float), observations[1], np.random.default_rng(1)
+    free = rng.normal(size=len(process._prior)) / 2
+    given = x, y, rng.normal(size=(len(y), 2)), rng.random(len(y)) / 10
+    numeric = optimize.approx_fprime(free, lambda at: process._misfit(at, *given)[0], 1e-6)
+    assert process._misfit(free, *given)[1] == pytest.approx(numeric, abs=0.01)
 
 
 def test_predictions_equal_scikit_learns(observations):

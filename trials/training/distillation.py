@@ -10,9 +10,12 @@ from torch import Tensor, nn
 from raynas.networks.batch import Inputs, call, cloned, tensors_in
 from raynas.networks.divergence import Divergence
 from raynas.spaces.tensors import slots
+from trials.training.batch_norm import norms_of
 
 LABELS = 0.1  # The weight of the data's own loss. The outputs' divergence has the rest.
-FEATURES = 20.0  # That of the stages' mean relative squared error.
+# That of the stages' mean relative squared error, by whether the model has batch norm. A
+# transformer's stages hold much that its outputs do not depend on, such as padding.
+FEATURES = {True: 20.0, False: 1.0}
 
 
 class Teacher:
@@ -23,6 +26,7 @@ class Teacher:
 
     def __init__(self, original: nn.Module, student: nn.Module, divergence: Divergence) -> None:
         self._original, self._divergence = original, divergence
+        self._weight = FEATURES[bool(norms_of(original))]
         # Of concatenated channels, it has kept the leading ones of each part.
         self._has_prefixes = not any(slot.scattered for _, slot, _ in slots(student))
 
@@ -34,7 +38,7 @@ class Teacher:
         errors = [self._error(x, wanted[name]) for name, x in list(found.items())[:-1]]
         known = [error for error in errors if error is not None]
         loss = (1 - LABELS) * self._divergence(outputs, original).mean()
-        return outputs, loss + FEATURES * torch.stack(known).mean() if known else loss
+        return outputs, loss + self._weight * torch.stack(known).mean() if known else loss
 
     def _error(self, found: Tensor, wanted: Tensor) -> Tensor | None:
         if not found.requires_grad or (found.shape != wanted.shape and not self._has_prefixes):

@@ -45,6 +45,9 @@ class NetworkTraining:
         if keeps_statistics or teacher:  # Those of augmented batches would spoil a good start.
             for norm in norms_of(copy):
                 hold_in_eval(norm)
+        if teacher:  # The original runs without dropout, and its outputs are to be matched.
+            for dropout in (x for x in copy.modules() if isinstance(x, nn.Dropout)):
+                dropout.p = 0.0
         parameters = {name: p for name, p in copy.named_parameters() if p.requires_grad}
         if not parameters:
             raise InputError("the network has no weights to train")

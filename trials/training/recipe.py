@@ -10,6 +10,7 @@ from raynas.errors import InputError, one_of, require_number
 OPTIMIZERS = {"sgd": (0.1, 5e-4), "adamw": (1e-3, 0.01)}
 SCHEDULES = ("cosine", "step", "constant")
 LR_WITHOUT_BATCH_NORM = 1e-4  # At AdamW's usual rate, a trained transformer forgets what it knew.
+DISTILLATION_LR_WITHOUT_BATCH_NORM = 3e-5  # A refitted transformer starts close to the original.
 
 
 def fine_tuning_rate(optimizer: str, has_batch_norm: bool) -> float:
