@@ -22,14 +22,12 @@ import time
 from pathlib import Path
 
 import torch
-from uniform_pruning import distilled, pruned, recalibrated
+from uniform_pruning import accuracy, distilled, pruned, recalibrated
 
 from raynas import Latency, Results
 from raynas.config import MODULE
 from raynas.latency import timing
 from raynas.networks import export
-from raynas.networks.batch import call
-from raynas.networks.outputs import main_output
 from raynas.storage.comparison import comparison
 from trials import Data, Train
 from trials.training.channels_last import in_order
@@ -63,7 +61,7 @@ def nips():
     return ["google/vit-base-patch16-224", "--data", "nips"]
 
 
-CASES = {"distilbert": (sst2, [3, 6]), "resnet": (imagenette, [4]), "vit": (nips, [3])}
+CASES = {"distilbert": (sst2, [3, 6]), "resnet": (imagenette, [5]), "vit": (nips, [3])}
 
 
 def raynas(*arguments):
@@ -152,9 +150,7 @@ class Comparison:
                 data, recipe = finish.data.for_family(self.family), finish.settled(self.family)
                 trained = distilled(network, self.model, data, recipe, seed)
             file, forward = self.quantised(trained)
-            batches = self.data.test.fixed().in_order(16, torch.device("cpu"))
-            right = [main_output(call(forward, x)).argmax(1) == y for x, y in batches]
-            accuracies.append(float(torch.cat(right).double().mean()))
+            accuracies.append(accuracy(forward, self.data.test))
         name = f"Torch-Pruning by {step / steps:.0%}{', distilled' if finish else ''}, INT8"
         self.report(name, file, accuracies)
 

@@ -52,10 +52,20 @@ def pruned(model, example, ratio):
 
 @torch.no_grad()
 def recalibrated(network, data):
-    """Pruning makes batch norm's statistics wrong, so they are taken again."""
-    batches = data.train.fixed().in_order(100, CPU)
-    torch.optim.swa_utils.update_bn((inputs for inputs, _ in batches), network)
-    return network.eval()
+    """With batch norm's statistics taken again, if the validation split prefers that."""
+    if not norms_of(network):
+        return network
+    other, train = copy.deepcopy(network), data.train.fixed()
+    batches = train.rows(shuffled(len(train), 0)).in_order(100, CPU)
+    torch.optim.swa_utils.update_bn((inputs for inputs, _ in batches), other)
+    return max(network, other.eval(), key=lambda x: accuracy(x, data.valid))
+
+
+@torch.no_grad()
+def accuracy(forward, split):
+    batches = split.fixed().in_order(16, CPU)
+    right = [main_output(call(forward, x)).argmax(1) == y for x, y in batches]
+    return float(torch.cat(right).double().mean())
 
 
 class Teacher:
@@ -66,9 +76,9 @@ class Teacher:
         for name, block in student.named_modules():
             if type(block).__name__ == "TransformerBlock":
                 self.channels[name] = slice(None)
-            elif type(block).__name__ == "BasicBlock":  # Its statistics tell which were kept.
-                means = original.get_submodule(name).bn2.running_mean
-                self.channels[name] = (block.bn2.running_mean[:, None] - means).abs().argmin(1)
+            elif type(block).__name__ == "BasicBlock":  # Its biases tell which were kept.
+                biases = original.get_submodule(name).bn2.bias
+                self.channels[name] = (block.bn2.bias[:, None] - biases).abs().argmin(1)
 
     def _run(self, network, inputs):
         found = []

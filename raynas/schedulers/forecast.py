@@ -18,7 +18,7 @@ from raynas.problem import Problem
 ODDS = 6
 # It must also be under this share of the chance that the front's own members had at that step. So
 # where a step says little about the last, few are stopped there.
-SHARE, MOST_MEMBERS = 0.7, 5
+SHARE, MOST_MEMBERS = 0.35, 5
 UNJUDGED = 2  # So many trials end before any is stopped.
 DRAWS = 200
 

@@ -52,8 +52,10 @@ def test_a_ladder_leaves_a_misleading_search_and_says_so(cli):
 
 
 def test_a_cheap_score_that_is_right_is_trusted():
-    results = ladder(full, 8, short, samples=30).run("a", inline=True)
-    assert min(row["score"] for row in results.final) > -15  # A random one has -25.
+    runs = [ladder(full, 8, short, samples=30, seed=x).run(str(x), inline=True) for x in range(5)]
+    chosen = [r for run in runs for r in run.history.part(run.history.ladder[0]).results[5:]]
+    # Of the 15 that the model chose. One in eight random candidates is as good.
+    assert sum(result.metrics["score"] > -10 for result in chosen) >= 10
 
 
 @pytest.mark.parametrize(("sign", "words"), [(1, "agreed with"), (-1, "did not agree with")])

@@ -82,8 +82,8 @@ def test_predictions_equal_scikit_learns(observations):
     assert belief.deviation == pytest.approx(scale * deviation, abs=3e-3)
 
 
-def bayes_after(count, space, loss):
-    bayes = started(Bayes(), Problem(as_space(space), Goal(minimize=["loss"]), {}, 0))
+def bayes_after(count, space, loss, seed=0):
+    bayes = started(Bayes(), Problem(as_space(space), Goal(minimize=["loss"]), {}, seed))
     for _ in range(count):
         candidate = bayes.problem.draw()
         bayes.problem.take(candidate)
@@ -92,9 +92,9 @@ def bayes_after(count, space, loss):
 
 
 def test_pending_candidates_push_the_next_ones_away():
-    def closest_pair(forget):
+    def closest_pair(seed, forget):
         space = {name: tune.uniform(0, 1) for name in "xy"}
-        bayes = bayes_after(12, space, lambda c: np.sin(9 * c["x"]) + np.sin(9 * c["y"]))
+        bayes = bayes_after(12, space, lambda c: np.sin(9 * c["x"]) + np.sin(9 * c["y"]), seed)
         points = []
         for _ in range(4):
             points.append(list(propose(bayes).config.values()))
@@ -102,7 +102,8 @@ def test_pending_candidates_push_the_next_ones_away():
                 bayes._pending.clear()
         return min(np.hypot(*np.subtract(a, b)) for a in points for b in points if a != b)
 
-    assert closest_pair(forget=False) > 3 * closest_pair(forget=True)
+    ratios = [closest_pair(seed, False) / closest_pair(seed, True) for seed in range(7)]
+    assert np.median(ratios) > 3
 
 
 def test_it_learns_from_thousands_of_results_in_a_space_of_1e20():

@@ -18,6 +18,9 @@ WEIGHT_DEVIATIONS = (1, 1.1, 0.7)  # For all features, for those of one choice, 
 # are mostly those of promising candidates, and the rest of the space is not like them.
 PESSIMISM = 1.5
 TRUST = (0.3, 0.4)  # The prior on the weight of a guide, which is standardised.
+# The most for a forecast's deviation. Forecasts share much of their error, and if each counted for
+# little, the search would return to where trials are stopped.
+MOST_UNSURE = 0.3
 
 
 @dataclass
@@ -98,7 +101,7 @@ class GaussianProcess:
         if bounds is not None:
             floor, logs = _logs(values, np.exp(self._settings[3]))
             low, high = np.log(bounds.clip(values.min(), values.max()) - floor).T
-            variances = ((high - low) / 2 / (logs.std() or 1)) ** 2
+            variances = np.minimum((high - low) / 2 / (logs.std() or 1), MOST_UNSURE) ** 2
         return (guides - self._guide_centre) / self._guide_scale, variances
 
     def tune(
