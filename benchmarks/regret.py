@@ -65,6 +65,14 @@ class RidgePredictor(Strategy):
             self.queue = list(np.lexsort(([self.problem.rng.random() for _ in ranks], -ranks)))
 
 
+class BayesOnChoices(Bayes):
+    """It sees no networks, as in a plain Tune dict: equivalent candidates are not known to be."""
+
+    def start(self):
+        self.problem.twins = None
+        super().start()
+
+
 # Whether costs are known, the strategy for a seed, evaluations, and the share of the seeds.
 METHODS = {
     "Random": (False, lambda seed: Random(), 200, 1),
@@ -72,6 +80,7 @@ METHODS = {
     "Ridge predictor": (False, lambda seed: RidgePredictor(), 200, 1),
     "Optuna TPE": (False, lambda seed: Optuna(), 200, 0.5),
     "Optuna GP": (False, lambda seed: Optuna(optuna.samplers.GPSampler(seed=seed)), 100, 0.1),
+    "Bayes, as on a plain dict": (False, lambda seed: BayesOnChoices(), 200, 1),
     "Bayes, costs modelled": (False, lambda seed: Bayes(), 200, 1),
     "Bayes, costs known": (True, lambda seed: Bayes(), 200, 1),
 }
@@ -123,7 +132,7 @@ def plot(results, path):
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(12, 4.2), layout="constrained")
-    colours = ["0.55", "C0", "C2", "C4", "C5", "C1", "C3"]
+    colours = ["0.55", "C0", "C2", "C4", "C5", "C8", "C1", "C3"]
     for axes, name in zip(figure.subplots(1, len(PROBLEMS)), PROBLEMS, strict=True):
         for method, colour in zip(METHODS, colours, strict=True):
             if (name, method) in results:
@@ -142,7 +151,7 @@ def plot(results, path):
     figure.legend(
         *axes.get_legend_handles_labels(),
         loc="outside lower center",
-        ncols=7,
+        ncols=4,
         frameon=False,
         columnspacing=1,
     )
@@ -154,9 +163,10 @@ def main():
     parser.add_argument("--seeds", type=int, default=20)
     parser.add_argument("--methods", nargs="+", default=list(METHODS), choices=METHODS)
     parser.add_argument("--plot", help="a picture to write")
+    parser.add_argument("--processes", type=int)
     arguments = parser.parse_args()
     results = {}
-    with multiprocessing.get_context("spawn").Pool() as pool:
+    with multiprocessing.get_context("spawn").Pool(arguments.processes) as pool:
         for name in PROBLEMS:
             print(f"\n| {name} | Seeds | After 50 | 100 | 200 | 1,000 |\n|---|--:|--:|--:|--:|--:|")
             seeds = {m: max(1, round(arguments.seeds * METHODS[m][3])) for m in arguments.methods}

@@ -31,7 +31,7 @@ def pruned(model, example, ratio):
         projections = [
             x for name, x in linear.items() if name.split(".")[-1][:2] in ("q_", "k_", "v_")
         ]
-        cut = {*projections, *(x for x in linear.values() if x.out_features > width)}
+        cut = {*projections, *(x for x in linear.values() if x.out_features > width)} - {*ignored}
         ignored = [x for x in model.modules() if not list(x.children()) and x not in cut]
         ignored = [x for x in ignored if list(x.parameters()) and not isinstance(x, nn.LayerNorm)]
         options = {"num_heads": dict.fromkeys(projections, width // HEAD), "prune_head_dims": False}

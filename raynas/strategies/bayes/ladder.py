@@ -16,7 +16,7 @@ from raynas.strategies.bayes.strategy import MOST_MODELLED, Bayes
 from raynas.trial_result import TrialResult
 
 FEW = 12  # Finalists.
-FOLLOWED, TESTED, RANDOM = 5, 1, 7  # The leaders that come first among few, and among more.
+FOLLOWED, TESTED, RANDOM = 5, 1, 5  # The leaders that come first among few, and among more.
 EVIDENCE = 4.0  # The logarithm of a Bayes factor.
 
 
@@ -71,33 +71,38 @@ class LadderBayes(Bayes):
         return [x for x in found if x is not None and self.problem.can_score(x)]
 
     @cached_property
-    def _scored(self) -> list[list[Candidate]]:
-        """For each level, the candidates that it has found within the limits, the best first."""
-        found = ([r.choices for r in x.ranked if r.status(x.goal) == "ok"] for x in self.levels)
-        return [self._candidates(_thinned(choices, 4 * SIZE)) for choices in found]
+    def _searched(self) -> list[Candidate]:
+        """The candidates that the search has found within the limits, the best first."""
+        search = self.levels[0]
+        found = [result.choices for result in search.ranked if result.status(search.goal) == "ok"]
+        return self._candidates(_thinned(found, 4 * SIZE))
 
     def _without_model(self) -> Candidate | None:
         admits = self.problem.admits
         if self._has_room and len(self._points) + len(self._pending) >= TESTED:
-            found = self._near_random(list(filter(admits, self._scored[-1])))
+            found = self._random_scored()
         else:
             found = next(filter(admits, self._candidates(self.leaders)), None)
-        found = found or next(filter(admits, self._scored[0]), None)
+        found = found or next(filter(admits, self._searched), None)
         return found if found or self._is_confined else super()._without_model()
 
-    def _near_random(self, scored: list[Candidate]) -> Candidate | None:
-        """Of those, the nearest to a random candidate: it has a cheap score to compare with."""
-        self._pool.replenish()
-        drawn = self.problem.at([np.nan] * len(self.problem.space.choices))
-        features = self._pool.features(*self._pool.arrays([drawn, *scored]))
-        return scored[np.square(features[1:] - features[0]).sum(1).argmin()] if scored else None
+    def _random_scored(self) -> Candidate | None:
+        """A random candidate that has a cheap score to compare with.
+
+        Where a level has scored few of all, only its earliest results are random.
+        """
+        level, drawn = self.levels[-1], self.problem.draw()
+        scored = [result.choices for result in level.results if result.status(level.goal) == "ok"]
+        if drawn and drawn.values in scored:
+            return drawn
+        return next(filter(self.problem.admits, self._candidates(scored[:SIZE])), None)
 
     def _best(
         self, acquire: Acquisition, points: np.ndarray, traits: np.ndarray
     ) -> Candidate | None:
         if not self._is_confined:
             return super()._best(acquire, points, traits)
-        left = list(filter(self.problem.admits, self._scored[0]))
+        left = list(filter(self.problem.admits, self._searched))
         return left[acquire(*self._pool.arrays(left)).argmax()] if left else None
 
     def _doubts(self, guides: int) -> list[float]:
