@@ -51,9 +51,9 @@ def test_finalists_are_trained_tested_shown_and_exported(cli, write, data):
     assert "test_accuracy" in Path("runs/config/final.csv").read_text()
     for row in (best, least):
         assert accuracy(results.model(row), data.test) == row["test_accuracy"]
-    assert accuracy(results.model(results.best), data.valid) == results.best["accuracy"]
+    assert accuracy(results.model(results.front[0]), data.valid) == results.front[0]["accuracy"]
     assert accuracy(results.model(best["arch"]), data.valid) == best["accuracy"]
-    assert best["accuracy"] > results.best["accuracy"]
+    assert best["accuracy"] > results.front[0]["accuracy"]
     for row, limit in ((best, []), (least, ["--at-most", f"macs={least['macs']}"])):
         exported = cli("export", "runs/config", "-o", "a.pt2", *limit).out
         assert (

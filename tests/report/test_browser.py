@@ -216,6 +216,20 @@ def test_asha_has_a_curve_for_each_trial_to_where_it_was_pruned(page):
     assert not page.find("#lineage").is_displayed()
 
 
+def test_a_row_that_lost_as_a_finalist_is_not_the_best(page):
+    def cheap(config):
+        return {"score": 100 + config["x"]}
+
+    def real(config):
+        return {"score": 20 - config["x"]}
+
+    space = {"x": tune.randint(0, 10)}
+    Search(space, cheap, maximize="score", finish=real).run("run", inline=True)
+    page.open()
+    assert all(words in page.text("#audit") for words in ("did not agree", "finalists=20"))
+    assert all(words in page.text("#picked") for words in ("Finalist 1", "x=5"))
+
+
 def test_the_report_shows_the_audit_or_that_none_was_made(page, cli, write, data, convnet):
     search = Search(convnet(), Proxy(data, "snip"), strategy=Random(), maximize="snip", samples=9)
     rows = search.run("run", inline=True).rows
