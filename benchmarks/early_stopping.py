@@ -190,9 +190,7 @@ def main():
     with multiprocessing.get_context("spawn").Pool(arguments.processes) as pool:
         for (kind, tasks), seeds in zip(KINDS.items(), arguments.seeds, strict=True):
             budgets = BUDGETS[kind]
-            print(
-                f"\n| {kind} | {' | '.join(map(str, budgets))} | To equal {LONGEST} unstopped |"
-            )
+            print(f"\n| {kind} | {' | '.join(map(str, budgets))} | To equal {LONGEST} unstopped |")
             print("|---|" + "--:|" * (len(budgets) + 1))
             bar = math.nan
             for way in arguments.ways if seeds else ():
