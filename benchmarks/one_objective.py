@@ -131,8 +131,13 @@ def above_minimum(task):
         least = min(
             plan.goal.losses(row)[0] for row in plan.benchmark.metrics if plan.goal.met_by(row)
         )
+
+    def metrics(candidate):
+        return measure(candidate) if plan.benchmark else measure(candidate).metrics
+
     with threadpool_limits(1):
-        return evaluations(plan, STRATEGIES[method], seed, 100, measure).min() - least
+        found = evaluations(plan, STRATEGIES[method], seed, 100, metrics)
+    return found.min() - least
 
 
 def main():
