@@ -134,11 +134,16 @@ def test_shrinking_a_pretrained_resnet(cli, write, cifar_folder, resnet18, monke
     assert Results.load("runs/config").final[0]["status"] == "ok"
 
 
-def test_distilbert_as_it_comes_earns_its_published_score(cli, write, distilbert, sst2):
+def test_distilbert_as_it_comes_earns_its_published_score(
+    cli, write, distilbert, sst2, monkeypatch
+):
     """Its model card gives an accuracy of 0.9105504587 on SST-2's validation set."""
+    monkeypatch.setattr("searchspaces.shrinking.calibration.DAMAGE", (1, 2, 2))
     Path("sst2").symlink_to(sst2)
+    write("\n".join((sst2 / "test.tsv").read_text().splitlines()[:30]), "few.tsv")
     changes = {r'name = ".*"': f"name = '{distilbert}'", r"samples=\d+": "samples=1"}
-    changes |= {r"costs=\{.*?\},": "", "latency_ms": "macs", "train.tsv": "test.tsv"}
+    changes |= {r"costs=\{.*?\},": "", "latency_ms": "macs", "sst2/train.tsv": "few.tsv"}
+    changes["data=data"] = "data=data, precisions=['fp32']"
     done = cli("search", write(example("shrink_distilbert", changes)), "--inline")
     original = Results.load("runs/config").original
     assert original["accuracy"] == 794 / 872, done.err

@@ -6,9 +6,8 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import onnx
 import torch
 from torch import Tensor
 
@@ -16,6 +15,9 @@ from raynas.errors import SearchError, gist
 from raynas.networks import export
 from raynas.networks.batch import Inputs
 from raynas.networks.signature import Signature
+
+if TYPE_CHECKING:
+    import onnx
 
 FILE = "int8/onnx"  # The entry of a checkpoint that holds the file which was scored.
 OPSET = 20  # The first with GELU as one operator.
@@ -52,7 +54,8 @@ class Quantiser:
         export.complete_inputs(quantised, signature)
         return quantised.SerializeToString()
 
-    def quantised(self, model: onnx.ModelProto, batches: Sequence[Batch]) -> onnx.ModelProto:
+    def quantised(self, model: "onnx.ModelProto", batches: Sequence[Batch]) -> "onnx.ModelProto":
+        import onnx
         from onnxruntime import quantization
 
         del model.graph.value_info[:]  # The quantiser infers shapes again, and rejects some.
@@ -89,7 +92,7 @@ class Quantiser:
         return any(path[0] in scopes and path[-1] == scopes[-1] for path in paths)
 
 
-def _keep_norms_apart(graph: onnx.GraphProto) -> None:
+def _keep_norms_apart(graph: "onnx.GraphProto") -> None:
     """ONNX Runtime fuses an Add with the layer norm after it into a kernel that is several times
     slower than the two. It leaves a Sum alone."""
     normalised = {node.input[0] for node in graph.node if node.op_type == "LayerNormalization"}
@@ -98,8 +101,10 @@ def _keep_norms_apart(graph: onnx.GraphProto) -> None:
             node.op_type = "Sum"
 
 
-def traced(signature: Signature) -> onnx.ModelProto:
+def traced(signature: Signature) -> "onnx.ModelProto":
     """The network in FP32, from torch's TorchScript exporter. Its output needs checking."""
+    import onnx
+
     axes = dict(zip(signature.input_names, signature.free_axes, strict=True))
     file: Any = io.BytesIO()
     torch.onnx.export(
@@ -125,6 +130,8 @@ def file_in(checkpoint: Mapping[str, Tensor]) -> bytes | None:
 
 def fp32_layers(content: bytes) -> list[str]:
     """The layers of an INT8 file whose weights are still floats."""
+    import onnx
+
     graph = onnx.load_from_string(content).graph
     floats = {
         tensor.name

@@ -50,7 +50,7 @@ class Elastic:
         self, model: nn.Module, spec: InputSpec, example: Inputs, settings: Settings
     ) -> None:
         shares, multiple, depth = settings.shares, settings.multiple, settings.depth
-        outer_shares = settings.outer_shares
+        outer_shares = self._outer_shares = settings.outer_shares
         self._name, self._example = type(model).__name__, example
         with torch.no_grad():
             outputs = call(model, cloned(example))
@@ -261,7 +261,10 @@ class Elastic:
             for name, members in sets.items():
                 self.choices |= {group.name: name for group in members}
                 shares = self.sizes[members[0].name] if members else [1.0]
-                by_sizes = {tuple(self.sizes[g.name][s] for g in members): s for s in shares}
+                sizes = {s: tuple(self.sizes[g.name][s] for g in members) for s in shares}
+                by_sizes = {size: s for s, size in sizes.items()}
+                # Of a fine and a coarse share with the same sizes, the coarse one names them.
+                by_sizes |= {size: s for s, size in sizes.items() if s in self._outer_shares}
                 can_skip = name == block.name and block in skippable
                 if can_skip:
                     self.options[name] = [SKIP, *by_sizes.values()]

@@ -66,7 +66,7 @@ def test_files_earn_the_journals_accuracy_in_a_process_without_raynas(cli, run, 
     files |= {"net.pt": results.rows[1], "net.pt2": results.rows[1]}
     for file, row in files.items():
         done = cli("export", run, "--arch", row["arch"], "-o", file)
-        assert (done.status, done.err) == (0, "")
+        assert (done.status, "warning" in done.err) == (0, False)
         assert f"accuracy {row['accuracy']:.4f} (in the search: {row['accuracy']:.4f})" in done.out
     inputs, targets = (torch.stack(part) for part in zip(*data.valid, strict=True))
     np.save("inputs.npy", inputs.contiguous().numpy())

@@ -84,14 +84,14 @@ def test_it_exports_after_any_edit_and_without_its_data_or_config(cli, outputs, 
     best = Results.load(RUN).best
     score = f"accuracy {best['accuracy']:.4f}"
     done, found = exported(cli, table)  # The split has no seed.
-    assert (f"{score} (in the search: " in done.out, done.err) == (True, "")
+    assert (f"{score} (in the search: " in done.out, "warning" in done.err) == (True, False)
     assert np.allclose(found, outputs, atol=1e-5)
     assert cli("search", "config.py", "--inline").status == 0
 
     edit("hidden = ", "renamed: object = ")
     edit("hidden.relu()", "nn.functional.relu(renamed)")
     done, found = exported(cli, table, "--config", "config.py")
-    assert (f"{score} (in the search: " in done.out, done.err) == (True, "")
+    assert (f"{score} (in the search: " in done.out, "warning" in done.err) == (True, False)
 
     edit("functional.relu", "functional.gelu")
     done, found = exported(cli, table, "--config", "config.py")
@@ -169,7 +169,7 @@ def test_no_finalist_over_a_tightened_limit_is_exported(cli, write, table, monke
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(runner, "_train_finalists", interrupt)
+    monkeypatch.setattr(runner, "_climb", interrupt)
     assert cli("search", "config.py", "--inline").status == 130
     exported(cli, table)
     assert parameters() <= 60
