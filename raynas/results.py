@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from raynas.errors import InputError
 from raynas.goal import Row
 from raynas.storage.directory import RunDirectory
 from raynas.storage.history import History
@@ -14,6 +16,7 @@ from raynas.storage.run import Run
 from raynas.system.progress import say
 
 if TYPE_CHECKING:
+    from pandas import DataFrame
     from torch import nn
 
     from raynas.engine.spec import SearchSpec
@@ -41,6 +44,24 @@ class Results(Run):
     def __repr__(self) -> str:
         counts = f"{len(self.rows)} rows, {len(self.front)} on the front"
         return f"<Results of {self.directory.name}: {counts}>"
+
+    def config(self, row: Row) -> dict[str, Any]:
+        """The config as the row's trial received it: nested, with its constants and objects."""
+        candidate = self.networks.plan.space.recorded(self._result(row).result.choices)
+        if candidate is None:
+            raise InputError(f"the space no longer has {self._name(row)}. Its row has the choices")
+        return copy.deepcopy(candidate.config)
+
+    @property
+    def best_config(self) -> dict[str, Any]:
+        """The config of `best`."""
+        return self.config(self.best)
+
+    def frame(self) -> DataFrame:
+        """`rows` as a pandas `DataFrame`."""
+        import pandas
+
+        return pandas.DataFrame(self.rows)
 
     def model(self, row: Row | str) -> nn.Module:
         """The network with the weights and batch-norm statistics that earned the row's score."""
