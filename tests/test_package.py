@@ -21,7 +21,7 @@ PACKAGES = ["raynas", "searchspaces", "trials"]
 MEMBERS = {
     raynas.Search: "run",
     raynas.Results: "load path rows front best final pick model own_model checkpoint folder "
-    "schedule",
+    "schedule config best_config frame",
     raynas.Space: "params build parse format cost only weights largest own_model __or__",
     raynas.Strategy: "start ask tell",
     Problem: "draw near admits costs point at",
