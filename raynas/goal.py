@@ -43,6 +43,11 @@ class Goal:
     def metrics(self) -> list[str]:
         return list(dict.fromkeys(self.objectives + self.limited))
 
+    def sign(self, metric: str) -> int:
+        """-1 where higher is better, else 1. An objective's direction comes before a limit's."""
+        is_floored = metric in self.at_least and metric not in self.minimize
+        return -1 if metric in self.maximize or is_floored else 1
+
     def losses(self, metrics: Mapping[str, Any]) -> tuple[float, ...]:
         """The objectives, signed so that lower is better."""
         return (*(-metrics[k] for k in self.maximize), *(metrics[k] for k in self.minimize))

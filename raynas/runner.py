@@ -86,7 +86,7 @@ def run(
                 _measure_latencies(plan, journal, folder)
                 _save_networks([plan], folder, journal.history)
                 _score_on_test(plan, journal)
-                _climb(plan, names, journal, executor, terms)
+                _train_finalists(plan, names, journal, executor, terms)
         except BaseException as fault:
             with contextlib.suppress(OSError):  # The first fault is the one to report.
                 history = read(folder.journal)[0]
@@ -164,7 +164,7 @@ def _search(
     _warn(plan, history.rows())
 
 
-def _climb(
+def _train_finalists(
     plan: Plan, names: list[str], journal: Journal, executor: Executor, terms: Terms
 ) -> None:
     """Run each trial of the `finish` on its finalists."""

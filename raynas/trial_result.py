@@ -108,3 +108,8 @@ class TrialResult:
         if self.error or row["status"] == "failed":
             row["error"] = self.error or goal.invalid_reason(self.metrics)
         return row
+
+
+def record_step(curve: list[Event], step: int, metrics: Event) -> None:
+    """Make that the last step of a curve. Steps that were not reported have no metrics."""
+    curve[step - 1 :] = [{}] * (step - 1 - len(curve)) + [metrics]

@@ -22,7 +22,7 @@ from raynas.strategies.strategy import propose
 from raynas.system.progress import say
 from raynas.tracking.inputs import Inputs
 from raynas.tracking.reads import Reads
-from raynas.trial_result import Event, TrialResult
+from raynas.trial_result import Event, TrialResult, record_step
 
 MOST_FIRST_FAILURES = 10  # If so many trials fail before any works, the search is stopped.
 
@@ -72,8 +72,7 @@ class Controller:
         plan.example()
 
     def _extend_curve(self, trial: int, step: int, metrics: Event) -> None:
-        curve = self._curves.setdefault(trial, [])
-        curve[step - 1 :] = [{}] * (step - 1 - len(curve)) + [metrics]
+        record_step(self._curves.setdefault(trial, []), step, metrics)
 
     def _refuse_unmeasured_metrics(self) -> None:
         measured = {name for r in self._recorded if not r.stale for name in r.metrics}

@@ -81,16 +81,10 @@ class _NoScheduler(_StopsOnly):
         self.scheduler = None
 
 
-class _ASHA(_StopsOnly):
+class _EndsAtSteps(_StopsOnly):
     def __init__(self, scheduler: Any) -> None:
         self.scheduler, self.steps = scheduler, scheduler.steps
 
-    def start(self, problem: Problem, mutated: Sequence[str]) -> None:
-        super().start(problem, mutated)
-        self.scheduler.problem = problem
-
-
-class _Forecast(_ASHA):
     def start(self, problem: Problem, mutated: Sequence[str]) -> None:
         super().start(problem, mutated)
         self.scheduler.start(problem)
@@ -174,8 +168,8 @@ class _PBT(_TunePBT):
 
 
 _KINDS = [  # The first that fits is taken.
-    ("raynas.schedulers.asha", "ASHA", _ASHA),
-    ("raynas.schedulers.forecast", "Forecast", _Forecast),
+    ("raynas.schedulers.asha", "ASHA", _EndsAtSteps),
+    ("raynas.schedulers.forecast", "Forecast", _EndsAtSteps),
     ("raynas.schedulers.pbt", "PBT", _PBT),
     (_TUNE, "PopulationBasedTraining", _TunePBT),
     (_TUNE, "AsyncHyperBandScheduler", _TuneASHA),

@@ -19,8 +19,6 @@ class ASHA(FIFOScheduler):
     Trials with equal results are put in order by lot.
     """
 
-    problem: Problem
-
     def __init__(self, steps: int, grace: int = 1, factor: float = 3) -> None:
         require_number("steps", steps, 1, whole=True)
         require_number("grace", grace, 1, most=steps, whole=True)
@@ -36,6 +34,9 @@ class ASHA(FIFOScheduler):
 
     def __repr__(self) -> str:
         return f"ASHA(steps={self.steps}, grace={self.grace}, factor={self.factor:g})"
+
+    def start(self, problem: Problem) -> None:
+        self.problem = problem
 
     def on_trial_result(self, tune_controller: Any, trial: Any, result: dict[str, Any]) -> str:
         passed = [step for step in self.rungs if step <= trial.state.step]

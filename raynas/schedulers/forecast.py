@@ -12,6 +12,7 @@ from raynas import pareto
 from raynas.curves import CurveModel, curve_of
 from raynas.errors import InputError, listing, require_number
 from raynas.problem import Problem
+from raynas.trial_result import record_step
 
 # A trial is stopped when its chance to reach the front is under ODDS * sqrt(step) / trials so far.
 # A new trial has about 1 / trials, and the later the step, the more it costs to learn anything new.
@@ -48,8 +49,6 @@ class Forecast(FIFOScheduler):
                 f"{listing(goal.objectives)}. Use ASHA, or make one a limit with at_most",
                 argument="scheduler",
             )
-        higher = {*goal.maximize, *goal.at_least} - {*goal.minimize}
-        self._signs = {name: -1 if name in higher else 1 for name in goal.metrics}
         self._models = {name: CurveModel() for name in goal.metrics if name not in problem.known}
         self._known = [name for name in goal.metrics if name in problem.known]
         # A Latin hypercube, so a decision depends on the results alone.
@@ -74,7 +73,7 @@ class Forecast(FIFOScheduler):
         del self._running[trial.trial_id]
         self._ended += 1
         for name, model in self._models.items():
-            model.add(curve_of(steps, name, self._signs[name]), not trial.is_stopped)
+            model.add(curve_of(steps, name, self._goal.sign(name)), not trial.is_stopped)
         if not trial.is_stopped and self._goal.met_by(result):
             every = [*self._front, steps]
             kept = pareto.nondominated([self._goal.losses(x[-1]) for x in every], ties=False)
@@ -84,9 +83,8 @@ class Forecast(FIFOScheduler):
         self._running.pop(trial.trial_id, None)
 
     def _noted(self, trial: Any, result: dict[str, Any]) -> Steps:
-        steps, step = self._running.setdefault(trial.trial_id, []), result["step"]
-        metrics = {name: result[name] for name in self._goal.metrics}
-        steps[step - 1 :] = [{}] * (step - 1 - len(steps)) + [metrics]
+        steps = self._running.setdefault(trial.trial_id, [])
+        record_step(steps, result["step"], {name: result[name] for name in self._goal.metrics})
         return steps
 
     def _leads(self, steps: Steps, members: list[Steps]) -> bool:
@@ -101,7 +99,7 @@ class Forecast(FIFOScheduler):
             for name in self._known
         }
         for name, model in self._models.items():
-            sign = self._signs[name]
+            sign = self._goal.sign(name)
             if not (found := model.forecast([curve_of(steps, name, sign) for steps in trials])):
                 return [1.0] * len(trials)
             lasts[name] = sign * found.quantiles(self._shares[name])

@@ -169,7 +169,7 @@ def test_no_finalist_over_a_tightened_limit_is_exported(cli, write, table, monke
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(runner, "_climb", interrupt)
+    monkeypatch.setattr(runner, "_train_finalists", interrupt)
     assert cli("search", "config.py", "--inline").status == 130
     exported(cli, table)
     assert parameters() <= 60

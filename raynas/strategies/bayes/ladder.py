@@ -130,10 +130,7 @@ class LadderBayes(Bayes):
         candidates, values = zip(*pairs, strict=True)
         self._pool.admit(candidates[: SIZE // 2])
         features = self._pool.features(*self._pool.arrays(candidates))
-        is_higher = metric in goal.maximize or (
-            metric in goal.at_least and metric not in goal.minimize
-        )
-        losses = np.array(values, dtype=float).clip(-1e100, 1e100) * (-1 if is_higher else 1)
+        losses = np.array(values, dtype=float).clip(-1e100, 1e100) * goal.sign(metric)
         model = GaussianProcess(self._pool.owners)
         for _ in range(2):
             model.tune(features, losses)

@@ -50,7 +50,7 @@ class Bayes(Strategy):
         self._encoding = Encoding(problem.space.choices, problem.space.conditional)
         self._pool = Pool(problem, self._encoding, self._random)
         # Each objective and each limit is a metric with a sign that makes lower better.
-        self._objectives = [(name, -1 if name in goal.maximize else 1) for name in goal.objectives]
+        self._objectives = [(name, goal.sign(name)) for name in goal.objectives]
         self._limits = {(name, 1): bound for name, bound in goal.at_most.items()}
         self._limits |= {(name, -1): -bound for name, bound in goal.at_least.items()}
         self._signed = list(dict.fromkeys([*self._objectives, *self._limits]))
