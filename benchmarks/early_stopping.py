@@ -76,6 +76,12 @@ class LCBench:
     def curve(self, config):
         return self._losses([(step + 1, config) for step in range(self.steps)]).tolist()
 
+    def last(self, config):
+        return self._losses([(self.steps, config)]).item()
+
+    def score(self, loss):
+        return (np.median(self.lasts) - loss) / (np.median(self.lasts) - self.lasts.min())
+
 
 class _SteppedLookup(Lookup):
     stepwise = True

@@ -18,6 +18,7 @@ from raynas.strategies.bayes.strategy import Bayes as Bayes
 from raynas.strategies.ddpg import DDPG as DDPG
 from raynas.strategies.nsga2 import NSGA2 as NSGA2
 from raynas.strategies.optuna import Optuna as Optuna
+from raynas.strategies.optuna_sampler import OptunaSampler as OptunaSampler
 from raynas.strategies.pymoo import Pymoo as Pymoo
 from raynas.strategies.random_and_grid import Grid as Grid
 from raynas.strategies.random_and_grid import Random as Random

@@ -36,6 +36,12 @@ class Goal:
         return [*self.maximize, *self.minimize]
 
     @property
+    def aims(self) -> str:
+        """As in "maximize accuracy and minimize macs"."""
+        sides = ("maximize", self.maximize), ("minimize", self.minimize)
+        return " and ".join(f"{side} {listing(names)}" for side, names in sides if names)
+
+    @property
     def limited(self) -> list[str]:
         return list({**self.at_most, **self.at_least})
 

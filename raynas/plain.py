@@ -2,10 +2,15 @@
 
 import ast
 import contextlib
+import datetime
+import enum
 import math
+import os
 from collections.abc import Iterator, Mapping
-from numbers import Real
+from numbers import Number, Real
 from typing import Any
+
+_SPELT_IN_FULL = (str, Number, os.PathLike, datetime.date, datetime.timedelta, enum.Enum)
 
 
 def plain(value: Any) -> Any:
@@ -33,6 +38,15 @@ def metric_value(value: Any) -> Any:
     if math.prod(getattr(value, "shape", (0,))) == 1:
         value = value.item()
     return None if isinstance(value, float) and not math.isfinite(value) else plain(value)
+
+
+def is_metric(value: Any) -> bool:
+    """Whether `plain` keeps its content, and not just a name for it."""
+    if isinstance(value, Mapping | list | tuple | set | frozenset):
+        return all(map(is_metric, value.values() if isinstance(value, Mapping) else value))
+    if hasattr(value, "tolist") and not isinstance(value, type):
+        return getattr(value, "dtype", None) != "O" or is_metric(value.tolist())
+    return value is None or isinstance(value, _SPELT_IN_FULL)
 
 
 def is_number(value: Any) -> bool:

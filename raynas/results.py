@@ -58,10 +58,10 @@ class Results(Run):
         return self.config(self.best)
 
     def frame(self) -> DataFrame:
-        """`rows` as a pandas `DataFrame`."""
+        """`rows` as a pandas `DataFrame`, whose index is the rows' numbers."""
         import pandas
 
-        return pandas.DataFrame(self.rows)
+        return pandas.DataFrame(self.rows, pandas.RangeIndex(1, len(self.rows) + 1))
 
     def model(self, row: Row | str) -> nn.Module:
         """The network with the weights and batch-norm statistics that earned the row's score."""

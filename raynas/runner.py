@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from raynas.config import Config
+from raynas.engine import prior
 from raynas.engine.changes import Review
 from raynas.engine.controller import Controller
 from raynas.engine.finalists import finalists_of
@@ -71,9 +72,10 @@ def run(
                 predictor.set_aside()
             predictor.prepare()
         plan.example()
+        from_prior = prior.new_results(plan, journal.history)
         review.mark_stale(journal)
         terms = Terms(review.scores_hold, retry_failed, review.keeps)
-        controller = _controller(plan, journal, terms)
+        controller = _controller(plan, journal, replace(terms, prior=from_prior))
         folder.begin(review.record(), plan.job.seed, config)
         names = review.names_of(finishes)
         finishes = [finish_plan(plan, name=name, rung=rung) for rung, name in enumerate(names)]
@@ -155,6 +157,11 @@ def _search(
         running = f" and {controller.pending:,} unfinished trials" if controller.pending else ""
         say(f"Going on from {controller.count:,} results{running} in {executor.folder.name}")
     controller = _evaluate(plan, controller, journal, executor, terms, "Searching")
+    if unconfirmed := sum(result.unfinished for result in journal.history.results):
+        say(
+            f"Left off the front as unfinished, with too few evaluations to trust: "
+            f"{counted(unconfirmed, 'row')}. A larger budget repeats them"
+        )
     if outside := sum(result.outside and not result.stale for result in journal.history.results):
         say(f"Left off the front, as outside the space: {counted(outside, 'earlier row')}")
     history, took = controller.history, duration(controller.elapsed)

@@ -48,6 +48,8 @@ class Job:
     rung: int = -1  # The place of its trial in a `finish` that is a list.
     config: Path | None = None  # The config file, where there is one.
     shares_weights: bool = False  # As the trial's.
+    best_step: bool = False  # Any step may be the one that counts.
+    steps: int | None = None  # After so many, the scheduler ends a trial.
 
     def inputs(self, name: str, run: Path | None = None) -> Inputs:
         """A record of inputs in this run directory, or in another."""
@@ -191,6 +193,7 @@ class Trial(ABC):
 
     keeps_weights = False  # Whether `restore` works.
     estimates = False  # Whether its scores stand in for those of real training.
+    is_random = False  # Whether its scores depend on a seed, so that it can be repeated.
     stepwise = False  # Whether it reports as it goes.
     can_step = False  # Whether it may, so that a scheduler can be tried on it.
     state_suffix: str | None = None  # The kind of file that its states are, if it has any.

@@ -17,6 +17,8 @@ _OPTIONAL = (
     "checkpoint",
     "schedule",
     "carried",
+    "prior",
+    "draws",
 )
 _FLAGS = ("pruned", "unfinished")
 _RECORDED = {"choices", "metrics", "step", "elapsed", "correct", *_OPTIONAL, *_FLAGS}
@@ -43,6 +45,7 @@ class TrialResult:
 
     # From the worker. These are not recorded.
     reads: dict[tuple[str, str], int | None] = field(default_factory=dict)
+    objects: dict[str, str] = field(default_factory=dict)  # The types of what is no metric, by key.
     has_steps: bool = False  # It was run in one go, and must be run again step by step.
 
     # From the controller.
@@ -55,11 +58,13 @@ class TrialResult:
     schedule: list[Event] | None = None  # Under PBT: from which step it had which choices.
     carried: list[str] | None = None  # Of a finalist: the metrics that only the search measured.
     elapsed: float | None = None  # Seconds of searching when it came in.
-    replaces: int | None = None  # The index of the failed result that it is a second try of.
-    unfinished: bool = False  # A stop rule ended the search before its last step.
+    replaces: int | None = None  # The index of the result that it is a second try or a repeat of.
+    unfinished: bool = False  # A stop rule ended the search before its last step or repeat.
+    prior: str | None = None  # The run, table or study that it was taken from.
+    draws: dict[str, Event] | None = None  # If repeated: the metrics of each evaluation, by number.
 
     # From later events of the journal.
-    stale: bool = False  # It was scored before an edit.
+    stale: bool = False  # It was scored before an edit, or is of a `prior`.
     outside: bool = False  # The space no longer has its candidate.
     tested: str = ""  # A digest of the test split that it was scored on after the search.
 
@@ -72,7 +77,12 @@ class TrialResult:
     def from_event(cls, event: Event) -> "TrialResult":
         result = cls(**{key: value for key, value in event.items() if key in _RECORDED})
         result.extra = {key: event[key] for key in event.keys() - _RECORDED - {"event"}}
+        result.stale = result.prior is not None
         return result
+
+    @property
+    def evaluations(self) -> int:
+        return len(self.draws) if self.draws else 1
 
     def to_event(self) -> Event:
         event = {"event": "result", "choices": self.choices, "metrics": self.metrics}
@@ -104,6 +114,8 @@ class TrialResult:
         row |= self.metrics
         if self.step:
             row["step"] = self.step
+        if self.prior:
+            row["prior"] = self.prior
         row["status"] = self.status(goal)
         if self.error or row["status"] == "failed":
             row["error"] = self.error or goal.invalid_reason(self.metrics)

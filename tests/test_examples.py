@@ -70,7 +70,7 @@ def test_fashion_mnist_from_config_to_onnx_runtime(write, fashion_folder):
     text = FEW + example("fashion_mnist", changes | FEW_SAMPLES | FEW_IMAGES)
     front = raynas("search", write(text))
     best = Results.load("runs/config").final[0]
-    assert front.split()[:2] == ["accuracy", "macs"]
+    assert front.split()[:3] == ["row", "accuracy", "macs"]
     assert best["arch"] in front.split("The finalists")[1]
     raynas("export", "runs/config", "-o", "best.onnx")
     inputs, targets = next(fashion_mnist().test.in_order(500, torch.device("cpu")))
@@ -155,9 +155,15 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_a_pages_code_runs_and_its_links_lead_somewhere(cli, write, page, request, monkeypatch):
-    """A block that sets `search` is a config; any other goes on from the blocks before it."""
+    """A block that sets `search` is a config; any other goes on from the blocks before it.
+
+    One that starts with a file's name is that file.
+    """
     text, names = page.read_text(), {}
     for block in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
+        if name := re.match(r"# (\w+\.py)\n", block):
+            write(block, name[1])
+            continue
         if "photos" in block:
             request.getfixturevalue("resnet18")
             monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)

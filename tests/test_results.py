@@ -2,7 +2,10 @@
 
 import dataclasses
 import random
+from pathlib import Path
 
+import numpy
+import pandas
 import pytest
 from ray import tune
 from sklearn.linear_model import Lasso, Ridge
@@ -49,3 +52,20 @@ def test_the_frame_has_a_column_for_each_choice_and_metric():
     frame = results.frame()
     assert len(frame) == 6
     assert frame.sort_values("loss")["settings/alpha"].iloc[0] == results.best["loss"]
+    assert frame.loc[3, "loss"] == results.rows[2]["loss"]
+
+
+@pytest.mark.parametrize("yields", [False, True])
+def test_a_returned_object_is_left_out_with_one_warning(yields, capsys):
+    def returns(config):
+        objects = {"fitted": Ridge(), "both": [1, Ridge()], "table": pandas.DataFrame([[1]])}
+        return {"loss": 1, "sizes": numpy.arange(2), "file": Path("a"), **objects}
+
+    def generator(config):
+        yield returns(config)
+
+    search = Search(SPACE, generator if yields else returns, minimize="loss", samples=3)
+    row = search.run("a", inline=True).best
+    assert (row["sizes"], row["file"]) == ([0, 1], "a")
+    assert not {"fitted", "both", "table"} & row.keys()
+    assert capsys.readouterr().err.count("'fitted' is a Ridge, which is no metric") == 1

@@ -1,39 +1,36 @@
 """What a candidate goes through: data, super-net training and scoring."""
 
-from trials.data.data import Data
-from trials.data.datasets import (
-    cifar10,
-    cifar100,
-    digits,
-    fashion_mnist,
-    image_folder,
-    imagenet,
-    mnist,
-)
-from trials.data.texts import texts
-from trials.differentiable.strategy import Differentiable
-from trials.fine_tuning import fine_tuned
-from trials.lookup import Lookup
-from trials.proxy import Proxy
-from trials.subnet import Subnet
-from trials.supernet.supernet import Supernet
-from trials.train import Train
+import importlib
+from typing import Any
 
-__all__ = [
-    "Data",
-    "Differentiable",
-    "Lookup",
-    "Proxy",
-    "Subnet",
-    "Supernet",
-    "Train",
-    "cifar10",
-    "cifar100",
-    "digits",
-    "fashion_mnist",
-    "fine_tuned",
-    "image_folder",
-    "imagenet",
-    "mnist",
-    "texts",
-]
+# Names load on first use, as `Command` and `Lookup` need no torch.
+_MODULES = {
+    "Command": "programs.command",
+    "Data": "data.data",
+    "Differentiable": "differentiable.strategy",
+    "Lookup": "lookup",
+    "Proxy": "proxy",
+    "Subnet": "subnet",
+    "Supernet": "supernet.supernet",
+    "Train": "train",
+    "cifar10": "data.datasets",
+    "cifar100": "data.datasets",
+    "digits": "data.datasets",
+    "fashion_mnist": "data.datasets",
+    "fine_tuned": "fine_tuning",
+    "image_folder": "data.datasets",
+    "imagenet": "data.datasets",
+    "mnist": "data.datasets",
+    "texts": "data.texts",
+}
+__all__ = list(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'trials' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"trials.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

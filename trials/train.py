@@ -31,7 +31,7 @@ class Train(Trial):
     learns from the original model too, and the optimiser is by default AdamW, not SGD.
     """
 
-    keeps_weights = stepwise = True
+    keeps_weights = stepwise = is_random = True
     state_suffix = ".safetensors"
 
     def __init__(

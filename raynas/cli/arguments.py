@@ -55,13 +55,13 @@ def parser() -> argparse.ArgumentParser:
     profile.add_argument("--batch", type=int, metavar="N", help="for a file (1)")
     profile.add_argument("--device", help="for a file: cpu or cuda (cpu)")
 
-    show = command("show", "print a run's front and finalists")
-    show.add_argument("run", metavar="RUN", help="a run directory")
+    show = command("show", "print a run's front and finalists, or compare runs")
+    show.add_argument("runs", metavar="RUN", nargs="+", help="a run directory")
     show.add_argument("--json", action="store_true", help="print the front as a list of rows")
     show.add_argument("--plot", metavar="FILE", help="also save its plot, as .png, .pdf or .svg")
 
-    watch = command("watch", "serve a live page of a run")
-    watch.add_argument("run", metavar="RUN", help="a run directory; none of its code is run")
+    watch = command("watch", "serve a live page of a run, or of several side by side")
+    watch.add_argument("runs", metavar="RUN", nargs="+", help="a run; none of its code is run")
     watch.add_argument("--host", default="127.0.0.1", help="the address to listen on (127.0.0.1)")
     watch.add_argument("--port", type=int, help="the port (8377, or a free one if that is taken)")
 
@@ -74,6 +74,7 @@ def parser() -> argparse.ArgumentParser:
     )
     which = export.add_mutually_exclusive_group()
     which.add_argument("--arch", metavar="TEXT", help="the network (default: the best)")
+    which.add_argument("--row", metavar="N", help="that row's, or a finalist's, as in 12 or F1")
     which.add_argument(
         "--at-most", metavar="METRIC=X", action="append", help="the best within this limit"
     )

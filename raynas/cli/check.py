@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 
 from raynas.cli.configured import configured
+from raynas.engine import prior
 from raynas.engine.changes import Review
 from raynas.engine.finish import finish_plan
 from raynas.engine.plan import ENDLESS, Plan
@@ -46,10 +47,10 @@ def main(arguments: argparse.Namespace) -> None:
             report(line)
         history = read(folder.journal)[0]
         review = Review(plan, folder, history, arguments.changed)
-        fresh = sum(not result.stale for result in history.results)
+        fresh = sum(result.evaluations for result in history.results if not result.stale)
         done = fresh if history.has_scores and not review.rescores else 0
-        count = plan.population or min(plan.samples or math.inf, plan.size)
-        count = max(count - done, 0)
+        count = max(plan.evaluations - done, 0)
+        prior.new_results(plan, history)
         resources = local_resources(search, plan.trial, count if plan.stepwise else None)
         scheduler = f" under {_named(search.scheduler)}" if search.scheduler else ""
         report(f"Strategy: {strategy!r}{scheduler}, on {resources}")

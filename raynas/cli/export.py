@@ -41,9 +41,9 @@ def _of_name(arguments: argparse.Namespace) -> None:
     given = None if arguments.shape is None else input_shape(arguments.shape)
     is_file = name.lower().endswith(".onnx")  # It may leave its shape open.
     shape = given if given and is_file else named_networks.shape_of(name, arguments.arch)
-    if arguments.at_most or arguments.within or arguments.config:
+    if arguments.at_most or arguments.within or arguments.config or arguments.row:
         raise InputError(
-            f"--at-most, --within and --config are for a run, and {name[:60]} is not one"
+            f"--row, --at-most, --within and --config are for a run, and {name[:60]} is not one"
         )
     export.check_path(path)
     network = named_networks.network(name, arguments.arch, given, arguments.classes)
@@ -71,6 +71,8 @@ def _of_run(arguments: argparse.Namespace) -> None:
     results, path = load_run(arguments.run, arguments.config), Path(arguments.output).expanduser()
     if arguments.within:
         wanted: Row | str = _within(results, arguments.within, path)
+    elif arguments.row is not None:
+        wanted = results.numbered(arguments.row)
     else:
         wanted = results.best_network(at_most) if arguments.arch is None else arguments.arch
     from raynas.networks import export, int8

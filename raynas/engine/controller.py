@@ -4,25 +4,31 @@ import dataclasses
 import math
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from raynas.engine.changes import SEARCH, refuse_midway
 from raynas.engine.plan import Plan
 from raynas.engine.restore import SCORED, Restored, Terms, restore
+from raynas.engine.spec import ladder_of
 from raynas.errors import InputError, SearchError, counted, figure
 from raynas.goal import Row
+from raynas.problem import Problem
 from raynas.spaces.candidate import Candidate
 from raynas.storage.checkpoints import CheckpointStore
 from raynas.storage.history import History
 from raynas.storage.journal import Journal
+from raynas.storage.repeats import REPEATS, merge
 from raynas.strategies.default import started
 from raynas.strategies.strategy import propose
 from raynas.system.progress import say
 from raynas.tracking.inputs import Inputs
 from raynas.tracking.reads import Reads
 from raynas.trial_result import Event, TrialResult, record_step
+
+if TYPE_CHECKING:
+    from raynas.engine.repeats import Repeats
 
 MOST_FIRST_FAILURES = 10  # If so many trials fail before any works, the search is stopped.
 
@@ -47,6 +53,7 @@ class Controller:
         )
         self._afresh = not history.has_scores and not (terms.scores_hold and is_usable)
         self._recorded = [r for r in history.results if r.stale or not self._afresh]
+        self._recorded += terms.prior
         self.problem = plan.problem(told=len(self._recorded))
         self._strategy = started(plan.strategy, self.problem)
         self._dispatcher = plan.trial.dispatcher(self.problem)
@@ -59,6 +66,8 @@ class Controller:
         self.found_steps = False  # Whether a trial that was run in one go has reported steps.
         self._queue: deque[Candidate] = deque()  # These come before the strategy's proposals.
         self._retried: dict[str, int] = {}  # By candidate: the failed result that it will replace.
+        self._repeats = _repeats_for(self.problem, self.search.repeats)
+        self._named_objects: set[str] = set()
         self._kept: dict[str, Row] = {}  # The rows whose checkpoints stay, by checkpoint.
         self._baseline_files: set[str | None] = set()  # They stay, on the front or off it.
         self._cut_off: list[TrialResult] = []  # The trials that a stop rule has left unfinished.
@@ -67,12 +76,15 @@ class Controller:
         self._started_at: float | None = None
         self._curves: dict[int, list[Event]] = {}  # By trial, until the strategy has them.
         for step in () if self._afresh else history.steps:
-            self._extend_curve(step["trial"], step["step"], step["metrics"])
+            self._extend_curve(step)
         self._refuse_unmeasured_metrics()
         plan.example()
 
-    def _extend_curve(self, trial: int, step: int, metrics: Event) -> None:
-        record_step(self._curves.setdefault(trial, []), step, metrics)
+    def _extend_curve(self, step: Event) -> None:
+        """With `best_step` a curve is of the best so far, so that it ends at its trial's row."""
+        curve = self._curves.setdefault(step["trial"], [])
+        is_beaten = self._plan.best_step and curve and "best" not in step
+        record_step(curve, step["step"], curve[-1] if is_beaten else step["metrics"])
 
     def _refuse_unmeasured_metrics(self) -> None:
         measured = {name for r in self._recorded if not r.stale for name in r.metrics}
@@ -86,6 +98,8 @@ class Controller:
         plan, running = self._plan, History() if self._afresh else self.history
         past = restore(self._recorded, running, self.problem, self._terms, bool(plan.finish))
         self._write_start(past)
+        for result in self._terms.prior:
+            self._journal.write_result(result, None)
         for row, costs in past.new_costs.items():
             self._write({"event": "costs", "row": row, "metrics": costs})
         self._retried = past.retried
@@ -93,19 +107,19 @@ class Controller:
             say(f"Trying {counted(len(past.retried), 'failed candidate')} again")
         # Rows outside the space count towards `samples`, unless that would leave no result.
         if past.valid and not (plan.finish or plan.population):
-            self.count = sum(not self._recorded[index].stale for index in past.outside)
+            outside = (self._recorded[index] for index in past.outside)
+            self.count = sum(result.evaluations for result in outside if not result.stale)
         repeated: dict[str, Candidate] = {}
-        for candidate, result in past.valid:
+        for index, (candidate, result) in past.valid.items():
             if not plan.stepwise and self._dispatcher.must_repeat(candidate, result):
                 repeated[candidate.key] = candidate
             else:
                 repeated.pop(candidate.key, None)
-                self._learn(candidate, result)
-        for candidate, result in past.guides:
-            self._strategy.tell(candidate, self.problem.judged(result))
+                self._learn(candidate, result, index, result.draws or {})
         # What was on the front of an earlier goal stays: a mistyped limit must not cost weights.
         self._spared = {result.checkpoint for result in self._recorded} - self._kept.keys()
         self._resume_unfinished()
+        self._strategy.guide([(c, self.problem.judged(result)) for c, result in past.guides])
         self._queue.extend([*repeated.values(), *past.queue, *self._admitted(plan.first)])
         for baseline in filter(self.problem.is_open, plan.baselines):
             self.problem.take(baseline)  # Past a limit too: others are compared with it.
@@ -119,7 +133,11 @@ class Controller:
             start["original"] = original.arch
         if family and family.calibration:
             start["baselines"] = [baseline.arch for baseline in self._plan.baselines]
-        if self._afresh and (len(history.results) > len(self._recorded) or history.trial_states):
+        if self._repeats:
+            start["repeats"] = self._repeats.most
+        if rungs := len(ladder_of(self.search)):
+            start["rungs"] = rungs
+        if self._afresh and (history.trial_states or not all(r.stale for r in history.results)):
             start["afresh"] = True
         if past.outside:
             start["outside"] = past.outside
@@ -151,7 +169,8 @@ class Controller:
     def ask(self, most: int = 1, worker: int = 0) -> list[Candidate]:
         """Up to `most` candidates for one worker. On one worker, `most` never changes the order."""
         self._start_clock()
-        if self.search.until or self.count == self.failures or not self._dispatcher.allows_batches:
+        is_adaptive = self.search.until or self._repeats or not self._dispatcher.allows_batches
+        if is_adaptive or self.count == self.failures:
             most = 1  # The next result may end the search, or change what is handed out.
         batch: list[Candidate] = []
         while len(batch) < most and self.wanted > 0:
@@ -182,9 +201,24 @@ class Controller:
         return dispatcher.take(worker) if len(dispatcher) else None
 
     def _propose(self) -> Candidate | None:
-        candidate = None if self._is_exhausted else propose(self._strategy)
+        if self._is_exhausted:
+            return None
+        candidate = self._due_repeat() or propose(self._strategy)
+        if candidate is None and self._repeats:
+            candidate = self._repeats.propose()
         self._is_exhausted = candidate is None
         return candidate
+
+    def _due_repeat(self) -> Candidate | None:
+        """Near the end of the budget, or for a row that has reached `until`."""
+        if not (repeats := self._repeats):
+            return None
+        left, seconds, begun = self.wanted, self.search.seconds, self.count + self.pending
+        if seconds and self.count:
+            left = min(left, self.count * seconds / max(self.elapsed, 1e-9) - begun - 1)
+        if left < math.inf and repeats.is_due(left, begun + left):
+            return repeats.propose()
+        return repeats.propose(self._plan.until) if self.search.until else None
 
     @property
     def _has_waiting(self) -> bool:
@@ -194,7 +228,7 @@ class Controller:
 
     def tell(self, candidate: Candidate, result: TrialResult, worker: int = 0) -> None:
         """Record the result of a trial that was run in one go."""
-        self.record_reads(result.reads)
+        self._receive(result)
         if result.has_steps:
             self.found_steps = True
             self.give_back([candidate])
@@ -203,6 +237,17 @@ class Controller:
         if result.state is not None:
             result.checkpoint = self._checkpoints.write(self.count + 1, result.step, result.state)
         self._record(candidate, result)
+
+    def _receive(self, result: TrialResult) -> None:
+        """Act on what a worker reports beside the metrics."""
+        self.record_reads(result.reads)
+        for name in result.objects.keys() - self._named_objects:
+            self._named_objects.add(name)
+            say(
+                f"warning: the trial's {name!r} is a {result.objects[name]}, which is no metric, "
+                "so rows leave it out. To keep it, save it to a relative path in the trial, and "
+                "find that in results.folder(row)"
+            )
 
     def record_reads(self, reads: Reads) -> None:
         """Record what a trial has read. It is an error if that has changed under the search."""
@@ -226,13 +271,24 @@ class Controller:
         result.folder = self.trial.folder(self.job, candidate, result.trial or 0)
         result.elapsed = round(self.elapsed, 3)
         result.extra = self._dispatcher.to_record(result)
+        if self._repeats:
+            self._merge(candidate, result, self._repeats)
+        index = len(self.history.results) if result.replaces is None else result.replaces
         self._journal.write_result(result, self._plan.finish)
         self.pending -= 1
-        self._learn(candidate, result)
+        self._learn(candidate, result, index, [str(candidate.repeat)] if result.draws else ())
         self._delete_unneeded_checkpoints()
         if self.failures == self.count >= MOST_FIRST_FAILURES:
             error = next(r["error"] for r in self.history.rows() if r["status"] == "failed")
             raise SearchError(f"the first {self.count} trials all failed. The first: {error}")
+
+    def _merge(self, candidate: Candidate, result: TrialResult, repeats: "Repeats") -> None:
+        """A repeat replaces its candidate's row, with the means and with its own weights."""
+        earlier = None
+        if (index := repeats.rows.get(candidate.key)) is not None:
+            result.replaces, earlier = index, self.history.results[index]
+            self._kept.pop(earlier.checkpoint or "", None)
+        merge(result, candidate.repeat, earlier, self.problem.known)
 
     def _with_known(self, candidate: Candidate, metrics: Event, error: str | None) -> Event:
         """With its known costs and, for a finalist, what only the search has measured."""
@@ -243,30 +299,44 @@ class Controller:
             return carried | metrics | costs
         return metrics | costs
 
-    def _learn(self, candidate: Candidate, result: TrialResult) -> None:
+    def _learn(
+        self, candidate: Candidate, result: TrialResult, index: int, draws: Collection[str]
+    ) -> None:
+        """Of a repeated candidate, `draws` are the evaluations that are new."""
         row = result.row(self.goal)
-        self.count += 1
+        self.count += len(draws) or 1
         self.failures += row["status"] == "failed"
         if row["status"] == "ok":
             self.best = min(self.best or row, row, key=self.goal.losses)
-            self._has_reached_until |= bool(self.search.until) and self._plan.until.met_by(row)
+            if self.search.until and result.evaluations >= self.search.repeats:
+                self._has_reached_until |= self._plan.until.met_by(row)
+        if self._repeats:
+            self._repeats.observe(candidate, result, index)
+            self.best = self._repeats.leader()
         if result.checkpoint and self._plan.finish:
             self._kept[result.checkpoint] = row
         elif result.checkpoint and row["status"] in ("ok", "infeasible"):
             self._kept[result.checkpoint] = row
             kept = set(map(id, self.goal.worth_keeping(list(self._kept.values()))))
+            # A repeated row returns to the front if a lucky one ahead of it falls back.
+            kept |= {id(x) for x in self._kept.values() if self._repeats and x.get(REPEATS) != 1}
             self._kept = {name: row for name, row in self._kept.items() if id(row) in kept}
         if result.arch in self.history.baselines:
             self._baseline_files.add(result.checkpoint)
         self._dispatcher.observe(result)
         result.curve = self._curves.pop(result.trial or 0, [])
         self._is_exhausted = False  # What it has learned may give the strategy more to propose.
-        self._strategy.tell(candidate, self.problem.judged(result))
+        costs = self.problem.costs(candidate)
+        outcomes = [TrialResult(x | costs) for k, x in (result.draws or {}).items() if k in draws]
+        for outcome in outcomes or [result]:
+            self._strategy.tell(candidate, self.problem.judged(outcome))
 
     def _delete_unneeded_checkpoints(self, also_needed: Iterable[str | None] = ()) -> None:
         """Those of the front, of finalists and of unfinished trials stay."""
         if self._checkpoints:
-            unfinished = (state.checkpoint for state in self.history.trial_states.values())
+            unfinished = (
+                name for x in self.history.trial_states.values() for name in x.checkpoints
+            )
             needed = {*self._kept, *self._spared, *unfinished, *also_needed}
             needed |= self._baseline_files
             self._checkpoints.keep(needed, self._journal.sync)
@@ -299,7 +369,7 @@ class Controller:
     @property
     def remaining(self) -> float:
         """The most trials that are still to end, which bounds the number of workers."""
-        return min(self.wanted + self.pending, self._plan.population or self._plan.size)
+        return min(self.wanted + self.pending, self._plan.evaluations)
 
     @property
     def _rule_met(self) -> str | None:
@@ -336,3 +406,11 @@ class Controller:
         if self._cut_off:
             stop["unfinished"] = [result.to_event() for result in self._cut_off]
         self._write(stop)
+
+
+def _repeats_for(problem: Problem, most: int) -> "Repeats | None":
+    if most == 1:
+        return None
+    from raynas.engine.repeats import Repeats  # It imports SciPy.
+
+    return Repeats(problem, most)

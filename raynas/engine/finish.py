@@ -88,6 +88,8 @@ def _plan(plan: Plan, given: Finalists, strategy: Strategy, samples: int | None)
         require=search.require if ladder and given.rung in (-1, len(ladder) - 1) else None,
         costs=plan.costs,
         first=(),
+        prior=(),
+        repeats=1,
         finish=None,
         finalists=1,
         scheduler=None,

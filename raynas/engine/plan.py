@@ -1,6 +1,7 @@
 """A search with its parts fitted together and checked against each other."""
 
 import contextlib
+import math
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -89,6 +90,8 @@ class Plan:
             self.samples = DEFAULT_SAMPLES
         self.notes: list[str] = []
         self._schedule(search.scheduler)
+        self.best_step = search.best_step and (self.stepwise or self.trial.can_step)
+        self._check_repeats_and_best_step()
         if alone := all(choice.size == 1 for choice in self.space.choices):
             self.strategy = self.strategy or Random()
         wanted = dict.fromkeys([*self.goal.metrics, *self.until.metrics, *self.require.metrics])
@@ -111,6 +114,8 @@ class Plan:
             rung=finalists.rung if finalists else -1,
             config=config,
             shares_weights=self.trial.shares_weights,
+            best_step=self.best_step,
+            steps=self.steps,
         )
         self.known = self.problem().known
         self.counted = [name for name in COUNTS if self.space.family and name in self.known]
@@ -182,6 +187,26 @@ class Plan:
         unbounded = not (scheduled or self.search.seconds or self.search.trial_seconds)
         self.ends_only_if_done = unbounded and isinstance(trial, UserTrial) and trial.is_class
 
+    def _check_repeats_and_best_step(self) -> None:
+        search, name = self.search, type(self.trial).__name__
+        if search.repeats > 1 and not self.trial.is_random:
+            raise InputError(
+                f"repeats: {name} gives a candidate the same score each time", argument="repeats"
+            )
+        if search.repeats > 1 and search.scheduler is not None:
+            raise InputError(
+                "repeats: a mean needs whole trials, and a scheduler stops or changes them. "
+                "Leave one out, or evaluate the best again by a `finish`",
+                argument="repeats",
+            )
+        if search.best_step and self.population:
+            raise InputError(
+                "best_step: PBT replaces its members' weights as they train. Leave one out",
+                argument="best_step",
+            )
+        if search.best_step and not (self.best_step or self.finish or search.finish):
+            raise InputError(f"best_step: {name} has no steps", argument="best_step")
+
     @cached_property
     def size(self) -> float:
         """The number of candidates that the trial can score."""
@@ -190,6 +215,11 @@ class Plan:
         if isinstance(self.strategy, Grid) and self.strategy.table is not None:
             return len(self.strategy.listed(self.space)) + len(self.first) + len(self.baselines)
         return len(self.benchmark.genes) if self.benchmark else self.space.size
+
+    @property
+    def evaluations(self) -> float:
+        """The most that the search can make."""
+        return self.population or min(self.samples or math.inf, self.size * self.search.repeats)
 
     def problem(self, told: int = 0) -> Problem:
         """A resumed search gets new random numbers, or it would propose its past again."""
@@ -206,6 +236,13 @@ class Plan:
         parts |= {"trial": {}} | self.trial.fingerprint(self.job)
         if self.steps and self.steps < (self.trial.steps or self.steps + 1):
             parts["trial"]["the scheduler's steps"] = str(self.steps)
+        if self.best_step:  # The goal decides which step that is.
+            goal = self.goal
+            judged = [name for name in goal.objectives if name not in self.known]
+            limits = [
+                x for x in (*goal.at_most.items(), *goal.at_least.items()) if x[0] not in self.known
+            ]
+            parts["trial"]["best_step"] = repr([[(k, goal.sign(k)) for k in judged], limits])
         if self.mutated:
             parts["trial"]["what PBT mutates"] = listing(self.mutated)
         if self.population:
@@ -230,9 +267,11 @@ class Plan:
             if name in known:
                 message = f"costs: {name!r} is a key of every row; rename it"
                 raise InputError(message, argument="costs")
+        added = {"repeats": self.search.repeats > 1, "prior": self.search.prior}
+        reserved = [*RESERVED, *(key for key, is_used in added.items() if is_used)]
         for choice in self.space.choices:
-            if choice.key in (*RESERVED, *asked, *given):
-                kind = "a key of every row" if choice.key in RESERVED else "a metric"
+            if choice.key in (*reserved, *asked, *given):
+                kind = "a key of rows" if choice.key in reserved else "a metric"
                 raise InputError(
                     f"the choice {choice.key!r} is named like {kind}; rename it", argument="space"
                 )

@@ -14,7 +14,7 @@ class ProgressBar(Bar):
     def __init__(self, plan: Plan, controller: Controller, title: str) -> None:
         super().__init__(title)
         self._plan, self._controller, self._shown = plan, controller, 0.0
-        self._total = plan.population or min(plan.samples or plan.size, plan.size)
+        self._total = plan.evaluations
         self._length = plan.steps or plan.trial.steps
 
     def refresh(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -21,6 +22,7 @@ from raynas.trainables.trial import as_trial
 from raynas.trial import Trial
 
 if TYPE_CHECKING:
+    from optuna import Study
     from ray.tune import Callback
     from ray.tune.schedulers import TrialScheduler
 
@@ -42,6 +44,9 @@ class SearchSpec:
     at_least: Mapping[str, float] | None = None
     costs: Mapping[str, Callable[[dict[str, Any]], float] | Latency] | None = None
     first: Sequence[Arch] = ()
+    prior: Sequence[Path | str | Study] = ()
+    repeats: int = 1
+    best_step: bool = False
     samples: int | None = None
     seconds: float | None = None
     until: Mapping[str, float] | None = None
@@ -69,6 +74,10 @@ class SearchSpec:
                 argument="strategy",
             )
         require_number("seed", self.seed, 0, whole=True)
+        require_number("repeats", self.repeats, 1, whole=True)
+        if not isinstance(self.best_step, bool):
+            raise InputError("best_step: give True or False", argument="best_step")
+        priors_of(self)
         for name, least in _LEAST.items():
             if (value := getattr(self, name)) is not None:
                 require_number(name, value, least, whole=isinstance(least, int))
@@ -132,6 +141,20 @@ def ladder_of(search: SearchSpec) -> list[Rung]:
             argument="finalists",
         )
     return list(map(Rung, trials, map(int, given if is_list else [given] * len(trials))))
+
+
+def priors_of(search: SearchSpec) -> list[Any]:
+    prior = () if search.prior is None else search.prior
+    sources: list[Any] = list(prior) if isinstance(prior, list | tuple) else [prior]
+    kinds = (str, os.PathLike, getattr(sys.modules.get("optuna"), "Study", str))
+    for source in sources:
+        if not isinstance(source, kinds):
+            raise InputError(
+                f"prior: give paths of runs or tables, or Optuna studies, not a "
+                f"{type(source).__name__}",
+                argument="prior",
+            )
+    return sources
 
 
 def goal_of(search: SearchSpec) -> Goal:

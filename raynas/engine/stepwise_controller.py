@@ -31,6 +31,7 @@ class StepwiseTask:
     seconds: float  # What those steps took.
     storage: SharedStorage | None = None
     stored: str | None = None  # The name in `storage` of the origin's state.
+    repeat: int = 0
 
 
 class StepwiseController(Controller):
@@ -57,8 +58,8 @@ class StepwiseController(Controller):
         )
         self._checkpoints.shared = self.storage
         for state in self.history.trial_states.values():
-            if state.checkpoint and is_shared(state.checkpoint):
-                self._checkpoints.add_shared(state.checkpoint)
+            for name in filter(is_shared, state.checkpoints):
+                self._checkpoints.add_shared(name)
                 if not (self.storage or self._afresh):
                     raise InputError(
                         "unfinished trials have their checkpoints in `storage`. Give it again",
@@ -72,7 +73,10 @@ class StepwiseController(Controller):
             if candidate is None or self.problem.violation(candidate):
                 continue  # It waits in the journal, for a space and limits that admit it.
             if not self._plan.is_listed or candidate.key in finalists:
+                candidate.repeat = state.repeat
                 self.problem.take(candidate)
+                if self._repeats:
+                    self._repeats.take(candidate)
                 self.running[number] = candidate
         self.pending += len(self.running)
         self._scheduler.recall(self.history, self.running, self.known)
@@ -103,7 +107,7 @@ class StepwiseController(Controller):
         step = state.saved if path or stored else 0
         origin = ResumePoint(number, step, path.read_bytes() if path else None)
         genes, seconds = self.running[number].genes, self.seconds_of(number)
-        return StepwiseTask(genes, origin, state.step, seconds, self.storage, stored)
+        return StepwiseTask(genes, origin, state.step, seconds, self.storage, stored, state.repeat)
 
     def _begin(self) -> None:
         for candidate in self.ask():
@@ -111,6 +115,8 @@ class StepwiseController(Controller):
             event = {"event": "begin", "trial": number, "choices": candidate.values}
             if candidate.key in self._retried:  # By number, as PBT may change its choices.
                 event["replaces"] = self._retried.pop(candidate.key)
+            if candidate.repeat:
+                event["repeat"] = candidate.repeat
             self._write(event)
             self.running[number] = candidate
             self._scheduler.add(self.history.trial_states[number], candidate)
@@ -125,7 +131,7 @@ class StepwiseController(Controller):
 
     def report(self, number: int, result: TrialResult) -> bool:
         """Record a step, and say whether the trial goes straight on."""
-        self.record_reads(result.reads)
+        self._receive(result)
         if result.checkpoint:
             self._checkpoints.add_shared(result.checkpoint)
         if number not in self.running:
@@ -145,14 +151,26 @@ class StepwiseController(Controller):
             event["checkpoint"] = result.checkpoint
         if result.correct:
             event["correct"] = result.correct
+        if self._plan.best_step and self._is_best(number, result.metrics):
+            event["best"] = True
         self._write(event | {"elapsed": round(self.elapsed, 3)})
-        self._extend_curve(number, result.step, result.metrics)
+        self._extend_curve(event)
         if self._plan.ends_only_if_done and result.step >= MANY_STEPS and not self._has_warned:
             self._has_warned = True
             say(f"warning: trial {number} is at step {result.step}; {ENDLESS}")
         self._decide(number)
         self._delete_unneeded_checkpoints()
         return self._scheduler.is_running(number)
+
+    def _is_best(self, number: int, reported: Event) -> bool:
+        """By the limits, and then by one objective after another. Of equal steps, the first."""
+        state, goal, known = self.history.trial_states[number], self.goal, self.known(number)
+        if goal.invalid_reason(metrics := state.metrics | reported | known):
+            return False
+        if state.best is None or goal.invalid_reason(best := state.best.metrics | known):
+            return True
+        now, before = ((goal.violation(x), goal.losses(x)) for x in (metrics, best))
+        return now < before
 
     def lose(self, number: int, error: str | None) -> None:
         """Its worker has died. With an `error` it has failed, and else it goes on elsewhere."""
@@ -178,8 +196,9 @@ class StepwiseController(Controller):
         error = self.goal.invalid_reason(dict.fromkeys(self.goal.metrics, 0) | metrics)
         has_reached = self.search.until and plan.until.met_by(metrics) and self.goal.met_by(metrics)
         is_last = state.last or (plan.steps is not None and state.step >= plan.steps)
+        has_reached = has_reached and not self._repeats  # Only a mean counts.
         if error or has_reached or is_last:
-            self._end(number, error)
+            self._end(number, None if state.best else error)  # Diverging later spoils no best step.
         elif self._cut_short:
             self._leave_unfinished(number)
         else:
@@ -199,11 +218,14 @@ class StepwiseController(Controller):
         for number, pruned in self._scheduler.stopped():
             self._end(number, pruned=pruned)
 
-    def _result_of(self, number: int) -> TrialResult:
-        state = self.history.trial_states[number]
+    def _result_of(self, state: TrialState) -> TrialResult:
         schedule = state.schedule if self._plan.mutated else None
         return TrialResult(
-            state.metrics, trial=number, step=state.step, schedule=schedule, correct=state.correct
+            state.metrics,
+            trial=state.trial,
+            step=state.step,
+            schedule=schedule,
+            correct=state.correct,
         )
 
     def _end(
@@ -213,13 +235,18 @@ class StepwiseController(Controller):
         pruned: bool = False,
         more_metrics: Event | None = None,
     ) -> None:
-        state, result = self.history.trial_states[number], self._result_of(number)
+        latest = self.history.trial_states[number]
+        state = latest if error or latest.best is None else latest.best
         if not (state.step or error):
             error = "the trial ended without reporting a step"
-        result.metrics = state.metrics | (more_metrics or {})
+        result = self._result_of(state)
+        took = {"seconds": latest.metrics["seconds"]} if "seconds" in latest.metrics else {}
+        result.metrics = state.metrics | took | (more_metrics or {})
         result.error, result.pruned = error, pruned
         result.replaces = self.history.retries.get(number)
-        self._scheduler.remove(number, None if error else result.metrics | self.known(number))
+        last = latest.metrics | self.known(number)
+        has_diverged = state is not latest and self.goal.invalid_reason(last)
+        self._scheduler.remove(number, None if error or has_diverged else last)
         if state.checkpoint and pruned:
             result.checkpoint = state.checkpoint
         elif state.checkpoint and not error:  # A run directory must be whole without `storage`.
@@ -234,8 +261,9 @@ class StepwiseController(Controller):
 
     def _leave_unfinished(self, number: int) -> None:
         """It gets no result, so it goes on when the search does."""
-        state, result = self.history.trial_states[number], self._result_of(number)
+        state = self.history.trial_states[number]
         if state.step:
+            result = self._result_of(state)
             result.metrics = state.metrics | self.known(number)
             result.choices, result.arch = state.choices, self.running[number].arch
             result.checkpoint, result.unfinished = state.checkpoint, True

@@ -43,8 +43,7 @@ def attempt(
         except HasSteps:
             return TrialResult({}, has_steps=True)
         step = returned if isinstance(returned, TrialResult) else TrialResult(returned)
-        metrics = _metrics(step.metrics, candidate)
-        return replace(step, metrics=metrics)  # A copy, as an evaluator may cache its own.
+        return _checked(step, candidate)
 
     return _timed(evaluate, watcher, limit)
 
@@ -61,7 +60,7 @@ class StepwiseAttempt:
         watcher: Watcher,
     ) -> None:
         self._watcher = watcher
-        self._candidate, self._limit = space.from_genes(task.genes), limit
+        self._candidate, self._limit = space.from_genes(task.genes, task.repeat), limit
         if task.storage and task.stored:  # A fault here is not the candidate's.
             state = task.storage.get(task.stored)
             task = replace(task, origin=replace(task.origin, state=state))
@@ -95,10 +94,10 @@ class StepwiseAttempt:
         if step is None:
             return TrialResult({}, step=self._step, last=True)
         self._step += 1
-        metrics = _metrics(step.metrics, self._candidate, stepwise=True)
-        metrics.pop("should_checkpoint", None)  # These two are flags for Tune, not metrics.
-        last = bool(metrics.pop("done", False)) or step.last
-        return TrialResult(metrics, step.state, last, step=self._step, correct=step.correct)
+        step = _checked(step, self._candidate, stepwise=True)
+        step.metrics.pop("should_checkpoint", None)  # These two are flags for Tune, not metrics.
+        last = bool(step.metrics.pop("done", False)) or step.last
+        return replace(step, last=last, step=self._step)
 
     def close(self) -> None:
         try:
@@ -158,7 +157,10 @@ def _alarm(seconds: float | None) -> Iterator[None]:
         yield
 
 
-def _metrics(returned: Any, candidate: Candidate, stepwise: bool = False) -> dict[str, Any]:
+def _checked(step: TrialResult, candidate: Candidate, stepwise: bool = False) -> TrialResult:
+    """A copy, as an evaluator may cache its own, with the metrics as a row holds them."""
+    returned = step.metrics
+    objects = {name: kind for name, kind in step.objects.items() if name not in candidate.values}
     if not isinstance(returned, Mapping):
         raise InputError(
             f"the trial returned {str(returned)[:60]}, not a dict of metrics like {{'loss': 0.3}}"
@@ -166,10 +168,12 @@ def _metrics(returned: Any, candidate: Candidate, stepwise: bool = False) -> dic
     metrics = {}
     for name, value in flatten(returned).items():
         value = metric_value(value)
+        if name in objects:
+            continue
         if name not in candidate.values:
             metrics[f"trial/{name}" if name in RESERVED else name] = value
         elif stepwise:  # Such as the learning rate that a schedule has come to.
             metrics[f"trial/{name}"] = value
         elif value != candidate.values[name]:
             raise InputError(f"{name} names both a choice and a metric of the trial; rename one")
-    return metrics
+    return replace(step, metrics=metrics, objects=objects)

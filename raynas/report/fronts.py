@@ -1,8 +1,37 @@
 """A front's progress, and thinning points to draw. In `losses`, lower is better."""
 
+import itertools
+
 import numpy as np
 
 from raynas.pareto import MOST_EXACT, REFERENCE, hypervolume, nondominated
+from raynas.report.follower import ColumnarHistory
+from raynas.trial_result import Event
+
+
+def of(losses: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """Those of the rows that no other dominates, the best on the first objective first."""
+    front = rows[nondominated(losses[rows])]
+    return front[np.lexsort(losses[front].T[::-1])] if len(front) else front
+
+
+def progress(
+    history: ColumnarHistory, ok: np.ndarray, losses: np.ndarray, true_front: np.ndarray
+) -> Event | None:
+    """The best score or the hypervolume so far, over those rows of `losses`."""
+    if not (history.goal and len(ok)):
+        return None
+    if losses.shape[1] == 1:
+        places, values = best_so_far(losses[ok])
+        values = [-value if history.goal.maximize else value for value in values]
+    else:
+        places, values = hypervolumes(losses[ok], losses[of(losses, ok)], true_front)
+    rows = [*ok[places].tolist(), len(history.results) - 1]
+    return {
+        "evaluations": history.evaluations_so_far()[rows].tolist(),
+        "seconds": list(itertools.accumulate((history.results[r].elapsed or 0 for r in rows), max)),
+        "values": [*values, values[-1]],
+    }
 
 
 def best_so_far(losses: np.ndarray) -> tuple[list[int], list[float]]:

@@ -1,4 +1,4 @@
-"""A candidate as people read it, and the command that exports it."""
+"""A candidate as people read it, and as `raynas export` takes it."""
 
 import shlex
 from collections.abc import Callable, Collection
@@ -13,17 +13,12 @@ def label(result: TrialResult | TrialState, in_arch: Collection[str]) -> str:
     return ", ".join(_parts(result, in_arch, short))
 
 
-def export_command(
-    result: TrialResult, in_arch: Collection[str], run: str, has_config: bool
-) -> str:
+def export_options(result: TrialResult, in_arch: Collection[str]) -> str:
+    """Those that name a finalist, whose place among the others may yet change."""
     text = ",".join(_parts(result, in_arch, to_text))
     # Text that starts with a dash would pass for an option.
-    words = ["raynas", "export", f"./{run}" if run.startswith("-") else run]
-    if text:
-        words += [f"--arch={text}"] if text.startswith("-") else ["--arch", text]
-    if not has_config:
-        words += ["--config", "CONFIG"]
-    return shlex.join([*words, "-o", "model.onnx"])
+    words = [f"--arch={text}"] if text.startswith("-") else ["--arch", text]
+    return shlex.join(words) if text else ""
 
 
 def short(value: Any) -> str:

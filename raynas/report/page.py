@@ -5,12 +5,14 @@ import importlib.metadata
 import json
 from pathlib import Path
 
+from raynas.report.follower import Follower
+from raynas.report.table import table
 from raynas.report.view import View, view
 from raynas.storage.directory import RunDirectory
 from raynas.system.files import replacing
 
 STATIC = Path(__file__).parent / "static"
-SCRIPTS = ("text.js", "plots.js", "page.js")
+SCRIPTS = ("text.js", "plots.js", "rows.js", "parallel.js", "runs.js", "picked.js", "page.js")
 
 
 def page(shown: View | None) -> bytes:
@@ -22,7 +24,8 @@ def page(shown: View | None) -> bytes:
 
 
 def write_report(folder: RunDirectory) -> None:
-    content = page(view(folder))
+    history = Follower(folder.journal).read()
+    content = page(view(folder, history) | {"table": table(history)})
     with replacing(folder.report) as draft:
         draft.write_bytes(content)
 

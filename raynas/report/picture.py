@@ -21,6 +21,7 @@ STYLES: dict[str, dict[str, Any]] = {
     "infeasible": {"label": "infeasible", "color": "#d98880", "s": 14, "marker": "x"},
     "stale": {"label": "stale", "edgecolors": "#b39ddb", "facecolors": "none", "s": 12},
     "outside": {"label": "outside the space", "color": "#5fa8b0", "s": 10, "marker": "+"},
+    "unfinished": {"label": "unfinished", "edgecolors": "#8b5cf6", "facecolors": "none", "s": 12},
     "true": {"label": "true front", "edgecolors": "#0f9d76", "facecolors": "none", "s": 60},
     "front": {"label": "front", "color": "#2563eb", "s": 24},
     "finalist": {"label": "finalists", "color": "#ea7a17", "s": 90, "marker": "*"},
@@ -70,6 +71,28 @@ def draw(shown: View) -> Figure:
         best = _value(shown["true_front"][0], y)
         axes.axhline(best, color=STYLES["true"]["edgecolors"], linewidth=1, label="true best")
     _frame(axes, goal, x, y, points)
+    return figure
+
+
+@rc_context(PLAIN_TEXT)
+def of_runs(comparison: Event) -> Figure:
+    """Each run's front or, with one objective, its best score so far."""
+    y, *others = comparison["objectives"]
+    x = others[0] if others else None
+    figure = Figure(figsize=(6.4, 4.2), layout="constrained")
+    axes, every = figure.subplots(), Panel("", x or "evaluations", y, [], [])
+    runs = [run for run in comparison["runs"] if run["progress"]]
+    for run in runs:
+        if x:
+            ys, xs, *_ = zip(*run["front"], strict=True)
+            axes.step(xs, ys, "o" if len(others) > 1 else "o-", where="pre", markersize=4)
+            every.x.extend(xs)
+        else:
+            ys = run["progress"]["values"]
+            axes.step(run["progress"]["evaluations"], ys, where="post")
+        every.y.extend(ys)
+    _style(axes, every)
+    axes.legend(axes.lines, [run["name"] for run in runs], frameon=False, fontsize="small")
     return figure
 
 

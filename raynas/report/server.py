@@ -8,51 +8,91 @@ import socket
 import socketserver
 import threading
 import zlib
+from collections.abc import Iterator, Sequence
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
 from raynas.errors import InputError
-from raynas.report.follower import Follower
+from raynas.report.follower import ColumnarHistory, Follower
 from raynas.report.page import page
+from raynas.report.runs import compared
+from raynas.report.table import table
 from raynas.report.view import view
 from raynas.storage.directory import RunDirectory
 from raynas.system import activity
 
 
-class Watched:
-    """A run's latest view. It is made only when asked for, and once for all browsers."""
+class _Followed:
+    """A run's latest history and view. They are made only when asked for, once for all browsers."""
 
     def __init__(self, folder: RunDirectory) -> None:
-        self._folder, self._follower = folder, Follower(folder.journal)
-        self._lock = threading.Lock()
-        self._version, self._view = "", "null"
-        self._error: str | None = None
+        self.folder, self._follower = folder, Follower(folder.journal)
+        self.version, self.history = "", ColumnarHistory()
+        self.error: str | None = None
+        self._view, self._viewed = "null", ""
 
-    def data(self, known: str = "") -> bytes:
-        """The view is left out if the browser has that version."""
-        with self._lock:
-            folder = self._folder
-            stamps = [_stamp(path) for path in (folder.journal, folder.facts, folder.audit)]
-            version = f"{zlib.crc32(repr(stamps).encode()):x}"
-            if version != self._version:
-                self._version = version
-                self._update()
-            shown, error = "null" if known == version else self._view, self._error
-        head = {"version": version, "error": error, "activity": activity.read(folder.activity)}
-        return f'{json.dumps(head)[:-1]},"view":{shown}}}'.encode()
+    def update(self) -> None:
+        folder = self.folder
+        paths = folder.journal, folder.facts, folder.audit, folder.path / "checkpoints"
+        version = f"{zlib.crc32(repr(list(map(_stamp, paths))).encode()):x}"
+        if version != self.version:
+            self.version, self.error = version, None
+            with self._explained():
+                self.history = self._follower.read()
 
-    def _update(self) -> None:
+    def view(self) -> str:
+        if self._viewed != self.version and not self.error:
+            self._viewed = self.version
+            with self._explained():
+                self._view = _json(view(self.folder, self.history))
+        return self._view
+
+    @contextlib.contextmanager
+    def _explained(self) -> Iterator[None]:
         try:
-            shown = view(self._folder, self._follower.read())
-            self._view = json.dumps(shown, separators=(",", ":"), allow_nan=False)
-            self._error = None
+            yield
         except (InputError, OSError) as error:
-            self._error = str(error)
+            self.error = str(error)
         except (ValueError, TypeError, LookupError, AttributeError) as error:
-            self._error = f"{self._folder.name} holds data that cannot be drawn: {error!r}"
-            self._follower = Follower(self._folder.journal)
+            self.error = f"{self.folder.name} holds data that cannot be drawn: {error!r}"
+            self._follower = Follower(self.folder.journal)
+
+
+class Watched:
+    """Answers a page's requests for the data of one run, and for the comparison of all."""
+
+    def __init__(self, folders: Sequence[RunDirectory]) -> None:
+        self._runs, self._lock = list(map(_Followed, folders)), threading.Lock()
+
+    def data(self, known: str = "", rows: str = "", place: str = "") -> bytes:
+        """It leaves out what the browser has: the `known` view, and the table's `rows`."""
+        at = next((at for at in range(len(self._runs)) if str(at) == place), 0)
+        run, shown = self._runs[at], "null"
+        with self._lock:
+            for each in self._runs:
+                each.update()
+            version = "-".join([str(at), *(each.version for each in self._runs)])
+            head: dict[str, Any] = {"version": version, "run": at}
+            if version != known:
+                shown = run.view()
+                head["table"] = None if run.error else table(run.history, rows)
+                head["names"] = [each.folder.name for each in self._runs]
+                head["comparison"] = self._comparison() if len(self._runs) > 1 else None
+        head |= {"error": run.error, "activity": activity.read(run.folder.activity)}
+        return f'{_json(head)[:-1]},"view":{shown}}}'.encode()
+
+    def _comparison(self) -> dict[str, Any]:
+        try:
+            return compared({x.folder.name: x.history for x in self._runs if not x.error})
+        except InputError as error:
+            return {"error": str(error)}
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, separators=(",", ":"), allow_nan=False)
 
 
 def _stamp(path: Path) -> tuple[int, ...]:
@@ -64,14 +104,14 @@ def _stamp(path: Path) -> tuple[int, ...]:
 
 
 class Server(socketserver.ThreadingTCPServer):
-    """Serves one run's page. On loopback, only to users who may read the run's files."""
+    """Serves the page of one run or several. On loopback, only to users who may read them."""
 
     allow_reuse_address = daemon_threads = True
 
-    def __init__(self, folder: RunDirectory, host: str, port: int) -> None:
+    def __init__(self, folders: Sequence[RunDirectory], host: str, port: int) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Handler)
-        self.watched, self._folder, self._host = Watched(folder), folder, host
+        self.watched, self._folders, self._host = Watched(folders), folders, host
         bound = ipaddress.ip_address(self.socket.getsockname()[0])
         self.is_private = bound.is_loopback
         name = socket.gethostname() if bound.is_unspecified else host
@@ -90,7 +130,7 @@ class Server(socketserver.ThreadingTCPServer):
 
     def serves(self, port: int) -> bool:
         """Whether to answer that client. Loopback is open to every user of the machine."""
-        if not self.is_private or _is_public(self._folder):
+        if not self.is_private or all(map(_is_public, self._folders)):
             return True
         return all(user in (0, os.geteuid()) for user in _users(port, self.server_address[1]))
 
@@ -108,9 +148,9 @@ def _is_public(folder: RunDirectory) -> bool:
 def _users(client_port: int, server_port: int) -> set[int]:
     """The owners of local sockets between those ports. Only Linux tells."""
     users, ends = set(), (f"{client_port:04X}", f"{server_port:04X}")
-    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+    for path in ("/proc/net/tcp", "/proc/net/tcp6"):
         with contextlib.suppress(OSError):
-            for fields in map(str.split, Path(table).read_text().splitlines()[1:]):
+            for fields in map(str.split, Path(path).read_text().splitlines()[1:]):
                 if (fields[1][-4:], fields[2][-4:]) == ends:
                     users.add(int(fields[7]))
     return users
@@ -133,8 +173,8 @@ class _Handler(BaseHTTPRequestHandler):
         elif path == "/":
             self._send("text/html; charset=utf-8", page(None))
         elif path == "/data":
-            known = parse_qs(query).get("known", [""])[0]
-            self._send("application/json", self.server.watched.data(known))
+            given = [parse_qs(query).get(name, [""])[0] for name in ("known", "rows", "run")]
+            self._send("application/json", self.server.watched.data(*given))
         else:
             self.send_error(HTTPStatus.NOT_FOUND)
 

@@ -20,34 +20,42 @@ Member = TrialResult | TrialState  # A stepwise trial that has ended, or is stil
 def curves(history: ColumnarHistory, front: Sequence[int]) -> list[Event]:
     """The learning curves of the front, unfinished trials, the newest others and the finalists."""
     leaders = [history.results[row].trial or 0 for row in front[: MOST_CURVES // 2]]
+    cut_off = {r.trial: at for at, r in enumerate(history.unfinished, len(history.results) + 1)}
     drawn: list[Event] = []
-    for trial in dict.fromkeys([*leaders, *history.trial_states, *reversed(history.curves)]):
+    for trial in dict.fromkeys([*leaders, *history.trial_states, *reversed(history.by_trial)]):
+        member: Member
         if (row := history.by_trial.get(trial)) is not None:
             kind = "front" if trial in leaders else STATUSES[history.statuses[row]]
-            name = label(history.results[row], history.in_arch)
+            member, about = history.results[row], {"kind": kind, "number": row + 1}
         elif trial in history.trial_states:
-            kind, name = "unfinished", label(history.trial_states[trial], ())
-        else:  # It failed, and a second try has replaced its result.
+            member = history.trial_states[trial]
+            about = {"kind": "unfinished", "number": cut_off.get(trial)}
+        else:
             continue
-        if trial in history.curves:
-            drawn.append(_curve(trial, kind, name, history.curves[trial]))
+        if by_step := history.curve(member):
+            drawn.append(_curve(member, history.in_arch, by_step) | about)
         if len(drawn) == MOST_CURVES:
             break
     if history.finalists and history.finalists["of"]:
-        drawn += _of_finalists(history.part(history.finalists["of"]))
+        drawn += _of_finalists(history, history.part(history.finalists["of"]))
     return drawn
 
 
-def _of_finalists(part: History) -> list[Event]:
-    steps: dict[int, dict[int, Event]] = {}
+def _of_finalists(history: History, part: History) -> list[Event]:
+    """Those of the present finalists. One that has ended is named by its place among them."""
+    steps: dict[int | None, dict[int, Event]] = {}
     for event in part.steps:
         steps.setdefault(event["trial"], {})[event["step"]] = event["metrics"]
-    started: list[Member] = [*part.trial_states.values(), *part.results]
-    names = {member.trial: label(member, part.in_arch) for member in started}
-    return [_curve(trial, "finalist", names[trial], by_step) for trial, by_step in steps.items()]
+    members: list[tuple[int | None, Member]] = [(None, x) for x in part.trial_states.values()]
+    members += enumerate((result for result, _ in history.final()), 1)
+    return [
+        _curve(member, part.in_arch, steps[member.trial]) | {"kind": "finalist", "place": place}
+        for place, member in members
+        if member.trial in steps
+    ]
 
 
-def _curve(trial: int, kind: str, name: str, by_step: dict[int, Event]) -> Event:
+def _curve(member: Member, in_arch: Sequence[str], by_step: dict[int, Event]) -> Event:
     steps = sorted(by_step)
     steps = [*steps[: -1 : len(steps) // MOST_STEPS + 1], steps[-1]]
     metrics: dict[str, list[Any]] = {}
@@ -57,7 +65,12 @@ def _curve(trial: int, kind: str, name: str, by_step: dict[int, Event]) -> Event
                 if key not in metrics:
                     metrics[key] = [None] * len(steps)
                 metrics[key][place] = float(f"{value:.6g}")
-    return {"trial": trial, "kind": kind, "label": name, "steps": steps, "metrics": metrics}
+    return {
+        "trial": member.trial,
+        "label": label(member, in_arch),
+        "steps": steps,
+        "metrics": metrics,
+    }
 
 
 def population(history: ColumnarHistory, front: Sequence[int]) -> Event | None:

@@ -1,21 +1,21 @@
-"""All that the page draws, as JSON data whose size is bounded however long the run."""
+"""All that the page draws but its table of rows, as JSON data. A long run is thinned."""
 
 import dataclasses
 from typing import Any
 
 import numpy as np
 
-from raynas import pareto
 from raynas.goal import Goal
 from raynas.latency.notes import notes
 from raynas.plain import is_finite
 from raynas.report import audit, facts, fronts, stepwise
 from raynas.report.follower import STATUSES, ColumnarHistory, Follower
 from raynas.report.importance import importance
-from raynas.report.naming import export_command, label
+from raynas.report.naming import export_options, label
+from raynas.report.table import cell
 from raynas.storage.agreement import is_disproved, verdicts
+from raynas.storage.checkpoints import CheckpointStore
 from raynas.storage.directory import RunDirectory
-from raynas.storage.history import History
 from raynas.trial_result import Event, TrialResult
 
 View = dict[str, Any]
@@ -36,21 +36,18 @@ def view(folder: RunDirectory, history: ColumnarHistory | None = None) -> View:
     has_config = bool(history.goal and folder.about().get("config"))
     in_arch = history.network_choices
 
-    def point(result: TrialResult, kind: str, has_weights: bool = False, **more: Any) -> Event:
+    def point(result: TrialResult, kind: str, **more: Any) -> Event:
         metrics = {key: float(x) for key, x in result.metrics.items() if is_finite(x)}
         entry = {"kind": kind, "label": label(result, in_arch), "metrics": metrics, **more}
+        if "number" not in more:  # The table has those of rows.
+            entry["choices"] = {key: cell(value) for key, value in result.choices.items()}
         if result.step or result.trial is not None:
             entry["step"] = result.step
-        if has_weights:
-            entry["command"] = export_command(result, in_arch, folder.name, has_config)
         return entry
 
-    statuses = np.array(history.statuses)
-    losses = np.array(history.losses).reshape(len(statuses), len(goal.objectives))
+    statuses, (losses, ok) = np.array(history.statuses), history.scores()
     scored = np.flatnonzero(~np.isnan(losses).any(1))
-    ok = scored[statuses[scored] == STATUSES.index("ok")]
-    front = ok[pareto.nondominated(losses[ok])]
-    front = front[np.lexsort(losses[front].T[::-1])] if len(front) else front
+    front = fronts.of(losses, ok)
     drawn_front = fronts.thinned(front, losses, MOST_ON_FRONT)
     rest = np.setdiff1d(scored, front, assume_unique=True)
     others = sorted({*fronts.thinned(rest, losses, MOST_POINTS), *rest[-NEWEST:].tolist()})
@@ -62,36 +59,44 @@ def view(folder: RunDirectory, history: ColumnarHistory | None = None) -> View:
     # PBT's results all come at its end, and a member's last choices did not earn its score.
     progress, shares = None, []
     if not population:
-        progress = _progress(history, ok, front, losses, true_losses)
+        progress = fronts.progress(history, ok, losses, true_losses)
         shares = importance([history.results[row].choices for row in fitted], losses[fitted])
+    checkpoints = CheckpointStore(folder.path, None)
+    of_finalists = CheckpointStore(folder.path, history.latest_finish)
     finalists = []
     for place, (result, row) in enumerate(history.final(), 1):
-        has_weights = known.finalists_have_weights and row["status"] != "failed"
-        finalists.append(point(result, "finalist", has_weights, status=row["status"], place=place))
+        finalists.append(point(result, "finalist", status=row["status"], place=place))
+        if known.finalists_have_weights and _has_weights(result, of_finalists):
+            finalists[-1]["options"] = export_options(result, in_arch)
+    exportable = enumerate(history.evaluations if known.rows_have_weights else (), 1)
     return {
         "name": folder.name,
+        "path": folder.path.as_posix(),
         "has_config": has_config,
         "has_network": bool(in_arch),
         "goal": dataclasses.asdict(goal) if history.goal else None,
         "reason": history.reason,
+        "lacks_finalists": history.lacks_finalists,
+        "keeps_weights": known.rows_have_weights,
+        "exportable": [at for at, result in exportable if _has_weights(result, checkpoints)],
+        "evaluated": int(history.evaluations_so_far()[-1]) if len(statuses) else 0,
         "audit": audit.recorded(folder),
         "can_audit": known.can_audit,
         "latency_notes": notes(history),
         "latencies": list(history.latencies),
         "elapsed": history.elapsed,
         "counts": {name: int((statuses == place).sum()) for place, name in enumerate(STATUSES)},
-        "on_front": len(front),
+        "front": (front + 1).tolist(),
         "scored": len(scored),
         "points": [
-            point(history.results[row], kind, known.rows_have_weights, number=row + 1)
-            for row, kind in kinds.items()
+            point(history.results[row], kind, number=row + 1) for row, kind in kinds.items()
         ],
         "true_front": [
             point(TrialResult(**known.true_front[place]), "true")
             for place in fronts.thinned(np.arange(len(true_losses)), true_losses, MOST_ON_FRONT)
         ],
         "original": [
-            point(result, kinds.get(row, "ok"), known.rows_have_weights, number=row + 1)
+            point(result, kinds.get(row, "ok"), number=row + 1)
             for row, result in enumerate(history.results)
             if history.original and result.arch == history.original and not result.stale
         ][:1],
@@ -108,39 +113,27 @@ def view(folder: RunDirectory, history: ColumnarHistory | None = None) -> View:
     }
 
 
-def _progress(
-    history: History, ok: np.ndarray, front: np.ndarray, losses: np.ndarray, true_front: np.ndarray
-) -> Event | None:
-    """The best score or the hypervolume so far. `ok` and `front` are rows of `losses`."""
-    if not (history.goal and len(ok)):
-        return None
-    if losses.shape[1] == 1:
-        places, values = fronts.best_so_far(losses[ok])
-        values = [-value if history.goal.maximize else value for value in values]
-    else:
-        places, values = fronts.hypervolumes(losses[ok], losses[front], true_front)
-    rows = [*ok[places].tolist(), len(history.results) - 1]
-    return {
-        "evaluations": [row + 1 for row in rows],
-        "seconds": [history.results[row].elapsed or 0 for row in rows],
-        "values": [*values, values[-1]],
-    }
+def _has_weights(result: TrialResult, checkpoints: CheckpointStore) -> bool:
+    """Given that its trial keeps any. One without steps takes them from the shared weights."""
+    if result.stale or result.error:
+        return False
+    if result.trial is None:
+        return not result.outside
+    return checkpoints.path(result.checkpoint) is not None
 
 
 def _failures(history: ColumnarHistory, in_arch: set[str]) -> View:
-    """Equal errors are one entry. The finalists' come first, then the most frequent."""
-    groups = [
-        (row["error"], 1, [f"finalist {label(result, in_arch)}"])
+    """Errors that differ only in numbers are one entry. The finalists' come first."""
+    groups: list[Event] = [
+        {"error": row["error"], "rows": [], "finalist": label(result, in_arch)}
         for result, row in history.final()
         if row["status"] == "failed"
     ]
-    for error, rows in sorted(history.failures.items(), key=lambda e: -len(e[1]))[:MOST_ERRORS]:
-        groups.append((error, len(rows), [label(history.results[r], in_arch) for r in rows[:5]]))
+    for rows in sorted(history.failures.values(), key=len, reverse=True)[:MOST_ERRORS]:
+        error = history.results[rows[0]].row(history.goal or Goal())["error"]
+        groups.append({"error": error, "rows": [row + 1 for row in rows]})
     return {
-        "failures": [
-            {"error": _shortened(error), "count": count, "labels": labels}
-            for error, count, labels in groups
-        ],
+        "failures": [group | {"error": _shortened(group["error"])} for group in groups],
         "more_errors": max(len(history.failures) - MOST_ERRORS, 0),
     }
 

@@ -118,6 +118,7 @@ class SchedulerDriver(ControllerHooks):
             trial.status = TERMINATED
             self._call("on_trial_add", trial)
         past = {number: TrialState(number, {}, []) for number in trials}
+        lasts = {event["trial"]: event["step"] for event in history.steps}
         for event in history.steps:
             number = event["trial"]
             if number not in trials:  # It is outside the space, or has been tried again.
@@ -126,7 +127,7 @@ class SchedulerDriver(ControllerHooks):
                 trials[number].state = past[number] = past[number].after(event)
                 metrics = past[number].metrics | costs[number]
                 self._tell(trials[number], metrics)
-                if (end := ends.get(number)) and end.step == event["step"]:
+                if (end := ends.get(number)) and lasts[number] == event["step"]:
                     trials[number].is_stopped = end.pruned
                     self._ended(trials[number], None if end.error else metrics)
         for number, trial in self._live.items():

@@ -22,6 +22,7 @@ class Candidate:
     values: dict[str, Any]  # Flat JSON data, as in a row.
     config: dict[str, Any]  # Nested, as a trial receives it.
     arch: str | None  # The network's text form, if the space has a network.
+    repeat: int = 0  # Which of its evaluations this is. Each has its own seed.
     costs: dict[str, float] | None = field(default=None, repr=False)  # Cached by `Problem.costs`.
     hint: Any = field(default=None, repr=False)  # From the trial's `Dispatcher` to its evaluator.
 

@@ -214,8 +214,10 @@ class Space:
     def sample(self, rng: random.Random) -> Candidate:
         return self.walk(lambda choice: choice.gene(rng.random()))
 
-    def from_genes(self, genes: Mapping[str, Any]) -> Candidate:
-        return self.walk(lambda choice: genes[choice.name])
+    def from_genes(self, genes: Mapping[str, Any], repeat: int = 0) -> Candidate:
+        candidate = self.walk(lambda choice: genes[choice.name])
+        candidate.repeat = repeat
+        return candidate
 
     def candidate(self, given: Arch, rng: random.Random | None = None) -> Candidate:
         """The candidate that a dict, row or text form names. `rng` decides what it leaves open."""
@@ -325,7 +327,7 @@ class Space:
             return values
         if not isinstance(given, Mapping):
             raise InputError(f"{given!r} is neither a dict of choices nor a text form in quotes")
-        return _flat(given)
+        return flat_values(given)
 
     def _is_unquoted_text(self, given: Any) -> bool:
         """Some published text forms are Python literals: a list of tokens, or a dict of lists."""
@@ -350,14 +352,14 @@ class Space:
         return self.candidate(arch)
 
 
-def _flat(values: Mapping[str, Any], depth: int = 1) -> dict[str, Any]:
+def flat_values(values: Mapping[str, Any], depth: int = 1) -> dict[str, Any]:
     """Each container appears both whole and item by item."""
     flat = {str(key): value for key, value in values.items()}
     for key, value in list(flat.items()):
         check_depth(key, depth)
         if isinstance(value, Mapping | list | tuple):
             items = value.items() if isinstance(value, Mapping) else enumerate(value)
-            flat |= _flat({f"{key}/{name}": item for name, item in items}, depth + 1)
+            flat |= flat_values({f"{key}/{name}": item for name, item in items}, depth + 1)
     return flat
 
 

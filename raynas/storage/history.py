@@ -6,6 +6,7 @@ from typing import Any
 
 from raynas.goal import Goal, Row, measured
 from raynas.spaces.family import INT8, PRECISION
+from raynas.storage.repeats import mark_unconfirmed
 from raynas.trial_result import Event, TrialResult
 
 
@@ -22,14 +23,25 @@ class TrialState:
     saved: int = 0  # The step of that checkpoint.
     last: bool = False  # Whether the trial has said that no step follows.
     correct: dict[str, str] = field(default_factory=dict)  # As in a `TrialResult`.
+    repeat: int = 0  # As in a `Candidate`.
+    best: "TrialState | None" = None  # With `best_step`: its state after the best step so far.
 
     def after(self, step: Event) -> "TrialState":
         metrics = self.metrics | step["metrics"]
         state = replace(self, step=step["step"], metrics=metrics, last="last" in step)
         state = replace(state, correct=step.get("correct", {}))
         if "checkpoint" in step:
-            return replace(state, checkpoint=step["checkpoint"], saved=step["step"])
+            state = replace(state, checkpoint=step["checkpoint"], saved=step["step"])
+        if "best" in step:  # An earlier step's checkpoint would not earn this one's score.
+            state = replace(
+                state, best=replace(state, best=None, checkpoint=step.get("checkpoint"))
+            )
         return state
+
+    @property
+    def checkpoints(self) -> list[str]:
+        """Those that it needs to go on, and to end."""
+        return [x.checkpoint for x in (self, self.best) if x and x.checkpoint]
 
 
 @dataclass
@@ -48,6 +60,8 @@ class History:
     unfinished: list[TrialResult] = field(default_factory=list)  # What a stop rule has cut off.
     elapsed: float = 0.0
     reason: str | None = None  # Why the search stopped.
+    repeats: int = 1  # The most evaluations of a candidate.
+    rungs_left: int = 0  # The trials of the `finish` that have not ended since the latest start.
     begun: int = 0  # The number of the newest stepwise trial.
     trial_states: dict[int, TrialState] = field(default_factory=dict)  # Those without a result.
     retries: dict[int, int] = field(default_factory=dict)  # By trial: the result it will replace.
@@ -61,6 +75,8 @@ class History:
     def apply(self, event: Event) -> None:
         if "finish" in event:
             self.part(event["finish"]).apply({k: v for k, v in event.items() if k != "finish"})
+            if event["event"] == "stop" and event["finish"] in self.ladder[-1:]:
+                self.rungs_left = max(self.rungs_left - 1, 0)
             return
         goal = Goal(**event["goal"]) if event["event"] == "start" else self.goal
         if event["event"] in ("start", "begin", "result") and not (goal and goal.objectives):
@@ -74,7 +90,9 @@ class History:
             case "begin":
                 self.begun, choices = event["trial"], event["choices"]
                 schedule = [{"step": 0, "trial": self.begun, "choices": choices}]
-                self.trial_states[self.begun] = TrialState(self.begun, choices, schedule)
+                self.trial_states[self.begun] = TrialState(
+                    self.begun, choices, schedule, repeat=event.get("repeat", 0)
+                )
                 if "replaces" in event:
                     self.retries[self.begun] = event["replaces"]
             case "step":
@@ -100,9 +118,11 @@ class History:
                     metrics.update(event["metrics"])
             case "finalists":
                 self.finalists = event
+                self.rungs_left = max(self.rungs_left, 1) if event["of"] else 0
             case "stop":
                 self.reason = event["reason"]
                 self.unfinished = list(map(TrialResult.from_event, event.get("unfinished", ())))
+                self.settle()
         self.elapsed = max(self.elapsed, event.get("elapsed", 0.0))
 
     def add(self, result: TrialResult) -> None:
@@ -116,6 +136,11 @@ class History:
         self.retries.pop(result.trial or 0, None)
         self.elapsed = max(self.elapsed, result.elapsed or 0.0)
 
+    def settle(self) -> None:
+        """Bring up to date the statuses that depend on other rows. It takes a pass over all."""
+        if self.goal and self.repeats > 1:
+            mark_unconfirmed(self.results, self.goal, self.repeats)
+
     @staticmethod
     def _tested(result: TrialResult, event: Event) -> None:
         kept = {k: x for k, x in result.metrics.items() if not k.startswith("test_")}
@@ -127,12 +152,13 @@ class History:
         self.baselines, self.is_refitted = event.get("baselines", []), "baselines" in event
         self.in_arch, self.original = event["in_arch"], event.get("original")
         self.reason, self.unfinished, self.is_current = None, [], True
+        self.repeats, self.rungs_left = event.get("repeats", 1), event.get("rungs", 0)
         if event.get("afresh"):
             self.results = [result for result in self.results if result.stale]
             self._forget_progress()
         outside = set(event.get("outside", ()))
         for index, result in enumerate(self.results):
-            result.outside = index in outside
+            result.outside, result.unfinished = index in outside, False
 
     def _mark_stale(self, trials_folder: str | None) -> None:
         for result in self.results:
@@ -174,6 +200,12 @@ class History:
         """The names of the trials of the present `finish` that have begun, from cheap to dear."""
         event = self.finalists
         return [*event.get("after", ()), event["of"]] if event and event["of"] else []
+
+    @property
+    def lacks_finalists(self) -> bool:
+        """Whether the search has stopped, and its finalists are not all trained."""
+        is_due = self.reason is not None and self.rungs_left > 0
+        return is_due and any(r.status(self.goal or Goal()) == "ok" for r in self.results)
 
     @property
     def network_choices(self) -> set[str]:

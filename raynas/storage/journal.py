@@ -22,15 +22,16 @@ _COPY = {**_TRIAL, **_SCORED, "schedule": _SCHEDULE, "checkpoint": str, "saved":
 _LATENCY = {"digest": str, "setting": str, "device": str, "local": bool, "check": str}
 EVENTS: dict[str, Any] = {
     "start": {"goal": _GOAL, "in_arch": [str], "outside?": [int]}
-    | {"original?": str, "baselines?": [str]},
+    | {"original?": str, "baselines?": [str], "repeats?": int, "rungs?": int},
     "stale": {"trials?": str},
-    "begin": {"trial": int, "choices": dict, "replaces?": int},
+    "begin": {"trial": int, "choices": dict, "replaces?": int, "repeat?": int},
     "step": {**_TRIAL, "metrics": dict, "checkpoint?": str, "correct?": {str: str}},
     "exploit": {"copies": [_COPY]},
     "result": _SCORED
     | dict.fromkeys(["arch?", "error?", "checkpoint?", "marks?", "divergences?", "folder?"], str)
     | dict.fromkeys(["worker?", "trial?", "step?", "replaces?"], int)
-    | {"schedule?": _SCHEDULE, "correct?": {str: str}, "carried?": [str]},
+    | {"schedule?": _SCHEDULE, "correct?": {str: str}, "carried?": [str]}
+    | {"prior?": str, "draws?": {str: dict}},
     "tested": {"row": int, "split": str, "metrics": dict, "correct?": str},
     "costs": {"row": int, "metrics": {str: NUMBER}},
     "latencies": {"of": {str: _LATENCY | {"original?": str}}},
@@ -76,6 +77,7 @@ def read(path: Path, history: History | None = None, size: int = 0) -> tuple[His
                     "Mend or delete that line to go on"
                 ) from None
             size += len(line)
+    history.settle()
     return history, size
 
 

@@ -88,6 +88,30 @@ class Run:
             )
         return min(within, key=self.goal.losses)
 
+    def number(self, row: Row) -> str:
+        """Its place in `rows`, from 1. A finalist has an F and its place in `final`."""
+        return self._numbers.get(id(row), "")
+
+    @cached_property
+    def _numbers(self) -> dict[int, str]:
+        numbers = {id(row): str(at) for at, row in enumerate(self.rows, 1)}
+        return numbers | {id(row): f"F{at}" for at, row in enumerate(self.final, 1)}
+
+    def numbered(self, number: str) -> Row:
+        """The row that has that `number`, if it has a score."""
+        wanted = number.strip().upper().replace(",", "")
+        row = next((row for row in (*self.rows, *self.final) if self.number(row) == wanted), None)
+        if row is None:
+            finalists = f", and finalists F1 to F{len(self.final)}" if self.final else ""
+            raise InputError(
+                f"there is no row {number[:20]}, only 1 to {len(self.rows)}{finalists}"
+            )
+        if row["status"] == "failed":
+            raise InputError(f"row {wanted} failed: {row['error'].splitlines()[0]}")
+        if "prior" in row and row["status"] == "stale":
+            raise InputError(f"row {wanted} is from the prior {row['prior']}. Export it from there")
+        return row
+
     def checkpoint(self, row: Row) -> Path:
         """The file with a stepwise trial's state at the row's step."""
         finish, result, _ = self._result(row)

@@ -1,6 +1,7 @@
 """The ask-and-tell interface of every strategy."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Any
 
 from raynas.errors import InputError, listing
@@ -34,6 +35,12 @@ class Strategy(ABC):
         `outcome` is a `TrialResult`. If it is `pruned`, the trial was stopped early, after `step`
         steps, and its `losses` are not those of a whole trial.
         """
+
+    def guide(self, stale: Sequence[tuple[Candidate, TrialResult]]) -> None:
+        """Receive the results of a `prior`, or from before an edit. By default they are told."""
+        for candidate, outcome in stale:
+            if self.problem.is_open(candidate):
+                self.tell(candidate, outcome)
 
     def can_run_ahead(self, pending: int) -> bool:
         """Whether the next proposal would be the same once the pending results are in.

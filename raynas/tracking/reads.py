@@ -179,6 +179,13 @@ def mention(text: str) -> None:
         _active.add("named", text)
 
 
+def note_program(words: list[str]) -> None:
+    """Count what a program may read, which raynas itself starts."""
+    if _active:
+        with unwatched():
+            _add_program(_active, words)
+
+
 def repeat(earlier: Reads) -> None:
     """Count these as read again, because something made from them is being used."""
     if _active:

@@ -12,7 +12,7 @@ from raynas.isolation.configs import copied
 from raynas.isolation.directory import WorkingDirectory
 from raynas.isolation.imports import ImportWatcher
 from raynas.isolation.snapshot import Snapshot
-from raynas.plain import flatten, metric_value
+from raynas.plain import flatten, is_metric, metric_value, plain
 from raynas.trial import Steps
 from raynas.trial_result import TrialResult
 
@@ -113,7 +113,12 @@ class Isolation:
     def _handed_over(self, step: TrialResult, folder: str) -> TrialResult:
         """With plain metrics, as the objects that held them will be restored."""
         if isinstance(step.metrics, Mapping):
-            step.metrics = {key: metric_value(x) for key, x in flatten(step.metrics).items()}
+            given = flatten(step.metrics)
+            step.objects = {k: type(x).__name__ for k, x in given.items() if not is_metric(x)}
+            step.metrics = {
+                key: plain(x) if key in step.objects else metric_value(x)
+                for key, x in given.items()
+            }
         if self._directory:
             _keep(self._directory, folder)
         if self._directory and isinstance(step.metrics, dict):

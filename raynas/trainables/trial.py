@@ -23,7 +23,7 @@ from raynas.trial import Fingerprint, Job, ResumePoint, StepEvaluator, Steps, Tr
 class UserTrial(Trial):
     """The user's function, generator, class with `step()` or `tune.Trainable`, as a `Trial`."""
 
-    can_step = True
+    can_step = is_random = True
 
     def __init__(self, given: Any) -> None:
         self.needs = _needs(given)
@@ -79,7 +79,8 @@ class UserEvaluator(StepEvaluator):
     def steps(self, candidate: Candidate, origin: ResumePoint) -> Steps:
         def run(config: dict[str, Any], folder: str) -> Steps:
             # A score then depends on neither the worker nor what ran before.
-            seed = zlib.crc32(f"{self.seed} {candidate.key}".encode(), origin.step)
+            text = f"{self.seed} {candidate.key}{_repeat_of(candidate)}"
+            seed = zlib.crc32(text.encode(), origin.step)
             seed_all(seed)
             if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
                 torch.cuda.manual_seed_all(seed)
@@ -91,8 +92,12 @@ class UserEvaluator(StepEvaluator):
 
 def _folder_name(candidate: Candidate, number: int, finish: str | None) -> str:
     """Where a trial's files are, within the run directory. Only stepwise trials have a number."""
-    name = number or digest(candidate.key)
+    name = number or digest(candidate.key) + _repeat_of(candidate)
     return f"trials/final-{finish[:8]}-{name}" if finish else f"trials/{name}"
+
+
+def _repeat_of(candidate: Candidate) -> str:
+    return f"-{candidate.repeat + 1}" if candidate.repeat else ""
 
 
 def _needs(code: Any) -> dict[str, float]:

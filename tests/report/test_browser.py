@@ -5,52 +5,16 @@ import shlex
 import time
 from pathlib import Path
 
+import numpy as np
 import pytest
 from ray import tune
 from selenium.webdriver import ActionChains
-from selenium.webdriver.support.ui import Select, WebDriverWait
+from selenium.webdriver.support.ui import Select
 
 from raynas import ASHA, PBT, Grid, Random, Results, Search
 from trials import Lookup, Proxy
 
 pytestmark = pytest.mark.slow
-
-
-class Page:
-    def __init__(self, browser):
-        self.browser, self.script = browser, browser.execute_script
-
-    def open(self, run="run"):
-        self.browser.get(Path(run, "report.html").absolute().as_uri())
-
-    def find(self, selector):
-        return self.browser.find_element("css selector", selector)
-
-    def text(self, selector):
-        return self.script("return document.querySelector(arguments[0])?.textContent", selector)
-
-    def wait_for(self, selector, text):
-        WebDriverWait(self.browser, 60, 0.05).until(
-            lambda _: text in (self.text(selector) or ""), f"{selector} lacks {text}"
-        )
-
-    def traces(self, section):
-        data = f"document.querySelector('#{section} .plot').data"
-        traces = self.script(f"return {data}.map(({{name, x, y}}) => ({{name, x, y}}))")
-        return {trace["name"]: trace for trace in reversed(traces)}
-
-    def point_at(self, kind, place=0):
-        dots = self.browser.find_elements("css selector", f"#front .trace{kind} .point")
-        return ActionChains(self.browser, duration=0).move_to_element(dots[place])
-
-
-@pytest.fixture
-def page(browser):
-    browser.get_log("browser")
-    yield Page(browser)
-    log = browser.get_log("browser")
-    browser.get("about:blank")
-    assert not [entry for entry in log if entry["source"] != "network"]
 
 
 def test_the_live_page_follows_a_run_from_before_its_start_to_the_servers_end(
@@ -109,7 +73,7 @@ def test_names_values_and_errors_stay_text(page):
     assert page.text("#front .ytitle") == page.text("#curves .ytitle") == metric
     assert f"{metric} ≤ 9" in page.text("#front .plot")
     assert choice in page.text("#importance .plot")
-    assert all(value in page.text("#members") for value in values)
+    assert all(value in page.text("#table") for value in values)
     assert error in page.text("#failures")
     assert page.script("return window.ran") is None
     assert not page.script("return document.querySelectorAll('main :is(img, u, i, a[*|href])')")
@@ -127,7 +91,7 @@ CONFIG = """
         strategy=Random(),
         maximize="accuracy",
         minimize="macs",
-        samples=4,
+        samples=6,
         finish=Train(digits(), epochs=3),
         finalists=1,
     )
@@ -141,11 +105,19 @@ def test_a_click_gives_a_command_that_exports_that_network(page, cli, write):
     page.open("my run")
     assert page.traces("curves")["finalists"]["x"] == [1, 2, 3, None]
     page.find("#finalists tr[tabindex]").click()
-    assert "Finalist 1" in page.text("#picked") and "test_accuracy" in page.text("#finalists")
+    assert "Finalist F1" in page.text("#picked") and "test_accuracy" in page.text("#finalists")
     cheapest = results.front[-1]
     assert cheapest["arch"] != results.final[0]["arch"]
     page.point_at("front", -1).pause(0.3).click().perform()
     page.wait_for("#picked", cheapest["arch"])
+    gone = next(row for row in results.rows if row not in results.front)
+    page.script(f"pick({{row: {results.rows.index(gone) + 1}}})")
+    assert "no weights" in page.text("#picked") and page.text(".command") is None
+    Path("my run").rename("it's moved")
+    page.open("it's moved")
+    page.point_at("front", -1).pause(0.3).click().perform()
+    page.wait_for("#picked", cheapest["arch"])
+    assert f"--row {results.rows.index(cheapest) + 1} " in page.text(".command code")
     program, *arguments = shlex.split(page.text(".command code"))
     assert program == "raynas"
     done = cli(*arguments[:-1], "model.pt")
@@ -166,7 +138,7 @@ def test_a_lookup_of_three_objectives_has_the_true_front_and_a_choice_of_axes(pa
     assert page.traces("front")["front"]["x"] == [1, 3]
     assert page.text("#front .cbtitle") == "b"
     page.point_at("front", 1).pause(0.3).click().perform()
-    page.wait_for("#picked", "Evaluation 1, on the front: x=1")
+    page.wait_for("#picked", "Row 1, on the front: x=1")
     assert page.text(".command") is None
 
 
@@ -197,6 +169,8 @@ def test_pbt_has_its_lineage_and_schedule_at_its_end_and_before(page, served):
     best = page.traces("schedule")["the best's weights"]
     assert len(schedule) > 1
     assert best["y"][:-2] == [change["pace"] for change in schedule]
+    paces = [next(c for c in schedule[::-1] if c["step"] <= at)["pace"] for at in range(12)]
+    assert page.traces("curves")["picked"]["y"][:-1] == pytest.approx(np.cumsum(paces), rel=1e-5)
     assert page.traces("lineage")["copies"]["y"][1::3] == [copy["trial"] for copy in copies]
     assert page.traces("lineage")["the best's weights"]["y"][0] == schedule[0]["trial"]
 
@@ -227,7 +201,7 @@ def test_a_row_that_lost_as_a_finalist_is_not_the_best(page):
     Search(space, cheap, maximize="score", finish=real).run("run", inline=True)
     page.open()
     assert all(words in page.text("#audit") for words in ("did not agree", "finalists=20"))
-    assert all(words in page.text("#picked") for words in ("Finalist 1", "x=5"))
+    assert all(words in page.text("#picked") for words in ("Finalist F1", "x=5"))
 
 
 def test_the_report_shows_the_audit_or_that_none_was_made(page, cli, write, data, convnet):

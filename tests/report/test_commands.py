@@ -9,7 +9,9 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
+from ray import tune
 
+from raynas import Grid, Search
 from raynas.cli import watch
 from raynas.report import picture
 from raynas.report.follower import Follower
@@ -110,7 +112,7 @@ def test_a_taken_port_is_an_error_only_if_it_was_asked_for(cli, written, monkeyp
         done = cli("watch", "run", "--port", port)
         assert done.status == 2 and f"port {port} is taken" in done.err
         monkeypatch.setattr(watch, "PORT", port)
-        with watch._server(written.folder, "127.0.0.1", None) as server:
+        with watch._server([written.folder], "127.0.0.1", None) as server:
             assert urlsplit(server.url).port != port
 
 
@@ -147,3 +149,26 @@ def test_show_saves_the_plot(cli, written, name, start, objectives):
     front = [row["x"] for row in json.loads(done.out)]
     assert (drawn["best" if objectives == 1 else "front"], drawn["infeasible"]) == (front, [1000])
     assert (axes.get_ylabel(), axes.get_yscale()) == (names[0], "log")
+
+
+def test_show_compares_runs_on_one_scale(cli):
+    def run(name, points, **goal):
+        def trial(config):
+            return dict(zip("ab", points[config["at"]], strict=True))
+
+        space, goal = {"at": tune.choice(range(len(points)))}, goal or {"minimize": ["a", "b"]}
+        Search(space, trial, strategy=Grid(), **goal).run(name, inline=True)
+
+    run("wide", [(0, 10), (10, 0), (5, 5)])
+    run("narrow", [(5, 5), (6, 6)])
+    run("other", [(1, 1)], maximize="a")
+    done = cli("show", "wide", "narrow", "--plot", "both.png")
+    # Scaled to 0..1, up to 1.1: the ends have 0.21, the middle 0.36, and all three 0.46.
+    assert [line.split()[4:6] for line in done.out.splitlines()[2:4]] == [
+        ["1.0000", f"{21 / 46:.4f}"],
+        [f"{36 / 46:.4f}", f"{36 / 46:.4f}"],
+    ]
+    assert Path("both.png").stat().st_size > 1000
+    assert [*map(len, json.loads(cli("show", "wide", "narrow", "--json").out).values())] == [3, 1]
+    done = cli("show", "wide", "other")
+    assert (done.status, "other is to maximize a" in done.err) == (2, True)

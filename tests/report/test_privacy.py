@@ -36,7 +36,7 @@ def test_the_page_is_no_more_open_than_the_run(folder_mode, journal_mode, others
         Path(run, "journal.jsonl").touch()
         Path(run, "journal.jsonl").chmod(journal_mode)
         Path(run).chmod(folder_mode)
-        with Server(RunDirectory(run), "127.0.0.1", 0) as server:
+        with Server([RunDirectory(run)], "127.0.0.1", 0) as server:
             threading.Thread(target=server.serve_forever, daemon=True).start()
             try:
                 assert (status(server, 0), status(server, 65534)) == (200, others_get)

@@ -12,7 +12,7 @@ from raynas import Grid, InputError, Search, runner
 from raynas.report import fronts
 from raynas.report.follower import ColumnarHistory, Follower
 from raynas.report.importance import importance
-from raynas.report.naming import export_command
+from raynas.report.naming import export_options
 from raynas.report.view import MOST_POINTS, view
 from raynas.trial_result import TrialResult
 from trials import Lookup
@@ -43,7 +43,7 @@ def test_each_status_has_its_place_and_follows_the_latest_limits(written):
     after = shown(written, follower)
     assert kinds(after) == {1: "ok", 2: "infeasible", 3: "front", 4: "ok", 5: "pruned"}
     counts = {"ok": 3, "infeasible": 1, "pruned": 1, "failed": 1, "stale": 0, "outside": 0}
-    assert after["counts"] == counts
+    assert after["counts"] == counts | {"unfinished": 0}
     assert after["failures"][0]["error"] == "score is NaN, infinite or None"
 
 
@@ -210,7 +210,7 @@ def test_a_lookups_report_has_the_true_front(reported, arguments, front):
     )
     report = reported()
     assert [point["label"] for point in report["true_front"]] == [f"x={x}" for x in front]
-    assert not any("command" in point for point in report["points"])
+    assert report["exportable"] == []
 
 
 def test_an_interrupted_run_has_a_report_and_a_failed_report_fails_no_run(
@@ -240,7 +240,5 @@ def test_a_run_does_not_overwrite_a_strangers_report():
 def test_an_export_command_keeps_its_words_apart():
     choices = {"op": "a", "note": "it's $(x); y", "lr": 1 / 3}
     result = TrialResult({}, arch="-|a~0|", choices=choices)
-    assert shlex.split(export_command(result, ["op"], "-my run", has_config=False)) == [
-        *("raynas", "export", "./-my run", f"--arch=-|a~0|,note=it's $(x); y,lr={1 / 3}"),
-        *("--config", "CONFIG", "-o", "model.onnx"),
-    ]
+    words = shlex.split(export_options(result, ["op"]))
+    assert words == [f"--arch=-|a~0|,note=it's $(x); y,lr={1 / 3}"]

@@ -82,6 +82,7 @@ class Trainer(Validator, StepEvaluator):
         family = job.space.family
         super().__init__(data := data.for_family(family) if family else data, family)
         self._distills, self._is_finalist = distill, bool(job.finish)
+        self._any_step_counts = job.best_step
         self.space, self.seed, self.inherited = job.space, job.trial_seed, inherited
         self.data, self.train, self._given_valid = data, data.train, self.valid
         self.recipe, self.build, self.until = recipe, build, until
@@ -109,6 +110,7 @@ class Trainer(Validator, StepEvaluator):
     def _steps(self, candidate: Candidate, config: dict[str, Any], origin: ResumePoint) -> Steps:
         recipe = recipe_of(self.recipe, self.space, candidate)
         seed = int(self.seed if recipe.seed is None else recipe.seed)
+        seed += candidate.repeat * 7919
         with seeded(seed):
             network = self._network(candidate, config)
             teacher = self._teacher(network) if self._distills else None
@@ -138,12 +140,13 @@ class Trainer(Validator, StepEvaluator):
         """
         family, network = self.space.family, training.network
         state, forward = training.state(whole=not result.last), network
+        may_count = result.last or self._any_step_counts
         is_int8 = family is not None and family.is_int8(candidate.config)
-        if is_int8 and family and family.calibration and (result.last or not self._is_finalist):
+        if is_int8 and family and family.calibration and (may_count or not self._is_finalist):
             file, forward = quantised(network, family.calibration.quantiser, self)  # type: ignore[assignment]
             scored, state = self.scored(forward), state | file
             result.metrics, result.correct = result.metrics | scored.metrics, scored.correct
-        if result.last and self.test_split is not None:
+        if may_count and self.test_split is not None:
             tested = self.scored(forward, self._suited(self.test_split, network).fixed())
             result.metrics |= {f"test_{name}": value for name, value in tested.metrics.items()}
             result.correct |= {"test": tested.correct["valid"]} if tested.correct else {}

@@ -142,7 +142,7 @@ class BatchedExecutor(Experiment):
                 break
             worker = self._idle.pop()
             self._held[worker] = batch, time.monotonic()
-            message = [(candidate.genes, candidate.hint) for candidate in batch]
+            message = [(x.genes, x.repeat, x.hint) for x in batch]
             self.queue.put.remote(worker.trial_id, cloudpickle.dumps(message))
             self._show(worker, batch[0] if len(batch) == 1 else f"{len(batch)} candidates")
         if not self._held and not self.controller.has_work():

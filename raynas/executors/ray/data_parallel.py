@@ -62,7 +62,7 @@ class DataParallelGroup(StepEvaluator):
         while True:
             try:
                 self.start(self._resources.gpus > 0)
-                step = self._ask((candidate.genes, origin))
+                step = self._ask((candidate.genes, candidate.repeat, origin))
                 while step is not None:
                     if step.state is not None:
                         origin = ResumePoint(origin.trial, origin.step + 1, step.state)
@@ -151,7 +151,7 @@ def _member(given: dict[str, Any]) -> None:
         steps: Any = iter(())
         while pickled := ray.get(queue.get.remote(str(rank))):
             if isinstance(message := cloudpickle.loads(pickled), tuple):
-                steps = evaluator.steps(space.from_genes(message[0]), message[1])
+                steps = evaluator.steps(space.from_genes(*message[:2]), message[2])
             step = next(steps, None)
             if rank == 0:
                 queue.put.remote(_RESULTS, step)

@@ -17,9 +17,8 @@ from raynas.engine.finish import finish_plan
 from raynas.engine.plan import Plan
 from raynas.engine.spec import load_search
 from raynas.errors import InputError
-from raynas.executors.ray import sources
 from raynas.spaces.space import Space
-from raynas.tracking import collectors
+from raynas.tracking import collectors, sources
 from raynas.tracking.user_code import is_users_module
 from raynas.trial import Evaluator, Job
 

@@ -90,9 +90,9 @@ class BatchWorker(_Worker):
         if batch is None:
             return {"done": True}
         reports, started = [], time.monotonic()
-        for genes, hint in batch:
+        for genes, repeat, hint in batch:
             with _deadline(self._limit):
-                candidate = self._space.from_genes(genes)
+                candidate = self._space.from_genes(genes, repeat)
                 candidate.hint = hint
                 reports.append(attempt(self._evaluator, candidate, self._limit, self._watcher))
             if time.monotonic() - started > LONGEST_BATCH_SECONDS:

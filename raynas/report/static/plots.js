@@ -8,12 +8,12 @@ const KINDS = {
   stale: { name: "stale", size: 6, symbol: "circle-open", opacity: 0.9 },
   outside: { name: "outside the space", size: 6, symbol: "square-open", opacity: 0.9 },
   failed: { name: "failed" },
-  unfinished: { name: "unfinished" },
+  unfinished: { name: "unfinished", size: 7, symbol: "diamond-open" },
   true: { name: "true front", size: 12, symbol: "circle-open" },
   front: { name: "front", size: 8 },
   finalist: { name: "finalists", size: 14, symbol: "star" },
 };
-const EVALUATION = "evaluation number";
+const ROW = "row number";
 const LOG_RATIO = 30; // An axis starts logarithmic if its values span more.
 const MOST_BARS = 10;
 
@@ -46,7 +46,8 @@ function scale(isLog, values) {
   return { exponentformat, ...(isLog ? log : { type: "linear" }) };
 }
 
-function plot(node, traces, layout) {
+/** A click on a point calls `pick` with its `customdata`. */
+function plot(node, traces, layout, pick) {
   const area = node.querySelector(".plot");
   const whole = {
     font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: colour("faint") },
@@ -57,6 +58,7 @@ function plot(node, traces, layout) {
     hovermode: "closest",
     hoverlabel: { align: "left", bgcolor: colour("card"), font: { color: colour("ink") } },
     uirevision: "kept",
+    dragmode: matchMedia("(pointer: coarse)").matches ? false : "zoom", // A swipe scrolls the page.
     width: area.clientWidth,
     height: area.clientHeight,
     ...layout,
@@ -65,7 +67,8 @@ function plot(node, traces, layout) {
   const key = JSON.stringify([traces, whole]); // Most updates leave most plots as they are.
   if (area.key !== key) Plotly.react(area, traces, whole, { displaylogo: false, modeBarButtons });
   area.key = key;
-  return area;
+  area.removeAllListeners("plotly_click");
+  if (pick) area.on("plotly_click", ({ points }) => points[0].customdata && pick(points[0].customdata));
 }
 
 /** A dashed line across a plot, at a value of its x or y axis. */
@@ -97,9 +100,10 @@ function limitsOf(goal) {
 
 function heading(point) {
   if (point.kind === "true") return "On the true front";
-  if (point.kind === "finalist") return `Finalist ${point.place}`;
+  if (point.kind === "finalist") return point.place ? `Finalist F${point.place}` : "A finalist in training";
+  if (!point.number) return `Unfinished, at step ${point.step ?? point.steps.at(-1)}`;
   const status = { front: ", on the front", ok: "" }[point.kind] ?? `, ${KINDS[point.kind].name}`;
-  return `Evaluation ${figure(point.number)}${status}${point.step ? ` (step ${point.step})` : ""}`;
+  return `Row ${figure(point.number)}${status}${point.step ? ` (step ${point.step})` : ""}`;
 }
 
 function plotFront(view, picked, pick) {
@@ -108,19 +112,26 @@ function plotFront(view, picked, pick) {
   const objectives = objectivesOf(view);
   const alone = objectives.length === 1;
   const measured = view.points.flatMap((point) => Object.keys(point.metrics));
-  const names = unique([...objectives, ...measured, EVALUATION]);
+  const names = unique([...objectives, ...measured, ...rows.choices.keys(), ROW]);
   const y = menu("#front-y", names, objectives[0]);
-  const x = menu("#front-x", names, objectives[1] ?? EVALUATION);
+  const x = menu("#front-x", names, objectives[1] ?? ROW);
   const third = objectives.length > 2 && objectives.find((name) => name !== x && name !== y);
   const isPlane = objectives.length === 2 && x !== y && [x, y].every((n) => objectives.includes(n));
-  const value = (point, name) => (name === EVALUATION ? point.number : point.metrics[name]);
+  const value = (point, name) => {
+    if (name === ROW) return point.number;
+    if (!rows.choices.has(name)) return point.metrics[name];
+    const chosen = point.choices ? point.choices[name] : rows.choices.get(name)[point.number - 1];
+    return chosen ?? undefined;
+  };
   const points = [...view.points, ...view.true_front, ...view.finalists].filter(
-    (point) => isNumber(value(point, x)) && isNumber(value(point, y)),
+    (point) => value(point, x) !== undefined && value(point, y) !== undefined,
   );
-  const told = unique([...objectives, x, y]).filter((name) => name !== EVALUATION);
+  const isText = new Map([x, y].map((name) => [name, !points.every((point) => isNumber(value(point, name)))]));
+  const at = (point, name) => (isText.get(name) ? literal(figure(value(point, name))) : value(point, name));
+  const told = unique([...objectives, x, y]).filter((name) => name !== ROW);
   const hover = (point) =>
     `<b>${heading(point)}</b><br>` +
-    hoverText(point.label, ...told.map((name) => `${name}: ${figure(point.metrics[name])}`));
+    hoverText(point.label, ...told.map((name) => `${name}: ${figure(value(point, name))}`));
 
   const traces = Object.entries(KINDS).flatMap(([kind, { name, ...marker }]) => {
     const own = points.filter((point) => point.kind === kind);
@@ -128,9 +139,9 @@ function plotFront(view, picked, pick) {
     const trace = {
       uid: kind,
       name: (alone && { ok: "others", front: "best", true: "true best" }[kind]) || name,
-      x: own.map((point) => value(point, x)),
-      y: own.map((point) => value(point, y)),
-      customdata: own,
+      x: own.map((point) => at(point, x)),
+      y: own.map((point) => at(point, y)),
+      customdata: own.map(addressOf),
       hovertext: own.map(hover),
       hoverinfo: "text",
       mode: "markers",
@@ -150,18 +161,20 @@ function plotFront(view, picked, pick) {
     }
     return [trace];
   });
-  if (picked) {
+  if (picked && [x, y].every((name) => value(picked, name) !== undefined)) {
     const marker = { size: 19, symbol: "circle-open", color: colour("ink"), line: { width: 1.5 } };
-    const at = { x: [value(picked, x)], y: [value(picked, y)] };
-    traces.push({ uid: "picked", ...at, mode: "markers", marker, hoverinfo: "skip", showlegend: false });
+    const place = { x: [at(picked, x)], y: [at(picked, y)] };
+    traces.push({ uid: "picked", name: "picked", ...place, mode: "markers", marker, hoverinfo: "skip", showlegend: false });
   }
 
   const layout = { showlegend: true, shapes: [] };
   for (const [side, name] of Object.entries({ x, y })) {
     const box = find(`#log-${side}`);
     const values = points.map((point) => value(point, name));
-    box.checked = box.chosen ?? (name !== EVALUATION && isWide(values));
-    layout[`${side}axis`] = axis(name, scale(box.checked, values));
+    box.checked = box.chosen ?? (name !== ROW && isWide(values));
+    box.disabled = isText.get(name);
+    const categories = { type: "category", categoryorder: "category ascending" };
+    layout[`${side}axis`] = axis(name, box.disabled ? categories : scale(box.checked, values));
     for (const limit of limitsOf(view.goal).filter((limit) => limit.name === name)) {
       layout.shapes.push(rule(side, limit.bound, limit.text, "failed"));
     }
@@ -175,9 +188,7 @@ function plotFront(view, picked, pick) {
       ? `${figure(view.points.length)} points stand for ${figure(view.scored)} candidates: ` +
         "of those that lie close together, one is drawn."
       : "";
-  const area = plot(node, traces, layout);
-  area.removeAllListeners("plotly_click");
-  area.on("plotly_click", (event) => pick(event.points[0].customdata));
+  plot(node, traces, layout, pick);
 }
 
 function plotProgress(view) {
@@ -238,24 +249,24 @@ function plotImportance(view) {
   });
 }
 
-/** Many lines as one trace, which draws far faster. A line is a list of [x, y, hover text]. */
+/** Many lines as one trace, which draws far faster. A point is [x, y, hover text, address]. */
 function lines(name, tint, width, all, more = {}) {
   const joined = all.flatMap((line) => [...line, [null, null, ""]]);
-  const [x, y, hovertext] = [0, 1, 2].map((part) => joined.map((point) => point[part]));
+  const [x, y, hovertext, customdata] = [0, 1, 2, 3].map((part) => joined.map((point) => point[part]));
   const line = { color: colour(tint), width, shape: more.shape };
-  return { name, x, y, hovertext, hoverinfo: "text", mode: "lines", ...more, line };
+  return { name, x, y, hovertext, customdata, hoverinfo: "text", mode: "lines", ...more, line };
 }
 
-function plotCurves(view) {
+function plotCurves(view, picked, pick) {
   const names = unique(view.curves.flatMap((curve) => Object.keys(curve.metrics)));
   const node = section("curves", names.length);
   if (!node) return;
   const y = menu("#curves-y", names, objectivesOf(view).find((n) => names.includes(n)) ?? names[0]);
   const points = (curve) => {
-    const title = hoverText(`${curve.kind === "finalist" ? "Finalist" : "Trial"} ${curve.trial}`, curve.label);
+    const title = hoverText(heading(curve), curve.label);
     const hover = (step, value) => `${title}<br>${literal(y)}: ${figure(value)} at step ${step}`;
     const all = curve.steps.map((step, at) => [step, curve.metrics[y][at]]);
-    return all.filter(([, value]) => value !== null).map((point) => [...point, hover(...point)]);
+    return all.filter(([, value]) => value !== null).map((point) => [...point, hover(...point), addressOf(curve)]);
   };
   const alone = objectivesOf(view).length === 1;
   const traces = Object.entries(KINDS).flatMap(([kind, { name }]) => {
@@ -268,9 +279,11 @@ function plotCurves(view) {
     const ends = lines(title, kind, 0, own.map((line) => line.slice(-1)), { ...dots, legendgroup: kind });
     return own.length ? [trace, ends] : [];
   });
+  const own = view.curves.filter((curve) => picked && isSame(curve, picked) && Object.hasOwn(curve.metrics, y));
+  if (own.length) traces.push(lines("picked", "ink", 2.5, own.map(points), { uid: "picked" }));
   const values = traces.flatMap((trace) => trace.y);
   const yaxis = axis(y, scale(isWide(values), values));
-  plot(node, traces, { showlegend: true, xaxis: axis("step"), yaxis });
+  plot(node, traces, { showlegend: true, xaxis: axis("step"), yaxis }, pick);
 }
 
 function plotLineage({ population }) {

@@ -42,19 +42,21 @@ function replace(node, content, children) {
   node.key = key;
 }
 
-/** `columns` are [title, class] pairs. With `pick`, a row can be clicked. */
-function table(node, columns, rows, pick) {
-  const cells = (tag, texts) =>
-    texts.map((text, place) => element(tag, { className: columns[place][1] ?? "" }, text));
-  const row = (texts, place) => {
-    const onclick = () => node.pick(place);
-    const onkeydown = (event) => event.key === "Enter" && onclick();
-    return element("tr", pick ? { tabIndex: 0, onclick, onkeydown } : {}, ...cells("td", texts));
-  };
+/** A table's row that a click or Enter picks. */
+function pickable(onclick, isPicked, cells) {
+  const onkeydown = (event) => event.key === "Enter" && onclick();
+  return element("tr", { tabIndex: 0, onclick, onkeydown, ariaCurrent: String(isPicked) }, ...cells);
+}
+
+/** `columns` are [title, class] pairs. With `pick`, a row can be clicked; `picked` is its place. */
+function table(node, columns, texts, pick, picked) {
+  const cells = (tag, row) => row.map((text, place) => element(tag, { className: columns[place][1] ?? "" }, text));
+  const line = (row, place) =>
+    pick ? pickable(() => node.pick(place), place === picked, cells("td", row)) : element("tr", {}, ...cells("td", row));
   node.pick = pick;
-  replace(node, [columns, rows], () => {
+  replace(node, [columns, texts, picked], () => {
     const head = element("tr", {}, ...cells("th", columns.map(([title]) => title)));
-    return [element("table", {}, head, ...rows.map(row))];
+    return [element("table", {}, head, ...texts.map(line))];
   });
 }
 

@@ -1,9 +1,8 @@
 """`LadderBayes`: choosing finalists one by one, with the scores of cheaper trials as a guide."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from raynas.goal import Goal
 from raynas.spaces.candidate import Candidate
 from raynas.strategies.bayes.gaussian_process import GaussianProcess
 from raynas.strategies.bayes.pool import SIZE, Acquisition
-from raynas.strategies.bayes.strategy import MOST_MODELLED, Bayes
+from raynas.strategies.bayes.strategy import MOST_MODELLED, Bayes, sampled
 from raynas.trial_result import TrialResult
 
 FEW = 12  # Finalists.
@@ -60,7 +59,6 @@ class LadderBayes(Bayes):
         goal, searched = self.problem.goal, self.levels[0].goal
         # What only the search can measure is known only of its own candidates.
         self._is_confined = bool({*searched.limited} - {*goal.metrics})
-        self._guides: dict[str, list[GaussianProcess]] = {}
 
     def tell(self, candidate: Candidate, outcome: TrialResult) -> None:
         super().tell(candidate, outcome)
@@ -75,7 +73,7 @@ class LadderBayes(Bayes):
         """The candidates that the search has found within the limits, the best first."""
         search = self.levels[0]
         found = [result.choices for result in search.ranked if result.status(search.goal) == "ok"]
-        return self._candidates(_thinned(found, 4 * SIZE))
+        return self._candidates(sampled(found, 4 * SIZE))
 
     def _without_model(self) -> Candidate | None:
         admits = self.problem.admits
@@ -108,12 +106,8 @@ class LadderBayes(Bayes):
     def _doubts(self, guides: int) -> list[float]:
         return [*[EVIDENCE] * (guides - 1), EVIDENCE if self._has_room else 0][:guides]
 
-    def _guidance(self, metric: str, features: np.ndarray) -> np.ndarray:
-        if metric not in self._guides:
-            found = (self._guide(level, metric) for level in self.levels)
-            self._guides[metric] = [model for model in found if model]
-        columns = [model.predict(features).mean for model in self._guides[metric]]
-        return np.array(columns).reshape(len(columns), len(features)).T
+    def _guides_of(self, metric: str) -> Iterator[GaussianProcess | None]:
+        return (self._guide(level, metric) for level in self.levels)
 
     def _guide(self, level: Level, metric: str) -> GaussianProcess | None:
         """A model of that metric at an earlier level or, for a score that it lacks, of its own."""
@@ -123,22 +117,6 @@ class LadderBayes(Bayes):
             if not (others and metric in own.objectives):
                 return None
             metric = others[0]
-        results = _thinned(level.ranked, MOST_MODELLED)
+        results = sampled(level.ranked, MOST_MODELLED)
         pairs = [(c, r.metrics[metric]) for r in results for c in self._candidates([r.choices])]
-        if len(pairs) < 3:
-            return None
-        candidates, values = zip(*pairs, strict=True)
-        self._pool.admit(candidates[: SIZE // 2])
-        features = self._pool.features(*self._pool.arrays(candidates))
-        losses = np.array(values, dtype=float).clip(-1e100, 1e100) * goal.sign(metric)
-        model = GaussianProcess(self._pool.owners)
-        for _ in range(2):
-            model.tune(features, losses)
-        model.fit(features, losses, features[:0])
-        return model
-
-
-def _thinned(ranked: list[Any], most: int) -> list[Any]:
-    """The best, and an even sample of the others."""
-    half = most // 2
-    return ranked if len(ranked) <= most else ranked[:half] + ranked[half :: len(ranked) // half]
+        return self._fitted_guide(pairs, goal.sign(metric))

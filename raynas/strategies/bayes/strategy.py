@@ -1,6 +1,8 @@
 """`Bayes`, the default strategy."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
@@ -11,7 +13,7 @@ from raynas.spaces.candidate import Candidate
 from raynas.strategies.bayes.ehvi import EHVIBoxes
 from raynas.strategies.bayes.encoding import Encoding
 from raynas.strategies.bayes.gaussian_process import GaussianProcess, KnownValue, Prediction
-from raynas.strategies.bayes.pool import Acquisition, Pool
+from raynas.strategies.bayes.pool import SIZE, Acquisition, Pool
 from raynas.strategies.bayes.stopped import StoppedTrials
 from raynas.strategies.strategy import Strategy, require_objectives
 from raynas.trial_result import TrialResult
@@ -21,6 +23,8 @@ MOST_MODELLED = 300  # Past so many results, the models see the best, the newest
 # the values: a near point fills the front in, and a far one extends its ends.
 REACHES: dict[int, list[float]] = {1: [1], 2: [2, 2, 0.3], 3: [1, 0.1, 0.1, 0.1]}
 MOST_ON_FRONT = {1: 1, 2: 40, 3: 24}  # A larger front is thinned to compute the EHVI.
+FEWEST_TO_GUIDE = 3  # Results.
+GUIDED_INITIAL = 5
 
 _Predictions = dict[tuple[str, int], Prediction]  # By a metric and its sign.
 
@@ -30,8 +34,8 @@ class Bayes(Strategy):
     """Bayesian optimisation, with a Gaussian process for each measured objective or limit.
 
     It proposes the candidate with the greatest expected hypervolume improvement (EHVI) times its
-    chance to be within the limits. The first `initial` candidates are random: by default 12, or 6
-    where the structure of networks is known.
+    chance to be within the limits. The first `initial` candidates are random: by default one for
+    each choice, from 6 to 12, or 6 where the structure of networks is known.
     """
 
     initial: int | None = None
@@ -45,7 +49,9 @@ class Bayes(Strategy):
         require_objectives("Bayes", problem, 3)
         goal = problem.goal
         problem.skip_twins()
-        self._initial = self.initial or (6 if problem.twins else 12)
+        self._initial = self.initial or (
+            6 if problem.twins else min(max(len(problem.space.choices), 6), 12)
+        )
         self._random = np.random.default_rng(problem.rng.getrandbits(64))
         self._encoding = Encoding(problem.space.choices, problem.space.conditional)
         self._pool = Pool(problem, self._encoding, self._random)
@@ -62,6 +68,8 @@ class Bayes(Strategy):
         self._stopped = StoppedTrials(self._signed, problem.known)
         self._successes = self._tuned_at = 0
         self._pending: dict[str, Candidate] = {}
+        self._stale: list[list[tuple[Candidate, TrialResult]]] = []  # By source, the best first.
+        self._guides: dict[str, list[GaussianProcess]] = {}  # By metric.
         self._threads = ThreadpoolController()
 
     def tell(self, candidate: Candidate, outcome: TrialResult) -> None:
@@ -76,6 +84,21 @@ class Bayes(Strategy):
             [np.nan if failed else sign * outcome.metrics[name] for name, sign in self._signed]
         )
         self._violations.append(np.inf if failed else outcome.violation)
+
+    def guide(self, stale: Sequence[tuple[Candidate, TrialResult]]) -> None:
+        """Each source gets models of its own, as its scores may be on any scale, or mislead."""
+        for source in dict.fromkeys(outcome.prior for _, outcome in stale):
+            pairs = [(c, r) for c, r in stale if r.prior == source and not r.pruned]
+            if len(pairs) >= FEWEST_TO_GUIDE:
+                losses = np.array([outcome.losses for _, outcome in pairs], dtype=float)
+                order, _ = _ranked(losses, np.array([outcome.violation for _, outcome in pairs]))
+                self._stale.append([pairs[place] for place in order])
+        if self._stale and self.initial is None:
+            self._initial = GUIDED_INITIAL
+
+    def expect(self, candidates: Sequence[Candidate]) -> None:
+        """Say which candidates are pending, where this strategy has not proposed them all."""
+        self._pending = {candidate.key: candidate for candidate in candidates}
 
     def can_run_ahead(self, pending: int) -> bool:
         return len(self._points) + pending < self._initial
@@ -108,11 +131,36 @@ class Bayes(Strategy):
         return candidate and self.problem.leanest(candidate)
 
     def _guidance(self, metric: str, features: np.ndarray) -> np.ndarray:
-        """A column for each cheaper trial, with what it predicts."""
-        return np.zeros((len(features), 0))
+        """A column for each guide, with what it predicts."""
+        if metric not in self._guides:
+            self._guides[metric] = list(filter(None, self._guides_of(metric)))
+        columns = [model.predict(features).mean for model in self._guides[metric]]
+        return np.array(columns).reshape(len(columns), len(features)).T
+
+    def _guides_of(self, metric: str) -> Iterator[GaussianProcess | None]:
+        for pairs in self._stale:
+            scores = [(c, r.metrics[metric]) for c, r in sampled(pairs, MOST_MODELLED)]
+            yield self._fitted_guide(scores, self.problem.goal.sign(metric))
+
+    def _fitted_guide(
+        self, scores: Sequence[tuple[Candidate, float]], sign: int
+    ) -> GaussianProcess | None:
+        """A model of other scores than this search's. They come best first."""
+        if len(scores) < FEWEST_TO_GUIDE:
+            return None
+        candidates, values = zip(*scores, strict=True)
+        self._pool.admit(candidates[: SIZE // 2])
+        features = self._pool.features(*self._pool.arrays(candidates))
+        losses = np.array(values, dtype=float).clip(-1e100, 1e100) * sign
+        model = GaussianProcess(self._pool.owners)
+        for _ in range(2):
+            model.tune(features, losses)
+        model.fit(features, losses, features[:0])
+        return model
 
     def _doubts(self, guides: int) -> list[float]:
-        return []
+        """The evidence that each guide needs, to be given a weight."""
+        return [0.0] * guides
 
     def _most_promising(self) -> Candidate | None:
         values, bounds = self._stopped.completed(np.array(self._values, float))
@@ -202,6 +250,12 @@ def _ranked(losses: np.ndarray, violations: np.ndarray) -> tuple[np.ndarray, int
     # Outside the limits, only the distance from them counts.
     ranks = pareto.ranks(np.where((violations == 0)[:, None], losses, 0), violations)
     return ranks.argsort(kind="stable"), int(((violations == 0) & (ranks == 0)).sum())
+
+
+def sampled(ranked: list[Any], most: int) -> list[Any]:
+    """The best, and an even sample of the others."""
+    half = most // 2
+    return ranked if len(ranked) <= most else ranked[:half] + ranked[half :: len(ranked) // half]
 
 
 def _thinned(front: np.ndarray) -> np.ndarray:

@@ -4,7 +4,7 @@ import atexit
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 from raynas.errors import InputError
@@ -15,13 +15,16 @@ MOST_BYTES = 64 * 2**20
 Sources = dict[str, dict[str, bytes]]  # By entry of the import path, then by path within it.
 
 
-def gather(path: list[str]) -> Sources:
-    """What can be imported from the user's own folders, a trial's late imports included."""
+def gather(path: list[str], imported: Collection[str] = ()) -> Sources:
+    """What can be imported from the user's own folders, a trial's late imports included.
+
+    Folders without `__init__.py` count only if they are loaded, or among the `imported`.
+    """
     loaded = {name.split(".")[0] for name in list(sys.modules) if is_users_module(name)}
     sources: Sources = {}
     size = 0
     for entry in dict.fromkeys(path):
-        for file in _importable(Path(entry), loaded):
+        for file in _importable(Path(entry), {*loaded, *imported}):
             size += file.stat().st_size
             if size > MOST_BYTES:
                 raise InputError(
