@@ -40,7 +40,7 @@ search = Search(
 def test_search_prints_the_front_alone_and_show_repeats_it(cli, write):
     searched = cli("search", write(GOOD), "--inline")
     assert searched.status == 0
-    assert searched.out.splitlines()[2].split() == ["0", "2", "[bold]a[/]"]
+    assert searched.out.splitlines()[2].split() == ["3", "0", "2", "[bold]a[/]"]
     assert "a word" in searched.err
     assert cli("show", "runs/config").out == searched.out
     assert json.loads(cli("show", "runs/config", "--json").out) == Results.load("runs/config").front

@@ -12,7 +12,8 @@ import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from raynas import InputError
-from raynas.executors.ray import address, sources, versions
+from raynas.executors.ray import address, versions
+from raynas.tracking import sources
 
 ROOT = Path(__file__).parent.parent.parent
 

@@ -118,7 +118,7 @@ def test_a_search_profiles_once_and_times_its_front(cli, write, counted):
         assert row["latency_ms"] == pytest.approx(true_ms(row["width"]), rel=0.01)
     assert [row["width"] for row in results.rows if "measured_latency_ms" in row] == [64]
     assert results.best["measured_latency_ms"] == pytest.approx(true_ms(64), rel=1e-3)
-    assert done.out.split()[:3] == ["params", "latency_ms", "measured_latency_ms"]
+    assert done.out.split()[1:4] == ["params", "latency_ms", "measured_latency_ms"]
     for name, tensor in results.model(results.best).state_dict().items():
         assert torch.equal(counted[-1].state_dict()[name], tensor)
 
@@ -146,7 +146,7 @@ def test_a_limit_met_on_paper_is_checked_on_the_device(cli, write, table):
     assert "2 left the front" in done.out
     assert "take 2 times the predicted latency_ms" in done.err
     shown = view(RunDirectory("runs/config"), Follower(results.path / "journal.jsonl").read())
-    assert (shown["counts"]["infeasible"], shown["on_front"]) == (2, 1)
+    assert (shown["counts"]["infeasible"], len(shown["front"])) == (2, 1)
 
     refused = cli("export", "runs/config", "--arch", "width=64", "-o", "net.pt")
     predicted = results.rows[-1]["latency_ms"]

@@ -126,5 +126,5 @@ def test_bayes_does_not_take_an_early_score_for_a_last_one():
         for step in range(STEPS):
             yield {"loss": abs(config["x"] - 0.3) + step}
 
-    rows = run(trial, strategy=Bayes(), scheduler=ASHA(STEPS), samples=30).rows
+    rows = run(trial, strategy=Bayes(12), scheduler=ASHA(STEPS), samples=30).rows
     assert np.median([abs(row["x"] - 0.3) for row in rows[15:]]) < 0.05

@@ -9,6 +9,7 @@ from threadpoolctl import ThreadpoolController
 
 from raynas import pareto
 from raynas.errors import require_number
+from raynas.problem import Problem
 from raynas.spaces.candidate import Candidate
 from raynas.strategies.bayes.ehvi import EHVIBoxes
 from raynas.strategies.bayes.encoding import Encoding
@@ -34,8 +35,7 @@ class Bayes(Strategy):
     """Bayesian optimisation, with a Gaussian process for each measured objective or limit.
 
     It proposes the candidate with the greatest expected hypervolume improvement (EHVI) times its
-    chance to be within the limits. The first `initial` candidates are random: by default one for
-    each choice, from 6 to 12, or 6 where the structure of networks is known.
+    chance to be within the limits. The first `initial` candidates are random: by default 6 to 12.
     """
 
     initial: int | None = None
@@ -49,9 +49,7 @@ class Bayes(Strategy):
         require_objectives("Bayes", problem, 3)
         goal = problem.goal
         problem.skip_twins()
-        self._initial = self.initial or (
-            6 if problem.twins else min(max(len(problem.space.choices), 6), 12)
-        )
+        self._initial = self.initial or _usual_initial(problem)
         self._random = np.random.default_rng(problem.rng.getrandbits(64))
         self._encoding = Encoding(problem.space.choices, problem.space.conditional)
         self._pool = Pool(problem, self._encoding, self._random)
@@ -243,6 +241,14 @@ class Bayes(Strategy):
         ends = front if len(front) else losses
         span = np.where(np.ptp(ends, axis=0) > 0, np.ptp(ends, axis=0), np.ptp(losses, axis=0))
         return ends.max(0) + reach * np.where(span > 0, span, np.maximum(abs(ends.max(0)), 1))
+
+
+def _usual_initial(problem: Problem) -> int:
+    """Options without an order say nothing of each other, so a few draws would miss some."""
+    choices = [choice for choice in problem.space.choices if choice.size != 1]
+    if problem.twins:
+        return 6
+    return min(max(len(choices), 6), 12) if all(choice.ordered for choice in choices) else 12
 
 
 def _ranked(losses: np.ndarray, violations: np.ndarray) -> tuple[np.ndarray, int]:
