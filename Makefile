@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: setup pretrained demo test test-slow test-cluster test-long fuzz lint
+.PHONY: setup pretrained demo test test-slow test-cluster test-long test-floors fuzz lint
 
 setup: .venv/installed
 
@@ -33,6 +33,16 @@ test-cluster: setup
 # Faults that take too long for CI. Those on two hosts build on the other tests of their cluster.
 test-long: setup
 	$(BIN)/pytest -m 'cluster or long'
+
+# Another 7 GB, with the least version of each dependency. The tests' own tools are the latest.
+.venv-floors/installed: pyproject.toml
+	$(PYTHON) -m venv --clear .venv-floors
+	grep -oE '"[a-z0-9-]+>=[0-9.]+"' pyproject.toml | tr -d '"' | sed 's/>=/==/' > .venv-floors/floors.txt
+	.venv-floors/bin/pip install --disable-pip-version-check -c .venv-floors/floors.txt -e '.[dev]'
+	touch $@
+
+test-floors: .venv-floors/installed
+	.venv-floors/bin/pytest --numprocesses 2 --dist loadfile
 
 # Ten minutes of new inputs for each parser. `make test` gives them a few seeded ones.
 fuzz: setup

@@ -3,6 +3,7 @@
 import importlib
 from typing import Any
 
+from raynas.system import extras
 from raynas.system.shadowing import warn_of_hidden_packages
 
 # Names load on first use: `raynas --help` stays quick, and scoring needs torch alone.
@@ -66,6 +67,8 @@ def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'raynas' has no attribute {name!r}")
     warn_of_hidden_packages()
+    if name.startswith("Optuna") and not extras.has("optuna"):  # `import *` must still work.
+        return extras.stand_in("optuna", name)
     return getattr(importlib.import_module(f"raynas.{_MODULES[name]}"), name)
 
 

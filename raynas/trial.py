@@ -91,6 +91,10 @@ class Evaluator(ABC):
     def __call__(self, candidate: Candidate) -> Any:
         """A dict of metrics, or a `TrialResult`."""
 
+    def notes(self) -> list[str]:
+        """For `raynas check`: how it scored the latest candidate."""
+        return []
+
     def fingerprint(self) -> Fingerprint:
         """What scores depend on and is known only after preparing, such as trained weights."""
         return {}
@@ -193,6 +197,7 @@ class Trial(ABC):
 
     keeps_weights = False  # Whether `restore` works.
     estimates = False  # Whether its scores stand in for those of real training.
+    needs_torch = True  # Whether any GPU that it uses is torch's.
     is_random = False  # Whether its scores depend on a seed, so that it can be repeated.
     stepwise = False  # Whether it reports as it goes.
     can_step = False  # Whether it may, so that a scheduler can be tried on it.

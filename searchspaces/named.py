@@ -9,6 +9,7 @@ from torch import nn
 
 from raynas import InputError, Stage
 from raynas.errors import require_number, suggestion
+from raynas.system import extras
 from searchspaces import fair_nas, single_path
 from searchspaces.blocks import Shape, classifier, conv, require_image
 from searchspaces.darts_cells import genotype
@@ -94,6 +95,7 @@ def _known(name: str) -> str:
         return name
     if found := among(SHAPES):
         return found
+    extras.require("torchvision", "Any other network's name")
     from torchvision import models
 
     others = models.list_models(models)
@@ -111,6 +113,7 @@ def _chain(stages: Iterable[Stage]) -> nn.Module:
 
 def _resnet44(shape: Shape, classes: int) -> Iterator[Stage]:
     """The ResNet of He et al. (2016) for CIFAR-10."""
+    extras.require("torchvision", "ResNet-44")
     from torchvision.models.resnet import BasicBlock
 
     def block(w_in: int, w_out: int) -> BasicBlock:

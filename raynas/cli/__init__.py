@@ -8,6 +8,8 @@ from collections.abc import Sequence
 
 from raynas.cli.arguments import parser
 from raynas.errors import InputError, SearchError
+from raynas.system.memory import collect_less_often
+from raynas.system.progress import ticking
 from raynas.system.signals import interruptible
 
 
@@ -24,7 +26,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser().print_help(sys.stderr)
         return 2
     try:
-        with interruptible():
+        with interruptible(), ticking(arguments.command != "watch"):
             importlib.import_module(f"raynas.cli.{arguments.command}").main(arguments)
         sys.stdout.flush()
     except KeyboardInterrupt:
@@ -41,6 +43,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         where = f"{error.filename}: " if error.filename else ""
         return _fail(f"error: {where}{error.strerror or error}", 1)
     return 0
+
+
+def run() -> int:
+    """`main` as a whole process."""
+    collect_less_often()
+    return main()
 
 
 def _fail(message: str, status: int) -> int:

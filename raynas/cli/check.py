@@ -122,6 +122,8 @@ def _try(
         name = f"{who} on {name}"
     report(f"Tried {name}{' with untrained weights' if training else ''}:")
     report(f"  {', '.join(scores)}")
+    for note in evaluator.notes():
+        report(f"  {note}")
     if plan.ends_only_if_done and not tried.last and not plan.finish:
         report(f"It is not done after one step: {ENDLESS}")
     return metrics["seconds"], training

@@ -75,17 +75,20 @@ def _of_run(arguments: argparse.Namespace) -> None:
         wanted = results.numbered(arguments.row)
     else:
         wanted = results.best_network(at_most) if arguments.arch is None else arguments.arch
+    say("Loading the network")
     from raynas.networks import export, int8
-    from raynas.trained.front_latency import before_export
 
     export.check_path(path)
     trained = results.networks
-    say("Loading the network")
     network = trained.find(wanted)
     row, plan = network.row, trained.plan if trained.has_plan else None
     file = _file(network, trained, path)
-    files = {path.suffix.lower(): file.content}
-    latencies = before_export(plan, results.history, network, files, at_most)
+    latencies: list[str] = []
+    if results.history.latencies:
+        from raynas.trained.front_latency import before_export
+
+        files = {path.suffix.lower(): file.content}
+        latencies = before_export(plan, results.history, network, files, at_most)
     file.write(path, like=results.path)
     counted = row if row or plan is None else plan.space.cost(network.name)
     costs = [f"{name} {figure(counted[name])}" for name in ("macs", "params") if name in counted]

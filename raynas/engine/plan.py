@@ -21,6 +21,7 @@ from raynas.spaces.refusals import refuse_uncounted_macs, refuse_unread_choices
 from raynas.spaces.space import Space, as_space
 from raynas.storage.directory import RunDirectory
 from raynas.strategies.random_and_grid import Grid, Random
+from raynas.system import extras
 from raynas.trainables.trial import UserTrial, as_trial
 from raynas.trial import Fingerprint, GroupLauncher, Job
 from raynas.trial_result import TrialResult
@@ -72,6 +73,8 @@ class Plan:
             space = Space(space.family.of_format_1(), space.hyper)
         if space.family and space.family.calibration:
             space.family.calibration.use(folder)
+            if space.family.has_int8:
+                extras.require("onnxruntime", "INT8")
         self.space = self.trial.fit(space)
         seed = int(search.seed) if seed is None else seed
         self.until = self.goal.target(bounds("until", search.until), "until")

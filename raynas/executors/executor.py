@@ -9,12 +9,14 @@ from raynas.engine.controller import Controller
 from raynas.engine.plan import Plan
 from raynas.engine.progress_bar import ProgressBar
 from raynas.engine.stepwise_controller import StepwiseController
+from raynas.errors import SearchError
 from raynas.executors.attempt import StepwiseAttempt, attempt
 from raynas.isolation import remove_abandoned_mirrors
 from raynas.storage.directory import RunDirectory
-from raynas.system import activity
+from raynas.system import activity, gpu
 from raynas.tracking.reads import Watcher
 from raynas.trial import Evaluator, StepEvaluator
+from raynas.trial_result import TrialResult
 
 HERE = "this process"
 
@@ -62,7 +64,8 @@ def _run(controller: Controller, evaluator: Evaluator, refresh: Callable[[], Non
     watcher, limit = Watcher(), controller.search.trial_seconds
     while batch := controller.ask():
         activity.current().busy(HERE, "", batch[0])
-        controller.tell(batch[0], attempt(evaluator, batch[0], limit, watcher))
+        controller.tell(batch[0], result := attempt(evaluator, batch[0], limit, watcher))
+        _stop_if_gpu_is_lost(result)
         refresh()
 
 
@@ -75,6 +78,15 @@ def _run_stepwise(
         trial = StepwiseAttempt(controller.job.space, evaluator, task, limit, watcher)
         with contextlib.closing(trial):
             activity.current().busy(HERE, "", controller.running[number])
-            while controller.report(number, trial.advance()):
+            while controller.report(number, result := trial.advance()):
                 refresh()
+        _stop_if_gpu_is_lost(result)
         refresh()
+
+
+def _stop_if_gpu_is_lost(result: TrialResult) -> None:
+    if result.error and gpu.is_lost():
+        raise SearchError(
+            f"this process's GPU no longer answers, after {result.error.splitlines()[0]}. The same "
+            "command goes on with the other candidates. Without --inline, workers are replaced"
+        )

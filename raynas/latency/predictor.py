@@ -12,6 +12,7 @@ from raynas.latency.cost import RUNTIMES, Latency
 from raynas.latency.stage_instances import Config, StageInstances
 from raynas.latency.table import Table, key, read
 from raynas.spaces.space import Space
+from raynas.system import extras
 from raynas.system.progress import duration, say
 
 
@@ -33,6 +34,8 @@ class Predictor:
                 f'{latency.runtime} on {latency.device}. Give shrink precisions=["fp32"]',
                 argument="costs",
             )
+        if latency.runtime == "onnxruntime" and latency.table is None:
+            extras.require("onnxruntime", f"costs: {metric}")
         self.metric, self.latency, self.family = metric, latency, space.family
         self.instances = StageInstances(space.family, latency.batch)
         name = "" if metric == "latency_ms" else "-" + re.sub(r"\W", "_", metric)

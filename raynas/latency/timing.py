@@ -22,6 +22,7 @@ from raynas.networks import export
 from raynas.networks.batch import InputSpec, takes_indices, tensors_in
 from raynas.networks.int8 import OPSET, Quantiser
 from raynas.networks.signature import Signature
+from raynas.system import extras
 from raynas.system.progress import say
 from raynas.system.scoped import threads
 
@@ -260,6 +261,7 @@ def _in_torch(
 
 
 def _session(model: bytes | Path, latency: Latency) -> Any:
+    extras.require("onnxruntime", "Timing an ONNX file")
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

@@ -19,6 +19,7 @@ from raynas.networks.batch import Inputs, InputSpec, call, cloned, each, rows_of
 from raynas.networks.modules import copy_module
 from raynas.networks.outputs import top_level
 from raynas.networks.signature import Signature
+from raynas.system import extras
 from raynas.system.files import write_bytes
 from raynas.system.memory import collect_if_grown
 
@@ -36,6 +37,8 @@ def check_path(path: Path) -> None:
         raise InputError(f"{path}: the name must end in one of {listing(_WRITERS)}")
     if path.is_dir():
         raise InputError(f"{path} is a directory")
+    if path.suffix.lower() == ".onnx":
+        extras.require("onnxruntime", "Checking an ONNX file")
 
 
 @dataclass

@@ -13,6 +13,7 @@ from google.protobuf.message import DecodeError
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 
 from raynas.errors import InputError
+from raynas.system import extras
 
 # The inputs of a node that are settings or running statistics, though they may be floats.
 _SETTINGS = {
@@ -99,6 +100,7 @@ class Graph:
 
     def session(self, also: Sequence[str] = ()) -> Any:
         """An ONNX Runtime session that also outputs the tensors named in `also`."""
+        extras.require("onnxruntime", "Running an ONNX file")
         import onnxruntime
 
         model = copy.copy(self.model)

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.metadata
+import itertools
 import json
 import os
 import platform
@@ -145,7 +146,11 @@ class RunDirectory:
         """Record what this run is made of."""
         old = self.about() if self.has_begun else {}
         about: dict[str, Any] = {"fingerprint": fingerprint, "finishes": old.get("finishes", {})}
-        versions = {name: importlib.metadata.version(name) for name in PACKAGES}
+        versions = {
+            name: found.version
+            for name in PACKAGES
+            for found in itertools.islice(importlib.metadata.distributions(name=name), 1)
+        }
         about |= {"format": FORMAT, "first_format": self.first_format, "seed": seed}
         about["versions"] = {"python": platform.python_version(), **versions}
         is_copy = config is not None and config.path == self.config.resolve()

@@ -13,6 +13,16 @@ def is_instance(value: Any, module: str, name: str) -> bool:
     return module in sys.modules and issubclass(type(value), getattr(sys.modules[module], name))
 
 
+def import_without(name: str, optional: str) -> None:
+    """Import a library as if an `optional` one, which is slow to load, were not installed."""
+    if optional not in sys.modules:
+        sys.modules[optional] = None  # type: ignore[assignment]
+        try:
+            importlib.import_module(name)
+        finally:
+            del sys.modules[optional]
+
+
 class AfterImport:
     """While on `sys.meta_path`, it calls `imported(module)` after each named module has loaded."""
 

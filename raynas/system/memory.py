@@ -1,11 +1,21 @@
 """Freeing the memory of networks that are no longer used."""
 
+import atexit
 import ctypes
 import gc
 import sys
 
 SLACK_BYTES = 256 << 20
 _resident_after = 0  # Bytes, after the last collection.
+
+
+def collect_less_often() -> None:
+    """For a process of raynas's own. Collections take a fifth of the time of importing torch.
+
+    At the exit they would take another second, to free what the system is about to.
+    """
+    gc.set_threshold(20_000)
+    atexit.register(gc.freeze)
 
 
 def collect_if_grown() -> None:

@@ -1,7 +1,11 @@
 """Progress, on standard error: a bar in a terminal, and a line now and then in a log."""
 
+import contextlib
+import os
 import sys
+import threading
 import time
+from collections.abc import Iterator
 from typing import Any, Self
 
 from raynas.system import activity
@@ -10,7 +14,47 @@ LOG_SECONDS = 15.0
 
 
 def say(message: str) -> None:
-    print(message, file=sys.stderr, flush=True)
+    print(_ticker.erased() + message, file=sys.stderr, flush=True)
+
+
+class _Ticker:
+    """Counts the seconds on a terminal's last line, while there is no bar and nothing is said."""
+
+    def __init__(self) -> None:
+        self.since: float | None = time.monotonic()  # None: there is a bar.
+        self._is_shown = False
+
+    def erased(self) -> str:
+        """What to print before other text."""
+        was_shown, self._is_shown = self._is_shown, False
+        self.since = self.since and time.monotonic()
+        return "\x1b[K" if was_shown else ""
+
+    def run(self, terminal: int, stopped: threading.Event) -> None:
+        with contextlib.suppress(OSError):  # The terminal has closed.
+            while not stopped.wait(0.5):
+                if (since := self.since) and (seconds := time.monotonic() - since) >= 1:
+                    self._is_shown = True
+                    os.write(terminal, f"{seconds:.0f} s\r".encode())
+            os.write(terminal, self.erased().encode())
+
+
+_ticker = _Ticker()
+
+
+@contextlib.contextmanager
+def ticking(is_wanted: bool) -> Iterator[None]:
+    if not (is_wanted and sys.stderr.isatty()):
+        yield
+        return
+    stopped = threading.Event()
+    thread = threading.Thread(target=_ticker.run, args=(sys.stderr.fileno(), stopped), daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopped.set()
+        thread.join()
 
 
 def waiting(message: str | None) -> None:
@@ -54,11 +98,13 @@ class Bar:
             )
             self._task = self._live.add_task("starting", total=None)
             self._live.start()
+            _ticker.since = None
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._live:
             self._live.stop()
+            _ticker.since = time.monotonic()
 
     def show(self, share: float | None, position: str, note: str = "") -> None:
         """`share` is the part that is done, where the end is known."""

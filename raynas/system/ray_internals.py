@@ -6,6 +6,8 @@ The others are in `tune_internals.py`. `tests/system/test_ray_internals.py` chec
 import contextlib
 import functools
 import socket
+import subprocess
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -20,7 +22,8 @@ from ray._private.state import actors
 from ray._private.utils import get_num_cpus
 from ray._private.utils import read_ray_address as read_ray_address
 from ray._private.worker import _post_init_hooks, global_worker
-from ray._raylet import persist_port  # type: ignore[attr-defined]
+from ray._raylet import GcsClient, persist_port  # type: ignore[attr-defined]
+from ray.tune.execution import class_cache
 
 from raynas.system.scoped import environment, patched
 
@@ -78,6 +81,11 @@ def wrapping_node_lookup(wrapper: Callable[..., Any]) -> AbstractContextManager[
     return patched(services, "get_node", functools.partial(wrapper, services.get_node))
 
 
+def has_node(gcs_address: str) -> bool:
+    """Whether a node has registered. Ray's own question waits a second after each no."""
+    return bool(GcsClient(address=gcs_address).get_all_node_info())
+
+
 def wrapping_popen(wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
     """Ray starts each of its processes through `wrapper(popen, *arguments, **options)`."""
     return patched(services, "ConsolePopen", functools.partial(wrapper, services.ConsolePopen))
@@ -93,6 +101,34 @@ def with_worker_script(script: str, variable: str) -> AbstractContextManager[Non
             return start_raylet(node, *arguments, **options)
 
     return patched(Node, "start_raylet", start)
+
+
+@contextlib.contextmanager
+def without_monitoring() -> Iterator[None]:
+    """Leave out four processes that serve a dashboard and an autoscaler, which it has not.
+
+    The raylet must have a dashboard agent, so it gets a process that waits for it to end. The
+    ports that an agent would report are -1, as in a minimal installation of Ray.
+    """
+    start_raylet = Node.start_raylet
+
+    def start(node: Any, *arguments: Any, **options: Any) -> Any:
+        for name in _AGENT_PORTS[:-1]:
+            persist_port(node.get_session_dir_path(), node.node_id, name, -1)
+        with wrapping_popen(popen):
+            return start_raylet(node, *arguments, **options)
+
+    def popen(original: Any, command: list[str], **options: Any) -> Any:
+        flag = "--dashboard_agent_command="
+        idle = flag + subprocess.list2cmdline([sys.executable, "-IS", "-c", "input()"])
+        return original([idle if word.startswith(flag) else word for word in command], **options)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(environment(RAY_enable_metrics_collection="0"))
+        stack.enter_context(patched(Node, "start_raylet", start))
+        for name in ("start_monitor", "start_log_monitor", "start_api_server"):
+            stack.enter_context(patched(Node, name, lambda *_, **__: None))
+        yield
 
 
 def without_waiting_for_agents() -> AbstractContextManager[None]:
@@ -125,6 +161,27 @@ def keeping_parameters() -> Iterator[None]:
     finally:
         for owner, kept in values:
             owner.to_flush.update(kept)
+
+
+@contextlib.contextmanager
+def starting_workers(count: int) -> Iterator[None]:
+    """Around the whole life of a private Ray, which then starts so many workers at once.
+
+    Those serve only actors without a `runtime_env`. Tune's have one just to set variables, which
+    local workers inherit anyway.
+    """
+
+    def popen(original: Any, command: list[str], **options: Any) -> Any:
+        flag = "--num_prestart_python_workers="
+        return original([f"{flag}{count}" if x.startswith(flag) else x for x in command], **options)
+
+    with (
+        environment(**class_cache.DEFAULT_ENV_VARS),
+        patched(class_cache, "DEFAULT_ENV_VARS", {}),
+        patched(class_cache, "ENV_VARS_TO_PROPAGATE", ()),
+        wrapping_popen(popen),
+    ):
+        yield
 
 
 def keep_idle_actors(tune_controller: Any, resources: Any, more: int) -> None:

@@ -12,15 +12,18 @@ from typing import Any
 
 import numpy as np
 
+from raynas.system import gpu
 from raynas.system.imports import AfterImport
 
 
 def seed_all(seed: int) -> None:
-    """The CPU's global generators. torch is seeded when it is imported, if that is later."""
+    """The global generators. torch is seeded when it is imported, if that is later."""
     random.seed(seed)
     np.random.seed(seed % 2**32)
     if torch := sys.modules.get("torch"):
         torch.default_generator.manual_seed(seed % 2**63)
+        if cuda := gpu.in_use():
+            cuda.manual_seed(seed % 2**63)
     else:
         _late_torch.seed = seed
         if _late_torch not in sys.meta_path:
@@ -38,6 +41,7 @@ class _SeedOnImport(AfterImport):
     def _seed_torch(self, torch: Any) -> None:
         if self.seed is not None:
             torch.default_generator.manual_seed(self.seed % 2**63)
+            torch.cuda.manual_seed_all(self.seed % 2**63)
 
 
 _late_torch = _SeedOnImport()
@@ -47,6 +51,8 @@ _late_torch = _SeedOnImport()
 def seeded(seed: int) -> Iterator[None]:
     torch = sys.modules.get("torch")
     states = random.getstate(), np.random.get_state(), torch and torch.get_rng_state()
+    cuda = gpu.in_use()
+    cuda_state = cuda and cuda.get_rng_state()
     outer = _late_torch.seed
     seed_all(seed)
     try:
@@ -57,6 +63,8 @@ def seeded(seed: int) -> Iterator[None]:
         np.random.set_state(states[1])
         if torch:
             torch.set_rng_state(states[2])
+        if cuda:
+            cuda.set_rng_state(cuda_state)
 
 
 @contextlib.contextmanager

@@ -196,7 +196,8 @@ def repeat(earlier: Reads) -> None:
 @functools.cache  # An audit hook cannot be removed.
 def _install() -> None:
     sys.addaudithook(_on_event)
-    os.register_at_fork(before=_before_fork)
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(before=_before_fork)
     os.environ.__class__ = _WatchedEnvironment
 
 

@@ -34,7 +34,7 @@ class Isolation:
         return Isolation, (self._code, self._run)
 
     def start(self) -> Snapshot:
-        if self._run is not None and self._directory is None:
+        if self._run is not None and self._directory is None and os.name == "posix":
             self._directory = WorkingDirectory()
         if self._snapshot is None:
             snapshot = Snapshot()
@@ -104,8 +104,8 @@ class Isolation:
             self._trial.end()
         snapshot = self.start()
         config = copied(config, snapshot.reached, snapshot.add)
-        if self._directory:
-            folder = f"{self._run or self._directory.home}/{folder}"
+        if home := self._run or (self._directory and self._directory.home):
+            folder = f"{home}/{folder}"
         self._trial = _Trial(config, snapshot, self._directory, folder, keeps_modules)
         snapshot.empty_collectors()
         return self._trial

@@ -5,7 +5,7 @@ import pickle
 import tempfile
 import zipfile
 from contextlib import ExitStack
-from pathlib import Path, PosixPath
+from pathlib import Path
 from typing import Any
 
 from raynas.errors import InputError, listing
@@ -43,7 +43,7 @@ def _harmless() -> list[Any]:
 
     rebuilders = [value.__reduce__()[0] for value in (np.zeros(1), np.float64(0))]
     dtypes = [type(np.dtype(code)) for code in "?bBhHiIlLqQefdFDUS"]
-    containers = [list, dict, frozenset, range, bytes, PosixPath]
+    containers = [list, dict, frozenset, range, bytes, type(Path())]
     return [np.ndarray, np.dtype, *rebuilders, *dtypes, *containers]
 
 

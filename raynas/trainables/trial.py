@@ -24,6 +24,7 @@ class UserTrial(Trial):
     """The user's function, generator, class with `step()` or `tune.Trainable`, as a `Trial`."""
 
     can_step = is_random = True
+    needs_torch = False
 
     def __init__(self, given: Any) -> None:
         self.needs = _needs(given)
@@ -82,8 +83,8 @@ class UserEvaluator(StepEvaluator):
             text = f"{self.seed} {candidate.key}{_repeat_of(candidate)}"
             seed = zlib.crc32(text.encode(), origin.step)
             seed_all(seed)
-            if (torch := sys.modules.get("torch")) and torch.cuda.is_available():
-                torch.cuda.manual_seed_all(seed)
+            if torch := sys.modules.get("torch"):
+                torch.cuda.manual_seed_all(seed)  # It waits until CUDA is first used.
             return self.run(self.code, config, self.parameters, origin, folder)
 
         name = _folder_name(candidate, origin.trial, self.finish)

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from raynas.errors import InputError, listing
 from raynas.networks.onnx_graph import Graph, attributes, every, operator
+from raynas.system import extras
 from searchspaces.onnx_import import onnx_operators
 from searchspaces.onnx_import.onnx_operators import SMALL, as_tensor, on_host
 
@@ -198,6 +199,7 @@ class _Builder:
         return layer
 
     def _converted(self, node: NodeProto) -> tuple[nn.Module, list[str]]:
+        extras.require("onnx2pytorch", "An operator of this file")
         from onnx2pytorch import ConvertModel
 
         graph, alone = self._graph, onnx.NodeProto()

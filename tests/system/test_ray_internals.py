@@ -25,7 +25,10 @@ DEFINED = {
     "_private/accelerators/nvidia_gpu.py": (
         "get_current_process_visible_accelerator_ids get_current_node_num_accelerators"
     ),
-    "_private/node.py": "_ray_params start_raylet webui_url node_id get_session_dir_path",
+    "_private/node.py": (
+        "_ray_params start_raylet webui_url node_id get_session_dir_path start_monitor "
+        "start_log_monitor start_api_server"
+    ),
     "_private/parameter.py": (
         "setup_worker_path metrics_agent_port metrics_export_port dashboard_agent_listen_port "
         "runtime_env_agent_port"
@@ -37,6 +40,7 @@ DEFINED = {
     "actor.py": "_actor_id",
     "train/_internal/checkpoint_manager.py": "_latest_checkpoint_result",
     "train/_internal/session.py": "_session",
+    "tune/execution/class_cache.py": "DEFAULT_ENV_VARS ENV_VARS_TO_PROPAGATE",
     "tune/execution/tune_controller.py": "_tune_controller _actor_cache _schedule_trial_save",
     "tune/registry.py": "to_flush references",
     "tune/schedulers/async_hyperband.py": "_mode _time_attr _max_t",
@@ -56,8 +60,10 @@ DEFINED = {
 USED = {
     "_private/node.py": (
         "start_raylet get_node setup_worker_path metrics_agent_port metrics_export_port "
-        "dashboard_agent_listen_port runtime_env_agent_port"
+        "dashboard_agent_listen_port runtime_env_agent_port start_monitor start_log_monitor "
+        "start_api_server"
     ),
+    "tune/execution/class_cache.py": "DEFAULT_ENV_VARS ENV_VARS_TO_PROPAGATE",
     "_private/services.py": "ConsolePopen ENABLE_RAY_CLUSTER",
     "_private/worker.py": "set_sigterm_handler _post_init_hooks _temp_dir",
     "train/_internal/session.py": "_session",
@@ -198,3 +204,9 @@ def test_ray_still_defines_and_uses_each_name(table, context):
     for file, wanted in table.items():
         missing = set(wanted.split()) - names((RAY / file).read_text(), context)
         assert not missing, file
+
+
+def test_ray_still_has_the_flags_that_are_rewritten():
+    services = (RAY / "_private/services.py").read_text()
+    assert "--dashboard_agent_command=" in services and "--num_prestart_python_workers=" in services
+    assert "--worker-preload-modules" in (RAY / "_private/workers/default_worker.py").read_text()

@@ -20,6 +20,7 @@ from raynas.errors import InputError
 from raynas.networks.batch import each, tensors_in
 from raynas.networks.outputs import as_outputs
 from raynas.system.scoped import seeded
+from trials.data.devices import OnAnyDevice
 from trials.data.task import Shape, Task, batched, squeezed, written
 
 Measure = Callable[[Tensor, Tensor], Any]  # From outputs and targets to one number.
@@ -52,7 +53,7 @@ class Aligned:
 
     def __init__(self, metric: str | None, function: Measure, task: Task) -> None:
         """`metric` is its name, or None for the loss."""
-        self.metric, self.function, self.task = metric, function, task
+        self.metric, self.function, self.task = metric, OnAnyDevice(function), task
         self._layouts: dict[tuple[Shape, Shape], Layout] = {}
         self._takes: dict[str, bool] = {}  # By the structure of the outputs.
 

@@ -20,6 +20,7 @@ from raynas.tracking.fingerprint import digest
 from trials.data.alignment import Aligned, Measure
 from trials.data.columns import Columns
 from trials.data.dataset_parts import check_class_names
+from trials.data.devices import OnAnyDevice
 from trials.data.hold_out import copies_in, hold_out
 from trials.data.inputs import (
     check_shrunk_inputs,
@@ -85,7 +86,8 @@ class Data:
 
         searched = torch.cat([y for name, y in targets.items() if name != "test"])
         named = 0 if class_names is None else len(class_names)
-        self.task = detect(searched, loss or (token_loss if by_token else None), self.shape, named)
+        probed = OnAnyDevice(loss) if loss is not None else token_loss if by_token else None
+        self.task = detect(searched, probed, self.shape, named)
         if isinstance(self.task, Classes):
             self.task.is_by_token = by_token and self.task.axis == -1
         listed = _listed_names(splits["train"])

@@ -3,6 +3,7 @@
 `crop`, `flip`, `cutout`, `jitter` and `autoaugment` change training images only.
 """
 
+import importlib.metadata
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -27,6 +28,7 @@ CLOTHES = (
     *("Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot"),
 )
 DIGITS = tuple("0123456789")
+DIGITS_FILE = "sklearn/datasets/data/digits.csv.gz"
 CIFAR_STATISTICS = {
     10: ((0.4914, 0.4822, 0.4465), (0.2470, 0.2435, 0.2616)),
     100: ((0.5071, 0.4867, 0.4408), (0.2675, 0.2565, 0.2761)),
@@ -38,10 +40,10 @@ LARGEST_SIZE = 2048
 
 def digits() -> Data:
     """scikit-learn's 1,797 digits of 8x8 pixels. It needs no download."""
-    from sklearn.datasets import load_digits
-
-    loaded = load_digits()
-    images, labels = torch.tensor(loaded.images).byte()[:, None], torch.tensor(loaded.target).long()
+    # Importing scikit-learn would take a second.
+    file = importlib.metadata.distribution("scikit-learn").locate_file(DIGITS_FILE)
+    table = torch.from_numpy(np.loadtxt(str(file), np.uint8, delimiter=","))
+    images, labels = table[:, :-1].reshape(-1, 1, 8, 8).contiguous(), table[:, -1].long()
     rest, test = hold_out(Tensors(images, labels, (4.88, 6.02)), 0.2, labels)
     return Data(rest, valid=0.25, test=test, class_names=DIGITS)
 

@@ -12,10 +12,12 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from raynas.networks.batch import Inputs, InputSpec, each, rows_of, takes_indices, tensors_in
+from raynas.system import gpu
 from raynas.system.scoped import seeded
 from raynas.tracking.fingerprint import digest
 from raynas.tracking.reads import unwatched
 from trials.data.dataset_parts import Part, parts_of
+from trials.data.devices import sent
 from trials.data.rows import collate
 
 MOST_RESIDENT_BYTES = 2 << 30  # A larger `Dataset` is streamed.
@@ -165,11 +167,11 @@ class Tensors(Split):
 
     def batches(self, indices: Sequence[Tensor], device: torch.device) -> Iterator[Batch]:
         for batch in indices:
-            batch = batch.to(self.inputs.device, non_blocking=True)  # Or the host would wait.
-            inputs = self.inputs[batch].to(device).to(self.dtype)  # A copy, to change in place.
+            batch = sent(batch, self.inputs.device)
+            inputs = sent(self.inputs[batch], device).to(self.dtype)  # A copy, to change in place.
             if self.scale:
                 inputs = normalise(inputs, self.scale)
-            yield laid_out(inputs), self.labels[batch].to(device)
+            yield laid_out(inputs), sent(self.labels[batch], device)
 
     def targets(self) -> Tensor:
         return self.labels
@@ -188,7 +190,7 @@ class Tensors(Split):
         return {"mean": self.scale[0], "std": self.scale[1]} if self.scale else {}
 
     def to(self, device: torch.device) -> Split:
-        if device.type == "cuda" and self.inputs.nbytes > torch.cuda.mem_get_info(device)[0] / 4:
+        if device.type == "cuda" and self.inputs.nbytes > gpu.quarter(device):
             return self
         return replace(self, inputs=self.inputs.to(device), labels=self.labels.to(device))
 
@@ -237,8 +239,8 @@ class Streamed(Split):
     def batches(self, indices: Sequence[Tensor], device: torch.device) -> Iterator[Batch]:
         for inputs, targets in self.read(indices, 0 if self.seeded else None):
             if isinstance(inputs, Tensor):
-                inputs = inputs.to(device).to(self.dtype)
-            yield each(lambda x: laid_out(x.to(device)), inputs), targets.to(device)
+                inputs = sent(inputs, device).to(self.dtype)
+            yield each(lambda x: laid_out(sent(x, device)), inputs), sent(targets, device)
 
     def _whole(self) -> Iterator[Batch]:
         return self.read(torch.arange(len(self)).split(256), 0)
@@ -303,7 +305,7 @@ def row_keys(inputs: Inputs) -> Tensor:
 def normalise(images: Tensor, scale: Scale) -> Tensor:
     """In place."""
     mean, deviation = (
-        torch.tensor(level).view(-1, 1, 1).to(images, non_blocking=True)
+        sent(torch.tensor(level, dtype=images.dtype).view(-1, 1, 1), images.device)
         if isinstance(level, tuple)
         else level
         for level in scale

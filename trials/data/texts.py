@@ -144,7 +144,7 @@ def _loaded(tokenizer: Any) -> Any:
         from transformers import AutoTokenizer
     except ImportError:
         raise InputError(
-            "a tokenizer's name needs transformers: install raynas's extra `text`"
+            "a tokenizer's name needs transformers: pip install 'raynas[text]'"
         ) from None
     try:
         return AutoTokenizer.from_pretrained(tokenizer, trust_remote_code=False)

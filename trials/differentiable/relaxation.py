@@ -10,6 +10,7 @@ from raynas.networks.batch import Inputs
 from raynas.tracking.fingerprint import digest
 from raynas.trial import Job
 from trials.data.data import Data, shuffled
+from trials.data.devices import sent
 from trials.differentiable.mixture import Mixture
 from trials.supernet.methods import backpropagate
 from trials.supernet.shared_weights import SharedWeights
@@ -60,7 +61,9 @@ class Relaxation(Training):
             weights = {name: x.softmax(0) for name, x in by_choice(self.mixture, flat).items()}
             outputs = self.mixture.mixed(weights, inputs, shared.run)
         else:
-            gumbel = -torch.empty(len(flat)).exponential_().clamp_min(1e-20).log().to(flat.device)
+            gumbel = -sent(
+                torch.empty(len(flat)).exponential_().clamp_min(1e-20).log(), flat.device
+            )
             gates = {}
             for name, noisy in by_choice(self.mixture, flat + gumbel).items():
                 gene = int(noisy.argmax())

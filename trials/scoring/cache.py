@@ -9,9 +9,11 @@ from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import psutil
 import torch
 from torch import Tensor
 
+from raynas.system import gpu
 from trials.scoring.graph import Call, Key
 
 HALF_LIFE = 40  # In networks. The demand for an output that is not used again decays.
@@ -24,8 +26,8 @@ SLACK_BYTES = 100 << 20
 def default_bytes(device: torch.device) -> int:
     """A quarter of the worker's share of the memory."""
     if device.type == "cuda":
-        return torch.cuda.mem_get_info(device)[0] // 4
-    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return gpu.quarter(device)
+    memory = psutil.virtual_memory().total
     container = Path("/sys/fs/cgroup/memory.max")
     if container.exists() and (limit := container.read_text().strip()).isdigit():
         memory = min(memory, int(limit))

@@ -61,6 +61,11 @@ class Fused:
         else:
             self._replace(partial(self._normalise_in_place, self._packed(conv.weight)))
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether its layers run as they are."""
+        return "forward" not in vars(self._conv)
+
     def _replace(self, forward: Callable[[Tensor], Tensor]) -> None:
         for layer in self._layers:
             layer.forward = forward if layer is self._conv else _unchanged
@@ -96,7 +101,9 @@ class Fused:
     def _affine(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         norm, scale = self._norm, torch.rsqrt(variance + self._norm.eps)
         scale = scale if norm.weight is None else scale * norm.weight
-        return scale, -mean * scale if norm.bias is None else norm.bias - mean * scale
+        return scale, -mean * scale if norm.bias is None else norm.bias.addcmul(
+            mean, scale, value=-1
+        )
 
     def _folded(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
         conv = self._conv

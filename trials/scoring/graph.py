@@ -11,6 +11,7 @@ from typing import Any
 
 from torch.utils import _pytree as pytree
 
+from raynas.errors import gist
 from raynas.networks.batch import Inputs
 from raynas.spaces.stage import Stage
 from trials.scoring.stage_trace import Form, StageTrace, Uncacheable, examine
@@ -60,8 +61,8 @@ class Tracer:
     def __init__(self, example: Inputs) -> None:
         tensors, self._nesting = pytree.tree_flatten(example)
         self._forms = [(x.shape, x.dtype) for x in tensors]
-        # By recipe and inputs: a serial number, and the trace if the stage has one.
-        self._known: dict[Hashable, tuple[int, StageTrace | None]] = {}
+        # By recipe and inputs: a serial number, and the trace or why the stage has none.
+        self._known: dict[Hashable, tuple[int, StageTrace | str]] = {}
 
     def __len__(self) -> int:
         return len(self._known)
@@ -90,9 +91,11 @@ class Tracer:
         if case not in self._known:
             try:
                 self._known[case] = len(self._known), examine(stage, nesting, forms)
-            except Exception:  # A true fault shows again when the whole network runs.
-                self._known[case] = len(self._known), None
+            except Uncacheable as reason:
+                self._known[case] = len(self._known), str(reason)
+            except Exception as error:  # A true fault shows again when the whole network runs.
+                self._known[case] = len(self._known), f"it fails on made-up inputs ({gist(error)})"
         number, trace = self._known[case]
-        if trace is None:
-            raise Uncacheable(f"{stage} needs real inputs or the whole network")
+        if isinstance(trace, str):
+            raise Uncacheable(f"as for the stage {stage.name}, {trace}")
         return number, trace

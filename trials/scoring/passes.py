@@ -13,8 +13,10 @@ from torch import Tensor
 
 from raynas.networks.batch import tensors_in
 from raynas.spaces.stage import Stage
+from raynas.system import gpu
 from trials.data.split import Split
 from trials.scoring.cache import Cache, Heap
+from trials.scoring.cuda_graphs import Graphs
 from trials.scoring.graph import DATA, Call, Graph, Key
 from trials.scoring.unit import Outputs, Unit, built
 
@@ -47,6 +49,7 @@ class Passes:
         self._statistics: OrderedDict[Key, list[Tensor]] = OrderedDict()
         is_gpu = self.device.type == "cuda"
         self._streams = [torch.cuda.Stream(self.device) for _ in range(STREAMS)] if is_gpu else []
+        self._graphs = Graphs(gpu.quarter(self.device) // 2 if is_gpu else 0)
 
     def outputs(self, graph: Graph, stages: Callable[[], Iterator[Stage]]) -> Iterator[Any]:
         """The network's outputs for each validation batch. Read them only after `join`."""
@@ -74,14 +77,37 @@ class Passes:
             yield graph.nesting.unflatten([values[key][place] for key, place in graph.outputs])
 
     def _calibrate(self, calls: list[Call], units: Units, read: set[Key]) -> None:
-        plans = [calls] * len(self.splits[CALIBRATION][1])
+        batches = self.splits[CALIBRATION][1]
+        if batches[0].ndim == 2:
+            self._calibrate_jointly(calls, units, read)
+            return
         for call in calls:
             units[call.unit].calibrate()
-        for batch, values in enumerate(self._begin(CALIBRATION, plans, read)):
+        for batch, values in enumerate(self._begin(CALIBRATION, [calls] * len(batches), read)):
             self._run(CALIBRATION, batch, calls, units, values)
         for call in calls:
             if call.trace.has_norms:
                 self._statistics[call.key] = units[call.unit].statistics()
+
+    def _calibrate_jointly(self, calls: list[Call], units: Units, read: set[Key]) -> None:
+        """Each entry of the split's batches is a matrix, whose rows are the real batches."""
+        matrices = self.splits[CALIBRATION][1]
+        moments: dict[Key, list[list[Tensor]]] = {call.key: [] for call in calls}
+
+        def run(shape: tuple[int, ...], call: Call, values: Values) -> Outputs:
+            outputs, found = units[call.unit].jointly(call, values, shape, self._graphs)
+            moments[call.key].append(found)
+            return outputs
+
+        for batch, values in enumerate(self._begin(CALIBRATION, [calls] * len(matrices), read)):
+            runners = dict.fromkeys(units, partial(run, tuple(matrices[batch].shape)))
+            self._run(CALIBRATION, batch, calls, runners, values)
+        for call in calls:
+            if call.trace.has_norms:
+                parts = zip(*moments[call.key], strict=True)
+                self._statistics[call.key] = [
+                    (torch.cat(rows) if len(rows) > 1 else rows[0]).mean(0) for rows in parts
+                ]
 
     def _precision(self) -> torch.autocast:
         return torch.autocast(self.device.type, enabled=self.mixed_precision)
@@ -115,7 +141,9 @@ class Passes:
         split, batches = self.splits[name]
         self.cache.admit([c for c in _distinct(plans) if c.key in read], name, len(split), read)
         are_read = [any(DATA in call.sources for call in calls) for calls in plans]
-        inputs = split.batches(list(itertools.compress(batches, are_read)), self.device)
+        inputs = split.batches(
+            [x.flatten() for x in itertools.compress(batches, are_read)], self.device
+        )
         for is_read in are_read:
             self._heap.check()
             yield {DATA: tensors_in(next(inputs)[0])} if is_read else {}
@@ -125,7 +153,7 @@ class Passes:
         name: str,
         batch: int,
         calls: list[Call],
-        units: Units,
+        units: Mapping[Hashable, Callable[[Call, Values], Outputs]],
         values: Values,
         kept: Collection[Key] = (),
     ) -> None:
@@ -161,6 +189,7 @@ class Passes:
     def free_memory(self) -> None:
         self.cache.shrink()
         self._units.clear()
+        self._graphs.drop()
 
     def join(self) -> None:
         """Make what the streams have computed safe to read. The host does not wait."""

@@ -13,6 +13,7 @@ from raynas.networks.weight_files import from_bytes, to_bytes
 from raynas.spaces.candidate import Arch, Candidate
 from raynas.spaces.family import INT8, PRECISION
 from raynas.spaces.space import Space
+from raynas.system.gpu import without_tf32
 from raynas.trial_result import TrialResult
 from trials.data.data import Data, shuffled
 from trials.data.split import Split
@@ -46,6 +47,7 @@ class RefitScorer(Scorer):
         self._test: Split | None = data.for_family(space.network).test if has_test else None
         self._originals: list[Any] = []  # The original's outputs, for each batch of the race.
 
+    @without_tf32()
     def __call__(self, candidate: Candidate) -> TrialResult:
         is_int8, network = self.space.network.is_int8(candidate.config), None
         if self._races:
@@ -64,6 +66,9 @@ class RefitScorer(Scorer):
             return result
         metrics = result.metrics | raced.metrics | {"images": len(self.valid)}
         return replace(result, metrics=metrics, extra=raced.extra)
+
+    def notes(self) -> list[str]:
+        return [] if self.space.network.has_int8 else super().notes()
 
     @torch.no_grad()
     def _race(self, network: nn.Module, is_int8: bool, hint: str | None) -> TrialResult:

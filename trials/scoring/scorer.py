@@ -1,6 +1,5 @@
 """`Subnet` on its worker: one network of a super-net, from its weights to its metrics."""
 
-import contextlib
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -15,12 +14,15 @@ from raynas.networks.batch import call, each, tensors_in
 from raynas.networks.weight_files import from_bytes, to_bytes
 from raynas.spaces.candidate import Arch, Candidate
 from raynas.spaces.space import Space
+from raynas.system.gpu import quarter, without_tf32
 from raynas.system.scoped import seeded
 from raynas.tracking.fingerprint import digest
 from raynas.trial import Fingerprint
 from raynas.trial_result import TrialResult
 from trials.data.data import Data, shuffled
+from trials.data.split import Tensors
 from trials.data.task import joined
+from trials.scoring import joint_calibration
 from trials.scoring.cache import Cache, default_bytes
 from trials.scoring.graph import Tracer
 from trials.scoring.passes import CALIBRATION, VALIDATION, Passes
@@ -34,6 +36,8 @@ from trials.training.recipe import Recipe
 from trials.training.validation import Validator, in_order_of, is_out_of_memory
 
 CALIBRATION_BATCH = 100  # Part of the score: other batches give other statistics.
+# On a GPU, batches grow up to so many examples, if so many bytes for each input value are free.
+GPU_BATCH, GPU_BYTES_A_VALUE = 5000, 800
 MOST_REMEMBERED = 20_000  # Scores, and kinds of stage.
 
 
@@ -71,6 +75,12 @@ class Scorer(Validator):
         self._order = torch.cat(list(self.valid.scoring_batches(order, count)))
         self._targets, self._classification = self.valid.targets(), data.classification
         self._reuse: tuple[Tracer, Passes, OrderedDict[Hashable, TrialResult]] | None = None
+        self._why_whole = ""  # Why the latest network that could not run stage by stage did not.
+
+    def notes(self) -> list[str]:
+        if why := "`finetune` changes its weights" if self.settings.finetune else self._why_whole:
+            return [f"It ran whole, without the cache of activations and fused layers: {why}"]
+        return ["It ran stage by stage, with the cache of activations and fused layers"]
 
     def fingerprint(self) -> Fingerprint:
         return {"weights": {"their values": digest(self.weights)}}
@@ -85,11 +95,14 @@ class Scorer(Validator):
             self.calibration = self.calibration.to(self.device)
         self._reuse = None
 
+    @without_tf32()
     def __call__(self, candidate: Candidate) -> TrialResult:
         race = Race.against(candidate.hint, len(self.valid)) if candidate.hint else None
-        with contextlib.suppress(Uncacheable):
+        try:
             if not self.settings.finetune:
                 return self._by_stages(candidate, race)
+        except Uncacheable as reason:
+            self._why_whole = str(reason)
         network = self._network(candidate.values)
 
         def outputs(batches: Sequence[Tensor]) -> Iterator[Any]:
@@ -132,9 +145,16 @@ class Scorer(Validator):
     def _passes(self) -> Passes:
         budget = self.settings.cache_bytes
         cache = Cache(default_bytes(self.device) if budget is None else budget)
-        splits = {VALIDATION: (self.valid, self.valid.scoring_batches(self._order, self.batch))}
+        size, joint = self.batch, 0
+        if self.device.type == "cuda":
+            joint = min(quarter(self.device) // (GPU_BYTES_A_VALUE * self.input_values), GPU_BATCH)
+            size = size if self.settings.race else max(size, joint)
+        splits = {VALIDATION: (self.valid, self.valid.scoring_batches(self._order, size))}
         if self.calibration:
-            splits[CALIBRATION] = self.calibration, self._calibration_batches
+            batches = self._calibration_batches
+            if joint and isinstance(self.calibration, Tensors):  # Others may differ in length.
+                batches = joint_calibration.joined(batches, joint)
+            splits[CALIBRATION] = self.calibration, batches
         return Passes(self.weights, self.device, cache, splits, self.settings.mixed_precision)
 
     @torch.no_grad()
@@ -177,6 +197,7 @@ class Scorer(Validator):
         load_weights(network := self.space.build(arch).eval(), from_bytes(state))
         return standalone(network)
 
+    @without_tf32()
     def _network(self, arch: Arch, space: Space | None = None) -> nn.Module:
         stages = (space or self.space).stages(arch)
         modules = OrderedDict((x.name, built(x, self.weights, self.device)) for x in stages)

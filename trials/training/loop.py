@@ -10,12 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from raynas.errors import SearchError
-from raynas.system.scoped import seeded
+from raynas.networks.batch import tensors_in
+from raynas.system.scoped import seeded, threads
 from raynas.tracking.fingerprint import digest
 from trials.data.split import Split
 from trials.training import parallel
 
 UNSCALED = torch.amp.GradScaler(enabled=False)  # It has no state, so loops can share it.
+# In a step. Threads gain nothing on less, and beside a busy process they wait for each other at
+# every layer. It does not depend on the load, as the number of threads changes the rounding.
+MOST_MACS_ON_ONE_THREAD = 2e8
 
 
 class Step(NamedTuple):
@@ -57,9 +61,8 @@ class TrainingLoop:
         rank, processes = parallel.rank(), parallel.size()
         own = [batch.tensor_split(processes)[rank] for batch in batches]
         parameters = list(self.parameters.values())
-        with seeded(seed + rank):
-            if self.device.type == "cuda":
-                torch.cuda.manual_seed(seed + rank)
+        is_small = _most_macs(parameters, train) * len(own[0]) < MOST_MACS_ON_ONE_THREAD
+        with seeded(seed + rank), threads(1 if is_small else torch.get_num_threads()):
             for place, (inputs, targets) in enumerate(train.batches(own, self.device)):
                 number = epoch * len(batches) + place
                 share = len(own[place]) / len(batches[place])
@@ -118,6 +121,15 @@ class TrainingLoop:
                 if (value := state.get(prefix + name)) is not None:
                     like = value.to(step_device) if key == "step" else parameter
                     self.optimizer.state[parameter][key] = torch.empty_like(like).copy_(value)
+
+
+def _most_macs(parameters: Sequence[Tensor], train: Split) -> int:
+    """For one example, if every weight met every pixel or token."""
+    first = tensors_in(train.example(1))[0][0]
+    positions = first.numel()
+    if first.is_floating_point() and first.ndim:
+        positions //= first.shape[0] if first.ndim != 2 else min(first.shape)
+    return positions * sum(parameter.numel() for parameter in parameters)
 
 
 def parameter_groups(parameters: Mapping[str, Tensor]) -> list[dict[str, Any]]:

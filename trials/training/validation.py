@@ -12,6 +12,7 @@ from raynas.goal import Row
 from raynas.networks.batch import Inputs, InputSpec, call, check_call, each, tensors_in
 from raynas.spaces.family import Family
 from raynas.storage.comparison import encoded
+from raynas.system.gpu import release, without_tf32
 from raynas.system.scoped import seeded
 from raynas.trial import NetworkEvaluator
 from raynas.trial_result import TrialResult
@@ -23,6 +24,14 @@ from trials.training.parallel import device_for
 # The most examples and input values in a batch. On a CPU, activations then stay in its cache.
 VALIDATION_BATCH = {"cpu": (100, 300_000), "cuda": (1000, 40_000_000)}
 LUCK, MOST_TRIES = 0.02, 20  # The p-value of `at_chance`, and its largest Bonferroni factor.
+_OUT_OF_MEMORY = (
+    "can't allocate memory",  # torch on a CPU.
+    "could not create a memory",  # oneDNN.
+    "out of memory",  # CUDA's runtime and driver, and MPS.
+    "_ALLOC_FAILED",  # cuBLAS and cuDNN.
+    "_ALLOCATION_FAILED",
+    "when calling `cublasCreate",
+)
 
 T = TypeVar("T")
 
@@ -42,8 +51,6 @@ class Validator(NetworkEvaluator):
     def start(self, gpu: bool) -> None:
         self.device, self._probe = device_for(gpu), None
         self.valid = self.valid.to(self.device)
-        if self.device.type == "cuda":  # Or an exported file would get another score.
-            torch.backends.cudnn.allow_tf32 = False
 
     @property
     def probe(self) -> Inputs:
@@ -74,7 +81,11 @@ class Validator(NetworkEvaluator):
     @property
     def batch(self) -> int:
         examples, values = VALIDATION_BATCH[self.device.type]
-        return max(2, min(examples, values // sum(x[0].numel() for x in tensors_in(self.probe))))
+        return max(2, min(examples, values // self.input_values))
+
+    @property
+    def input_values(self) -> int:
+        return sum(x[0].numel() for x in tensors_in(self.probe))
 
     def measure(self, forward: Callable[..., Any], split: Split | None = None) -> dict[str, float]:
         metrics: dict[str, float] = self.scored(forward, split).metrics
@@ -107,12 +118,13 @@ class Validator(NetworkEvaluator):
         batch = self.batch
         while True:
             try:
-                with seeded(0):
+                with seeded(0), without_tf32():
                     return work(batch)
             except (RuntimeError, MemoryError) as error:
                 if batch == 1 or not is_out_of_memory(error):
                     raise
                 batch = max(1, batch // 4)
+            release()
 
 
 def in_order_of(rows: Tensor, values: Any) -> Any:
@@ -124,8 +136,8 @@ def in_order_of(rows: Tensor, values: Any) -> Any:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    on_cpu = "can't allocate memory" in str(error) or "could not create a memory" in str(error)
-    return on_cpu or isinstance(error, torch.OutOfMemoryError | MemoryError)
+    is_named = any(words in str(error) for words in _OUT_OF_MEMORY)
+    return is_named or isinstance(error, torch.OutOfMemoryError | MemoryError)
 
 
 def checked_data(data: Any, trial: str) -> Data:

@@ -4,7 +4,9 @@ from collections.abc import Hashable
 
 from raynas.executors.attempt import overtime
 
-DIED_TWICE = "its worker died twice: it crashed, exited or ran out of memory. See workers.log"
+DIED_TWICE = (
+    "its worker died twice: it crashed, exited, ran out of memory or broke its GPU. See workers.log"
+)
 
 
 class Crashes:

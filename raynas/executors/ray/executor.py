@@ -13,13 +13,14 @@ from raynas.engine.progress_bar import ProgressBar
 from raynas.engine.spec import SearchSpec
 from raynas.engine.stepwise_controller import StepwiseController
 from raynas.executors.executor import Executor
-from raynas.executors.ray import address, batched, experiment, payload, session, stepwise
+from raynas.executors.ray import address, batched, experiment, payload, session, stepwise, worker
 from raynas.executors.ray.cluster import Cluster
-from raynas.executors.ray.resources import for_trial, on_nodes
+from raynas.executors.ray.resources import Node, for_trial, on_nodes
 from raynas.storage.directory import RunDirectory
+from raynas.system import gpu
 from raynas.system.progress import say
 from raynas.trainables.trial import UserTrial
-from raynas.trial import Job, StepEvaluator
+from raynas.trial import Job, StepEvaluator, Trial
 
 
 class RayExecutor(Executor):
@@ -31,6 +32,7 @@ class RayExecutor(Executor):
         super().__init__(folder)
         self._search, self._config, self._address = search, config, address
         self._has_named_watch = False
+        self._ahead = session.Ahead()
 
     @cached_property
     def _found(self) -> str | None:
@@ -38,22 +40,43 @@ class RayExecutor(Executor):
 
     @cached_property
     def _cluster(self) -> Cluster:
-        cluster = self._stack.enter_context(session.connected(self._found))
+        cluster = self._stack.enter_context(session.connected(self._found, self._ahead))
         if self._found:
             say(f"Joined the cluster at {self._found}")
         if url := session.dashboard():
             say(f"Ray's dashboard: {url}")
         return cluster
 
+    def _nodes(self, trial: Trial | None = None) -> list[Node]:
+        """Without this machine's GPUs if a trial that runs on torch could not use them."""
+        nodes = self._cluster.nodes()
+        has_gpus = any(node.gpus for node in nodes) and self._search.gpus != 0
+        if self._cluster.is_spread or not has_gpus or (trial and not trial.needs_torch):
+            return nodes
+        return nodes if self._has_cuda else [Node(node.cpus, 0) for node in nodes]
+
+    @cached_property
+    def _has_cuda(self) -> bool:
+        import torch
+
+        if not (has_cuda := torch.cuda.is_available()):
+            say(f"warning: {worker.UNUSABLE_GPU}. Is this a CPU build of torch, or the driver old?")
+        return has_cuda
+
     def run(self, plan: Plan, controller: Controller, title: str) -> None:
         if not self._has_named_watch:
             self._has_named_watch, folder = True, shlex.quote(self.folder.name)
             say(f"To follow it: raynas watch {folder}, or tensorboard --logdir {folder}/tune")
-        cluster, search, trial, job = self._cluster, plan.search, plan.trial, plan.job
+        search, trial, job = plan.search, plan.trial, plan.job
         most = controller.remaining if isinstance(controller, StepwiseController) else None
-        for_trial(search, trial, most, cluster.nodes())  # A refusal comes before hours of training.
+        self._ahead = session.Ahead.of(search, trial, controller.remaining)
+        cluster = self._cluster
+        resources = for_trial(
+            search, trial, most, self._nodes(trial)
+        )  # It refuses before training.
         evaluator = self._prepared(controller)
-        resources = for_trial(search, trial, most, cluster.nodes())
+        gpu.release()
+        resources = for_trial(search, trial, most, self._nodes(trial))
         # On another node, the config would not find the weights in the run directory.
         can_rebuild = isinstance(trial, UserTrial) or not cluster.is_spread
         packed = payload.pack(job, evaluator, self._config, can_rebuild, cluster.is_spread)
@@ -77,7 +100,7 @@ class RayExecutor(Executor):
         from raynas.executors.ray import data_parallel  # It imports torch.
 
         cluster, gpus = self._cluster, 0 if self._search.gpus == 0 else None
-        each = on_nodes(replace(self._search, cpus=None, gpus=gpus), size, cluster.nodes())
+        each = on_nodes(replace(self._search, cpus=None, gpus=gpus), size, self._nodes())
         say(f"Sharing each batch among {each}" if size > 1 else f"Training on {each}")
         packed = payload.pack(job, evaluator, self._config, False, cluster.is_spread)
         autoscale = partial(cluster.autoscale, each, size, size)

@@ -17,7 +17,7 @@ from ray.tune.search import Searcher
 from raynas.engine.controller import Controller
 from raynas.errors import SearchError
 from raynas.executors.ray import task_queue
-from raynas.executors.ray.cluster import Cluster
+from raynas.executors.ray.cluster import Cluster, on_node
 from raynas.executors.ray.payload import LOG, Payload
 from raynas.executors.ray.resources import Resources
 from raynas.executors.ray.tensorboard_logger import TensorBoardLogger
@@ -55,7 +55,7 @@ class Experiment(tune.Callback):
     def __init__(self, controller: Controller, setting: Setting) -> None:
         self.controller, self.setting, self.activity = controller, setting, activity.current()
         self.workers = 0  # How many should run. It follows the cluster.
-        self.queue = task_queue.opened()
+        self.queue = task_queue.opened(on_node())  # Here, it outlives any worker's node.
         self.fault: BaseException | None = None
         self.closed = self._inside = False
         self._false_starts = self._most_workers = 0

@@ -24,6 +24,7 @@ from raynas.trial import Evaluator, Job
 
 LOG = "workers.log"
 
+_THREADS = "OMP_NUM_THREADS"
 _SETTINGS = (bool, int, float, str, Path, tuple, list, dict, set, type(None))
 
 
@@ -42,6 +43,7 @@ class Payload:
     finish: str | None  # Its name, if it is the config's `finish` that is to be run.
     rung: int
     sources: sources.Sources | None  # Given where workers may be on other machines.
+    hides_gpus: bool
 
     def log_output(self) -> None:
         if self.folder.is_dir():  # On another machine, output stays in Ray's logs.
@@ -50,15 +52,17 @@ class Payload:
                 os.dup2(log.fileno(), 2)
 
     def unpack(self, cpus: float) -> tuple[Space, Evaluator]:
-        if home := os.environ.get("RAYNAS_HOME"):
-            os.environ["HOME"] = home
+        if self.hides_gpus:  # Ray leaves them visible to a worker that has asked for none.
+            os.environ["CUDA_VISIBLE_DEVICES"] = ""
         collectors.is_collecting = False
         path = self.path
         if self.sources is not None:
             path = sources.placed(self.sources, path)
-            threads = max(int(cpus), 1)  # `ray up` gives 1, whatever a worker's share.
-            os.environ["OMP_NUM_THREADS"] = str(threads)
-            threadpoolctl.threadpool_limits(threads)
+            os.environ[_THREADS] = str(max(int(cpus), 1))  # `ray up` gives 1, whatever the share.
+        if (threads := os.environ.get(_THREADS, "")).isdecimal() and int(threads):
+            threadpoolctl.threadpool_limits(int(threads))  # Some were loaded before Ray set it.
+            if torch := sys.modules.get("torch"):
+                torch.set_num_threads(int(threads))
         sys.path[:] = dict.fromkeys([*path, *sys.path])
         if os.path.isdir(self.cwd):
             os.chdir(self.cwd)
@@ -96,7 +100,9 @@ def pack(
                 f"the trial cannot be sent to workers: {error}. Make that object where it is used, "
                 f"or run with {'--inline' if config else '`raynas search` or inline=True'}"
             ) from error
-    return Payload(path, os.getcwd(), pickled, config, job.folder, job.finish, job.rung, code)
+    return Payload(
+        path, os.getcwd(), pickled, config, job.folder, job.finish, job.rung, code, not job.gpu
+    )
 
 
 def _settings(config: Config) -> dict[str, dict[str, Any]]:

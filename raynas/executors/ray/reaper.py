@@ -19,8 +19,8 @@ def marked(folder: str) -> list[psutil.Process]:
 
 
 def main(folder: str) -> None:
-    # Slurm and systemd send these to every process.
-    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
+    if hasattr(signal, "pthread_sigmask"):  # Slurm and systemd send these to every process.
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM, signal.SIGHUP})
     sys.stdin.read()  # It returns when the driver closes the pipe, or dies.
     for _ in range(50):  # One may be starting another meanwhile.
         if not (processes := marked(folder)):

@@ -12,13 +12,13 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 
 from raynas.engine.spec import SearchSpec
 from raynas.errors import InputError, SearchError, gist
-from raynas.executors.ray import address, reaper, startup
+from raynas.executors.ray import address, launcher, reaper, startup
 from raynas.executors.ray.cluster import Cluster
 from raynas.executors.ray.resources import Node, Resources, for_trial
 from raynas.system import ray_internals
@@ -30,21 +30,43 @@ _QUIET: dict[str, Any] = {"log_to_driver": False, "logging_level": "CRITICAL"}
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Listen on loopback only, on Linux too.
     "RAY_USAGE_STATS_ENABLED": "0",
-    # Tune's actors cannot use the workers that Ray starts ahead.
-    "RAY_enable_worker_prestart": "0",
-    "RAY_prestart_worker_first_driver": "0",
+    "RAY_kill_idle_workers_interval_ms": "0",  # Those that were started ahead must wait for Tune.
     "RAY_worker_niceness": "0",
 }
 LONGEST_TEMP = 36  # Ray's socket paths add some 70 bytes, and may not pass 107.
 
 
+class Ahead(NamedTuple):
+    """The workers that a private Ray starts at once, and what they import as they wait.
+
+    They are then ready when Tune is, or when a super-net has been trained.
+    """
+
+    workers: int = 0
+    modules: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, search: SearchSpec, trial: Trial, most: float) -> "Ahead":
+        with contextlib.suppress(InputError):  # It is raised again, once the nodes are known.
+            if trial.workers == 1:
+                workers = for_trial(search, trial, most, [_here()]).workers
+                own = [type(trial).__module__] if trial.needs_torch else []
+                return cls(workers, (f"{__package__}.worker", *own))
+        return cls()
+
+
+def _here() -> Node:
+    return Node(*ray_internals.local_cpus_and_gpus())
+
+
 @contextlib.contextmanager
-def connected(cluster: str | None) -> Iterator[Cluster]:
+def connected(cluster: str | None, ahead: Ahead) -> Iterator[Cluster]:
     """Use the program's own Ray if it has one. Otherwise join `cluster`, or start a private Ray."""
     if ray.is_initialized():
         yield Cluster(private=False, joined=False)
     elif cluster is None:
-        with private_ray():
+        modules = {launcher.MODULES: ",".join(ahead.modules)}
+        with environment(**modules), ray_internals.starting_workers(ahead.workers), private_ray():
             yield Cluster(private=True, joined=False)
     else:
         with _initialized(functools.partial(address.join, cluster, **_QUIET)):
@@ -62,7 +84,7 @@ def dashboard() -> str | None:
 
 def local_resources(search: SearchSpec, trial: Trial, most: float | None) -> Resources:
     """What a search would get on this machine, without starting Ray."""
-    here = Node(*ray_internals.local_cpus_and_gpus())
+    here = _here()
     try:
         return for_trial(search, trial, most, [here])
     except InputError:
@@ -106,7 +128,7 @@ def _started(options: dict[str, Any]) -> Iterator[None]:
     )
     variables = {
         "HOME": folder,
-        "RAYNAS_HOME": os.path.expanduser("~"),  # Workers put the real one back.
+        launcher.HOME: os.path.expanduser("~"),
         "PYTHONUSERBASE": site.getuserbase(),
         reaper.MARK: folder,
         "SPT_NOENV": "1",  # Else Ray's process titles overwrite the mark.
@@ -115,7 +137,12 @@ def _started(options: dict[str, Any]) -> Iterator[None]:
     def start() -> None:
         # Ray keeps the first token it sees for the life of the process, so this one stays.
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
-        with environment(**variables), startup.patient(), startup.shielded():
+        with (
+            environment(**variables),
+            startup.patient(),
+            startup.shielded(),
+            ray_internals.without_monitoring(),
+        ):
             ray_internals.init_local(folder, include_dashboard=False, **_QUIET, **options)
 
     try:

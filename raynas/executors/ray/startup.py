@@ -35,12 +35,13 @@ def _wait_for_node(get_node: Any, *arguments: Any) -> Any:
     deadline = time.monotonic() + WAIT_SECONDS
     while True:
         with contextlib.suppress(RuntimeError):
-            return get_node(*arguments)
+            if ray_internals.has_node(arguments[0]):
+                return get_node(*arguments)
         if not _has_raylet():
             raise ChildProcessError("its raylet process ended")
         if time.monotonic() > deadline:
             raise TimeoutError(f"its raylet process did not answer in {WAIT_SECONDS} s")
-        time.sleep(0.05)
+        time.sleep(0.02)
 
 
 def _has_raylet() -> bool:
@@ -58,6 +59,9 @@ def shielded() -> Iterator[None]:
     Slurm and systemd signal every process, and `timeout` and a closing terminal a whole group. If
     the raylet ends, Ray ends the driver at once, with no tables written.
     """
+    if os.name != "posix":
+        yield
+        return
     with (
         ray_internals.wrapping_popen(_start_with_signals_blocked),
         ray_internals.with_worker_script(launcher.__file__, launcher.RAYS_SCRIPT),

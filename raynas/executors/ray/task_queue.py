@@ -1,17 +1,20 @@
 """The actor where workers wait for their next task. Only the controller knows who has what."""
 
 import asyncio
+import sys
 from collections import defaultdict
 from typing import Any
 
 import ray
 
-from raynas.executors.ray.cluster import on_node
 
-
-def opened() -> Any:
-    """Start the actor on the driver's node, so that it outlives any worker's node."""
-    return ray.remote(**on_node())(RaynasQueue).remote()
+def opened(options: dict[str, Any]) -> Any:
+    """Start the actor. It is sent by value, so that its process imports nothing more."""
+    ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+    # With an environment of its own, it takes none of the workers that were started for trials.
+    return ray.remote(runtime_env={"env_vars": {"RAYNAS_QUEUE": "1"}}, **options)(
+        RaynasQueue
+    ).remote()
 
 
 class RaynasQueue:

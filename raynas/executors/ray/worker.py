@@ -16,10 +16,13 @@ from raynas.executors.attempt import StepwiseAttempt, attempt, describe
 from raynas.executors.ray.payload import Payload
 from raynas.executors.ray.resources import Resources
 from raynas.storage.shared import SharedStorage
+from raynas.system import gpu
 from raynas.tracking.reads import Watcher
+from raynas.trial_result import TrialResult
 
 GRACE_SECONDS = 2.0  # How long after an ignored alarm the trial's process is ended.
 LONGEST_BATCH_SECONDS = 1.0
+UNUSABLE_GPU = "Ray sees a GPU that torch cannot use"
 
 
 class _Worker(tune.Trainable):
@@ -59,7 +62,10 @@ class _Worker(tune.Trainable):
                 from raynas.executors.ray.data_parallel import DataParallelGroup
 
                 evaluator = DataParallelGroup(payload, self._group_size, self._resources)
+            os.environ[gpu.SHARE] = str(self._resources.gpus or 1)
             evaluator.start(self._resources.gpus > 0)
+            if self._resources.gpus and str(getattr(evaluator, "device", "")) == "cpu":
+                return f"{UNUSABLE_GPU} on {self.get_current_ip_pid()[0]}. To do without: gpus=0"
         except Exception as error:
             return describe(error)
         self._evaluator = evaluator
@@ -95,6 +101,7 @@ class BatchWorker(_Worker):
                 candidate = self._space.from_genes(genes, repeat)
                 candidate.hint = hint
                 reports.append(attempt(self._evaluator, candidate, self._limit, self._watcher))
+            _exit_if_gpu_is_lost(reports[-1])
             if time.monotonic() - started > LONGEST_BATCH_SECONDS:
                 break  # The batch is too slow, so the driver hands out the rest again.
         return {"reports": reports, "batch_seconds": time.monotonic() - started}
@@ -119,6 +126,7 @@ class StepwiseWorker(_Worker):
                 return {"cannot_start": str(error)}
         with _deadline(self._stepping.seconds_left):
             report = self._stepping.advance()
+        _exit_if_gpu_is_lost(report)
         return {"report": report, "training_iteration": report.step}
 
     def reset_config(self, new_config: dict[str, Any]) -> bool:
@@ -130,6 +138,13 @@ class StepwiseWorker(_Worker):
     def cleanup(self) -> None:
         self.reset_config({})
         super().cleanup()
+
+
+def _exit_if_gpu_is_lost(result: TrialResult) -> None:
+    """Every later candidate would fail here. A dead worker is replaced, and its work redone."""
+    if result.error and gpu.is_lost():
+        print(f"This worker's GPU no longer answers, after {result.error}", flush=True)
+        os._exit(1)
 
 
 @contextlib.contextmanager

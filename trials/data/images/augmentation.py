@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from raynas.errors import InputError, listing, require_number
+from raynas.system import extras
+from trials.data.devices import sent
 from trials.data.images.autoaugment import POLICIES, autoaugment
 from trials.data.split import Scale, laid_out, normalise
 
@@ -53,6 +55,8 @@ class Augmentation:
                 f"autoaugment: {policy!r} is not one of True, False, {listing(POLICIES)}",
                 argument="autoaugment",
             )
+        if policy:
+            extras.require("torchvision", "autoaugment")
         return cls(float(crop), bool(flip), int(cutout), float(jitter), policy or "")
 
     def __str__(self) -> str:
@@ -79,7 +83,7 @@ class Augmentation:
             boxes = [random_box(width, height, self.least_area, rng) for _ in range(count)]
             images = zoomed(images, torch.tensor(boxes))
         if self.flip:
-            mirrored = torch.from_numpy(rng.random(count) < 0.5).to(images.device)
+            mirrored = sent(torch.from_numpy(rng.random(count) < 0.5), images.device)
             images = torch.where(mirrored.view(-1, 1, 1, 1), images.flip(3), images)
         return images
 
@@ -91,7 +95,7 @@ class Augmentation:
         images = laid_out(images).float()
         if self.jitter:
             factors = rng.uniform(1 - self.jitter, 1 + self.jitter, (3, count))
-            images = jittered(images, images.new_tensor(factors))
+            images = jittered(images, sent(torch.from_numpy(factors).float(), images.device))
         images = normalise(images, scale)
         if self.cutout:  # After normalising, so that the hole has the mean colour.
             centres = np.stack([rng.integers(side, size=count) for side in (height, width)])
@@ -123,14 +127,14 @@ def shifted(images: Tensor, padding: int, corners: Tensor) -> Tensor:
     """Windows of the images' size, at these (tops, lefts) of the images padded with black."""
     count, _, height, width = images.shape
     windows = functional.pad(images, [padding] * 4).unfold(2, height, 1).unfold(3, width, 1)
-    tops, lefts = corners.to(images.device)
+    tops, lefts = sent(corners, images.device)
     return windows[torch.arange(count, device=images.device), :, tops, lefts]
 
 
 def zoomed(images: Tensor, boxes: Tensor) -> Tensor:
     """Each image's box, enlarged to the image's size."""
     _, _, height, width = images.shape
-    shares = boxes.to(images.device) / images.new_tensor([width, height] * 2, dtype=torch.float)
+    shares = sent(boxes / torch.tensor([width, height] * 2, dtype=torch.float), images.device)
     starts, ends = shares[:, :2], shares[:, 2:]
     affine = torch.cat([torch.diag_embed(ends - starts), (starts + ends - 1)[:, :, None]], 2)
     grid = functional.affine_grid(affine, list(images.shape), align_corners=False)
@@ -140,7 +144,9 @@ def zoomed(images: Tensor, boxes: Tensor) -> Tensor:
 
 def jittered(images: Tensor, factors: Tensor) -> Tensor:
     """Scale brightness, contrast and saturation, in that order, by one row of `factors` each."""
-    weights = images.new_tensor(LUMA if images.shape[1] == 3 else [1]).view(-1, 1, 1)
+    weights = sent(torch.tensor(LUMA if images.shape[1] == 3 else [1.0]), images.device).view(
+        -1, 1, 1
+    )
     brightness, contrast, saturation = factors.view(3, -1, 1, 1, 1)
     images = (images * brightness).clamp_(0, 255)
     mean = (images.mean((2, 3), keepdim=True) * weights).sum(1, keepdim=True)
@@ -151,7 +157,7 @@ def jittered(images: Tensor, factors: Tensor) -> Tensor:
 
 def cut_out(images: Tensor, side: int, centres: Tensor) -> Tensor:
     """Zero a square at these (rows, columns). It may overhang (DeVries and Taylor, 2017)."""
-    starts = centres.to(images.device)[:, :, None] - side // 2
+    starts = sent(centres, images.device)[:, :, None] - side // 2
     rows, columns = (
         torch.arange(length, device=images.device) - start
         for length, start in zip(images.shape[2:], starts, strict=True)

@@ -3,13 +3,18 @@
 torchvision's own transform would give a whole batch one draw.
 """
 
+import contextlib
 import functools
 import math
 from collections import defaultdict
+from typing import Any
 
 import torch
 from numpy.random import Generator
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from trials.data.devices import sent
 
 POLICIES = ("cifar10", "imagenet", "svhn")
 UNSIGNED = ("AutoContrast", "Equalize", "Invert", "Posterize", "Solarize")
@@ -29,8 +34,20 @@ def autoaugment(images: Tensor, policy: str, rng: Generator) -> Tensor:
                 sign = 1 if name in UNSIGNED or rng.random() < 0.5 else -1
                 groups[name, sign * (level or 0)].append(row)
         for (name, level), rows in groups.items():
-            images[rows] = operate(images[rows], name, level / 9)
+            chosen = sent(torch.tensor(rows), images.device)
+            with _WithoutWaiting() if images.is_cuda else contextlib.nullcontext():
+                images[chosen] = operate(images[chosen], name, level / 9)
     return images
+
+
+class _WithoutWaiting(TorchFunctionMode):
+    """torchvision makes its matrices with `torch.tensor(..., device=...)`, which has to wait."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = dict(kwargs or {})
+        if func is torch.tensor and (device := kwargs.pop("device", None)):
+            return sent(func(*args, **kwargs), torch.device(device))
+        return func(*args, **kwargs)
 
 
 @functools.cache

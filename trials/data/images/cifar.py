@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from raynas.errors import InputError
+from raynas.system import extras
 from raynas.system.pickles import Record, RestrictedUnpickler, as_text, from_buffer
 
 BATCHES = {10: [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch"], 100: ["train", "test"]}
@@ -42,6 +43,7 @@ def _named_cifar(folder: Path) -> list[Path]:
 
 
 def download(root: Path, classes: int) -> Path:
+    extras.require("torchvision", "The download")
     from torchvision import datasets
 
     if root.name.lower().endswith(ARCHIVES):

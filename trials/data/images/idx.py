@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from raynas.errors import InputError
+from raynas.system import extras
 
 IDX_FILES = (
     "train-images-idx3-ubyte",
@@ -53,6 +54,7 @@ def find(folder: Path) -> dict[str, Path]:
 
 
 def _download(name: str, folder: Path) -> None:
+    extras.require("torchvision", "The download")
     import torchvision
 
     try:

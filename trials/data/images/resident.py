@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from raynas.tracking.fingerprint import digest
+from trials.data.devices import sent
 from trials.data.images import dali
 from trials.data.images.augmentation import Augmentation, generator
 from trials.data.split import Batch, Split, Tensors
@@ -20,14 +21,14 @@ class Augmented(Tensors):
     def batches(self, indices: Sequence[Tensor], device: torch.device) -> Iterator[Batch]:
         assert self.scale is not None
         rng = generator(indices)
-        chosen = (self.inputs[batch.to(self.inputs.device)] for batch in indices)
+        chosen = (self.inputs[sent(batch, self.inputs.device)] for batch in indices)
         if self.loader == "dali":
             most = max(map(len, indices), default=1)
             moved = dali.from_pixels(chosen, most, self.augmentation, device, rng)
         else:
-            moved = (self.augmentation.move(images.to(device), rng) for images in chosen)
+            moved = (self.augmentation.move(sent(images, device), rng) for images in chosen)
         for images, batch in zip(moved, indices, strict=True):
-            labels = self.labels[batch.to(self.labels.device)].to(device)
+            labels = sent(self.labels[sent(batch, self.labels.device)], device)
             yield self.augmentation.finish(images, self.scale, rng), labels
 
     def plain(self) -> Split:

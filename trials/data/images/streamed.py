@@ -12,6 +12,7 @@ from numpy.random import Generator
 from torch import Tensor
 
 from raynas.tracking.fingerprint import digest
+from trials.data.devices import sent
 from trials.data.file_digests import digests_of
 from trials.data.images import dali, pillow
 from trials.data.images.augmentation import Augmentation, generator
@@ -64,7 +65,7 @@ class ImageFiles(Split):
     def batches(self, indices: Sequence[Tensor], device: torch.device) -> Iterator[Batch]:
         rng = generator(indices) if self.augmentation else np.random.default_rng(0)
         for images, batch in zip(self._pixels(indices, device, rng), indices, strict=True):
-            labels = self.targets()[batch.cpu()].to(device)
+            labels = sent(self.targets()[batch.cpu()], device)
             yield self.augmentation.finish(images, self.scale, rng), labels
 
     def _pixels(
@@ -79,7 +80,7 @@ class ImageFiles(Split):
         small = self.size <= 64 and self.file_sizes().sum() < THUMBNAIL_BYTES * len(self)
         threads = 1 if small else torch.get_num_threads()
         decoded = pillow.from_files(paths, counts, self.size, augmentation.least_area, threads, rng)
-        return (augmentation.move(images.to(device), rng, cropped=True) for images in decoded)
+        return (augmentation.move(sent(images, device), rng, cropped=True) for images in decoded)
 
     def plain(self) -> "ImageFiles":
         return replace(self, augmentation=Augmentation())
