@@ -34,16 +34,25 @@ available_node_types:
       ImageId: *image
       BlockDeviceMappings: *disk
       InstanceMarketOptions: {MarketType: spot}  # What a reclaimed node had is given out again.
+      # For storage="s3://...": make this profile first, as docs/cluster.md shows.
+      # IamInstanceProfile: {Name: raynas-worker}
 
 file_mounts:
-  ~/raynas: .
-rsync_exclude: [.git]
-rsync_filter: [.gitignore]
+  # One by one, as `ray up` reads every file of a mount, also those of a .venv that it will not
+  # send. Add your own configs and data.
+  ~/raynas/raynas: raynas
+  ~/raynas/searchspaces: searchspaces
+  ~/raynas/trials: trials
+  ~/raynas/examples: examples
+  ~/raynas/pyproject.toml: pyproject.toml
+  ~/raynas/README.md: README.md
+  ~/raynas/Makefile: Makefile
+rsync_exclude: [__pycache__, runs]
 
 setup_commands:
   - test -x ~/venv/bin/pip || (sudo apt-get update && sudo apt-get install -y python3-venv && python3 -m venv ~/venv)
   - grep -q venv/bin ~/.bashrc || sed -i '1i export PATH=~/venv/bin:$PATH' ~/.bashrc
-  - ~/venv/bin/pip install 'ray==2.61.0' -e ~/raynas  # Every node needs the very same Ray.
+  - ~/venv/bin/pip install 'ray==2.61.0' -e ~/raynas[cluster,onnx,vision]  # The same Ray everywhere.
 head_setup_commands:
   - ~/venv/bin/pip install boto3
 worker_setup_commands: []
@@ -53,7 +62,8 @@ head_start_ray_commands:
   # Workers get the head's own image. The head's role may not look one up, and "latest" moves.
   - sed -i "s|resolve:ssm:[a-z0-9_./-]*|$(ec2metadata --ami-id)|g" ~/ray_bootstrap_config.yaml
   # The dashboard stays on loopback. `ray dashboard cluster.yaml` forwards it.
-  - ulimit -n 65536; ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
+  # The older autoscaler is the one that raynas is tested with.
+  - ulimit -n 65536; RAY_enable_autoscaler_v2=0 ray start --head --port=6379 --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
   - ulimit -n 65536; ray start --address=$RAY_HEAD_IP:6379

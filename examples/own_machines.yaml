@@ -12,9 +12,16 @@ auth:
   ssh_private_key: ~/.ssh/id_ed25519
 
 file_mounts:
-  ~/raynas: .
-rsync_exclude: [.git]
-rsync_filter: [.gitignore]
+  # One by one, as `ray up` reads every file of a mount, also those of a .venv that it will not
+  # send. Add your own configs and data.
+  ~/raynas/raynas: raynas
+  ~/raynas/searchspaces: searchspaces
+  ~/raynas/trials: trials
+  ~/raynas/examples: examples
+  ~/raynas/pyproject.toml: pyproject.toml
+  ~/raynas/README.md: README.md
+  ~/raynas/Makefile: Makefile
+rsync_exclude: [__pycache__, runs]
 
 setup_commands:
   - make -C ~/raynas setup

@@ -167,3 +167,30 @@ def test_limits_as_people_type_them():
     for text in ("macs", "macs=2,5", "macs=0,500", "=3", "macs=nan"):
         with pytest.raises(InputError, match="not of the form"):
             limit(text)
+
+
+@pytest.mark.parametrize(
+    ("layer", "words"),
+    [("nn.ReLU", "It ran stage by stage"), ("Noisy", "stage odd, it draws random numbers")],
+)
+def test_check_says_which_way_a_space_is_scored(cli, write, layer, words):
+    config = f"""
+        import torch
+        from torch import nn
+        from raynas import Search, Stage, space
+        from trials import Subnet, Supernet, digits
+
+        class Noisy(nn.Module):
+            def forward(self, x):
+                return x + torch.rand_like(x)
+
+        @space
+        def mlp(choose, shape, classes):
+            yield Stage("flat", nn.Flatten)
+            yield Stage("hidden", nn.Linear, 64, width := choose("width", [8, 16]))
+            yield Stage("odd", {layer})
+            yield Stage("head", nn.Linear, width, classes)
+
+        search = Search(mlp(), Subnet(digits(), weights=Supernet(1)), maximize="accuracy")
+    """
+    assert words in cli("check", write(config)).out

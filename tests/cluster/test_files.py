@@ -25,12 +25,16 @@ def test_a_cluster_file_is_valid_and_brings_its_own_commands(name):
     validate_config(config)
     commands = [line for key in config if key.endswith("_commands") for line in config[key]]
     assert not any("0.0.0.0" in line or "dev0" in line for line in commands)  # Ray's defaults.
+    assert "RAY_enable_autoscaler_v2=0 ray start --head" in config["head_start_ray_commands"][-1]
+    mounts = [ROOT / path for path in config["file_mounts"].values()]
+    assert all(path.exists() and not (path / ".venv").exists() for path in mounts)
+    assert {"raynas", "searchspaces", "trials", "README.md"} <= {path.name for path in mounts}
     with pytest.raises(Exception, match="max_wrokers"):
         validate_config(config | {"max_wrokers": 1})
 
 
 def test_the_cloud_gets_a_ray_that_raynas_accepts():
-    floor = (ROOT / "pyproject.toml").read_text().split("default]>=")[1].split(",")[0]
+    floor = (ROOT / "pyproject.toml").read_text().split("train]>=")[1].split(",")[0]
     assert f"ray=={floor}." in (ROOT / "cluster.yaml").read_text()
     assert tuple(map(int, ray.__version__.split(".")[:2])) >= tuple(map(int, floor.split(".")))
 

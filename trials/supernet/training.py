@@ -27,6 +27,7 @@ from raynas.trial import Job, ResumePoint, StepEvaluator, Steps
 from raynas.trial_result import TrialResult
 from trials.data.data import Data, shuffled
 from trials.data.split import Split
+from trials.supernet.device_check import has_same_gradients
 from trials.supernet.given_weights import FILE, refitted
 from trials.supernet.methods import METHODS, Uniform
 from trials.supernet.shared_weights import SharedWeights, initial_weights
@@ -143,7 +144,7 @@ class Training:
         weights = saved or self._first_weights(may_wait)
         own = {name: weights[name].clone() for name in self.family.trace.layout.slots}
         own |= self._corrections(may_wait)
-        shared = SharedWeights(self.family, own, parallel.device_for(self.job.gpu))
+        shared = SharedWeights(self.family, own, self._device(own))
         if not shared.parameters:
             raise InputError(
                 "the space's networks have no weights to train. If they are frozen, call "
@@ -161,6 +162,13 @@ class Training:
         )
         loop.load_optimizer_state(weights)
         return shared, loop
+
+    def _device(self, weights: dict[str, Tensor]) -> torch.device:
+        """Apple's GPU trains only a super-net, and only one whose gradients there are the CPU's."""
+        device, other = parallel.device_for(self.job.gpu), parallel.apples_gpu()
+        if not (other and self.job.gpu and device.type == "cpu" and parallel.size() == 1):
+            return device
+        return other if has_same_gradients(self.family, weights, self.data, other) else device
 
     def _train(self) -> None:
         epochs, store = self.recipe.epochs, self.store

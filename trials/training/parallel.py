@@ -14,6 +14,10 @@ def device_for(gpu: bool) -> torch.device:
     return torch.device("cuda" if gpu and torch.cuda.is_available() else "cpu")
 
 
+def apples_gpu() -> torch.device | None:
+    return torch.device("mps") if torch.backends.mps.is_available() else None
+
+
 def rank() -> int:
     return distributed.get_rank() if size() > 1 else 0
 

@@ -204,3 +204,41 @@ def test_trials_on_two_workers_keep_their_files_and_globals_apart(stepwise):
     kept = sorted(int(file.read_text()) for file in Path("run/trials").glob("*/best.txt"))
     assert (kept, Path("best.txt").read_text()) == (list(range(8)), "by hand")
     assert not any(Path(row["mirror"]).exists() for row in rows if stepwise)
+
+
+@pytest.mark.parametrize("yields", [False, True])
+def test_a_worker_whose_gpu_is_lost_is_replaced(yields):
+    def trial(config):
+        def synchronize():
+            raise RuntimeError("CUDA error: device-side assert triggered")
+
+        if config["i"] == 2:  # It lasts, as changes to a library are not undone.
+            torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, synchronize
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        return {"score": 1}
+
+    def generator(config):
+        yield trial(config)
+
+    rows = run(LINE, generator if yields else trial, strategy=Grid(), workers=1).rows
+    assert {row["i"]: row["status"] for row in rows} == dict.fromkeys(range(6), "ok") | {
+        2: "failed"
+    }
+    assert "device-side assert" in Path("run/workers.log").read_text()
+
+
+def test_gpus_0_hides_the_cards_and_a_worker_knows_its_share():
+    def trial(config):
+        names = "CUDA_VISIBLE_DEVICES", "RAYNAS_GPU_SHARE"
+        return {"score": 1, "seen": [os.environ.get(name) for name in names]}
+
+    assert run(LINE, trial, "a", samples=1).best["seen"][0] == ""
+    assert run(LINE, trial, "b", samples=1, gpus=0.25).best["seen"] == ["0", "0.25"]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use this machine's GPU")
+def test_a_gpu_that_torch_cannot_use_is_not_claimed(convnet, data, weights, capsys):
+    run(convnet(), Subnet(data, weights=weights), maximize="accuracy", samples=2, gpus=None)
+    said = capsys.readouterr().err
+    assert "torch cannot use" in said and "on 2 workers with 1 CPU each" in said
