@@ -110,7 +110,8 @@ class WrongOnCard(nn.Linear):
 @space
 def linear(choose, shape, classes):
     yield Stage("flat", nn.Flatten)
-    yield Stage("head", WrongOnCard if choose("wrong", [0, 1]) else nn.Linear, 64, classes)
+    wrong = choose("wrong", [0, 1])
+    yield Stage(f"head{wrong}", WrongOnCard if wrong else nn.Linear, 64, classes)
 
 
 def test_a_device_is_trusted_only_if_its_gradients_are_the_cpus(card, data):

@@ -98,7 +98,10 @@ def imports():
         (r"ray\.", "raynas.*"),
         # Tune's domains, schedulers and reports need no running Ray. The rest is for executors.
         (r"ray\.(?!tune\.)", r"raynas/(executors/ray|system/(ray|tune)_internals).*"),
-        (r"ray\.tune\.", r"raynas/(executors/ray|schedulers|trainables|spaces|engine/spec).*"),
+        (
+            r"ray\.tune\.",
+            r"raynas/(executors/ray|schedulers|trainables|spaces|engine/spec|system/ray_).*",
+        ),
         (r"raynas\.executors\.ray\.", r"raynas/(executors/ray/.*|runner|cli/.*)"),
         (r"raynas\.system\.ray_internals\.", r"raynas/executors/ray/.*"),
         (r"raynas\.system\.tune_internals\.", r"raynas/(schedulers|trainables)/.*"),

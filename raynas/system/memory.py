@@ -2,10 +2,12 @@
 
 import atexit
 import ctypes
+import functools
 import gc
 import sys
 
 SLACK_BYTES = 256 << 20
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3  # Of glibc's `mallopt`.
 _resident_after = 0  # Bytes, after the last collection.
 
 
@@ -16,6 +18,14 @@ def collect_less_often() -> None:
     """
     gc.set_threshold(20_000)
     atexit.register(gc.freeze)
+
+
+@functools.cache
+def keep_freed_blocks() -> None:
+    """glibc would return each step's activations to the system, and fault their pages in again."""
+    if sys.platform == "linux" and (configure := getattr(ctypes.CDLL(None), "mallopt", None)):
+        configure(M_MMAP_THRESHOLD, 32 << 20)  # Its largest.
+        configure(M_TRIM_THRESHOLD, SLACK_BYTES)
 
 
 def collect_if_grown() -> None:

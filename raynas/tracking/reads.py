@@ -39,6 +39,8 @@ _MACHINE = re.compile(r"(CUDA|OMP|MKL|RAY|SLURM)_\w+|HOME|PATH|PWD|TMPDIR")  # O
 _INSTALLED = re.compile(r"/(?:site|dist)-packages/([^/.]+)")
 _ENDING = re.compile(r"\.[A-Za-z]\w*\Z")
 _TRACEBACKS = "tokenize", "linecache"  # They read source files, for a warning or a traceback.
+# They list folders to copy them or to find packages, as torch does when it is imported.
+_LISTING = "shutil", "importlib", "importlib_metadata", "pkgutil"
 _PROGRAMS = {"subprocess.Popen": 1, "os.system": 0}  # Where the command is among the arguments.
 _EVENTS = {"open", "os.listdir", "os.scandir", "sqlite3.connect", "os.rename", *_PROGRAMS}
 
@@ -225,7 +227,7 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
         elif event == "sqlite3.connect":
             watch.add_path("named", arguments[0])
         elif event not in _PROGRAMS:
-            if _package(caller) != "shutil":
+            if _package(caller) not in _LISTING:
                 watch.add_path("folder", "." if arguments[0] is None else arguments[0])
         elif _is_users_call(caller):
             _add_program(watch, arguments[_PROGRAMS[event]])

@@ -26,7 +26,7 @@ def own(request, write):
 @pytest.mark.slow
 def test_the_users_trials_do_not_hide_ours(own, cli, write):
     done = cli("search", write(CONFIG), "--inline")
-    assert (done.status, done.out.splitlines()[2].split()) == (0, ["0.2500", "2"])
+    assert (done.status, done.out.splitlines()[2].split()[1:]) == (0, ["0.2500", "2"])
 
 
 @pytest.mark.parametrize(

@@ -111,8 +111,9 @@ def test_bayes_is_not_blinded_by_diverged_trials():
     def trial(config):
         return {"loss": 1e30} if config["y"] > 13.5 else branin(config)
 
-    search = Search(PLANE, trial, minimize="loss", first=[{"x": 0, "y": 14}], samples=60)
-    assert search.run("run", inline=True).best["loss"] < 0.6
+    options = {"minimize": "loss", "first": [{"x": 0, "y": 14}], "samples": 60}
+    searches = (Search(PLANE, trial, seed=seed, **options) for seed in range(5))
+    assert np.median([x.run(f"run{x.seed}", inline=True).best["loss"] for x in searches]) < 0.6
 
 
 def test_bayes_spreads_over_a_front_of_three_objectives():

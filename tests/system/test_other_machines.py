@@ -31,7 +31,7 @@ def python(code, **options):
         (
             "onnxruntime",
             "onnx",
-            lambda: Search(macro(), dict, minimize="ms", costs={"ms": Latency()}).run(inline=True),
+            lambda: Search(macro(), repr, minimize="ms", costs={"ms": Latency()}).run(inline=True),
         ),
     ],
 )

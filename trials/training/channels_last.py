@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from raynas.networks.batch import Inputs, call, cloned, each, tensors_in
 from raynas.networks.modules import recompute_weights
 from trials.data.split import laid_out
+from trials.training.depthwise import split_wide_kernel
 
 WIDE = 64  # Input channels from which `spare_padding` pays.
 
@@ -68,6 +69,7 @@ def prepare_training(network: nn.Module) -> None:
     for layer in network.modules():
         subsample_first(layer)
         spare_padding(layer)
+        split_wide_kernel(layer)
     network.train()
 
 

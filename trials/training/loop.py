@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from raynas.errors import SearchError
 from raynas.networks.batch import tensors_in
+from raynas.system.memory import keep_freed_blocks
 from raynas.system.scoped import seeded, threads
 from raynas.tracking.fingerprint import digest
 from trials.data.split import Split
@@ -58,6 +59,7 @@ class TrainingLoop:
         backward: Callable[[Any, Tensor], Tensor],
     ) -> EpochSteps:
         """One step for each batch of indices. `backward(inputs, targets)` returns the loss."""
+        keep_freed_blocks()
         rank, processes = parallel.rank(), parallel.size()
         own = [batch.tensor_split(processes)[rank] for batch in batches]
         parameters = list(self.parameters.values())

@@ -13,6 +13,7 @@ from raynas.networks.batch import Inputs, InputSpec, call, check_call, each, ten
 from raynas.spaces.family import Family
 from raynas.storage.comparison import encoded
 from raynas.system.gpu import release, without_tf32
+from raynas.system.memory import keep_freed_blocks
 from raynas.system.scoped import seeded
 from raynas.trial import NetworkEvaluator
 from raynas.trial_result import TrialResult
@@ -49,6 +50,7 @@ class Validator(NetworkEvaluator):
         self._paired = task if is_paired else None
 
     def start(self, gpu: bool) -> None:
+        keep_freed_blocks()
         self.device, self._probe = device_for(gpu), None
         self.valid = self.valid.to(self.device)
 

@@ -16,6 +16,7 @@ from ray import cloudpickle
 from raynas.errors import InputError, SearchError
 from raynas.executors.attempt import describe
 from raynas.executors.ray import task_queue
+from raynas.executors.ray.cluster import on_node
 from raynas.executors.ray.crashes import Crashes
 from raynas.executors.ray.experiment import silenced
 from raynas.executors.ray.payload import LOG, Payload
@@ -50,7 +51,7 @@ class DataParallelGroup(StepEvaluator):
 
     def start(self, gpu: bool) -> None:
         if self._queue is None:
-            self._queue = task_queue.opened()
+            self._queue = task_queue.opened(on_node())
             self._thread = threading.Thread(target=self._fit, args=[self._queue], daemon=True)
             with silenced():
                 self._thread.start()
