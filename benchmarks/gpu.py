@@ -3,7 +3,8 @@
 On a machine that has only torch, numpy, scipy, onnx and onnxruntime, bring along the checkout and
 
     pip install --target brought --no-deps --python-version 3.12 --only-binary :all: \\
-        safetensors moocore cffi pycparser platformdirs threadpoolctl psutil onnxscript onnx-ir
+        safetensors moocore cffi pycparser platformdirs threadpoolctl psutil greenlet \\
+        onnxscript onnx-ir
 
 and run `PYTHONPATH=.:brought python benchmarks/gpu.py`. `--pretend` runs without a card.
 """

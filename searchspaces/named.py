@@ -95,7 +95,7 @@ def _known(name: str) -> str:
         return name
     if found := among(SHAPES):
         return found
-    extras.require("torchvision", "Any other network's name")
+    extras.require("torchvision", "any other network's name")
     from torchvision import models
 
     others = models.list_models(models)

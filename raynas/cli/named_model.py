@@ -39,7 +39,7 @@ def named_model(name: str, for_images: bool) -> NamedModel:
     library, _, bare = name.rpartition("/")
     if library == "timm" or (not library and _is_of_timm(bare)):
         return _of_timm(bare)
-    extras.require("torchvision", "A model's name without a slash")
+    extras.require("torchvision", "a model's name without a slash")
     from torchvision import models
 
     if library == "torchvision" or (not library and bare.lower() in models.list_models(models)):

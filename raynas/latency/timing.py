@@ -261,7 +261,7 @@ def _in_torch(
 
 
 def _session(model: bytes | Path, latency: Latency) -> Any:
-    extras.require("onnxruntime", "Timing an ONNX file")
+    extras.require("onnxruntime", "timing an ONNX file")
     import onnxruntime
 
     options = onnxruntime.SessionOptions()

@@ -38,7 +38,7 @@ def check_path(path: Path) -> None:
     if path.is_dir():
         raise InputError(f"{path} is a directory")
     if path.suffix.lower() == ".onnx":
-        extras.require("onnxruntime", "Checking an ONNX file")
+        extras.require("onnxruntime", "checking an ONNX file")
 
 
 @dataclass

@@ -100,7 +100,7 @@ class Graph:
 
     def session(self, also: Sequence[str] = ()) -> Any:
         """An ONNX Runtime session that also outputs the tensors named in `also`."""
-        extras.require("onnxruntime", "Running an ONNX file")
+        extras.require("onnxruntime", "running an ONNX file")
         import onnxruntime
 
         model = copy.copy(self.model)

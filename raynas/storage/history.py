@@ -225,7 +225,8 @@ class History:
         return choices.get(PRECISION) == INT8 and any(part.is_refitted for part in self.parts)
 
     def latest(self, choices: dict[str, Any]) -> TrialResult | None:
-        return next((r for r in reversed(self.results) if r.choices == choices), None)
+        own = (result for result in reversed(self.results) if not result.prior)
+        return next((result for result in own if result.choices == choices), None)
 
     def final(self) -> list[tuple[TrialResult, Row]]:
         """The results of the present finalists, the best first."""

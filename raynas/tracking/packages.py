@@ -17,7 +17,8 @@ _large: dict[tuple[Path, str, int], str] = {}
 def state(name: str) -> str:
     """Of the package that `import name` would find, without importing it."""
     if name in PACKAGES:
-        return importlib.metadata.version("raynas")
+        found = importlib.metadata.distributions(name="raynas")
+        return next((each.version for each in found), "a checkout")
     for entry in sys.path:
         if entry.endswith("-packages") and os.path.isdir(entry):
             if records := _records(entry, os.stat(entry).st_mtime_ns).get(name):

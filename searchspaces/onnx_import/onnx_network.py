@@ -199,7 +199,7 @@ class _Builder:
         return layer
 
     def _converted(self, node: NodeProto) -> tuple[nn.Module, list[str]]:
-        extras.require("onnx2pytorch", "An operator of this file")
+        extras.require("onnx2pytorch", "an operator of this file")
         from onnx2pytorch import ConvertModel
 
         graph, alone = self._graph, onnx.NodeProto()

@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -39,7 +40,7 @@ class Graphs:
     room: int
     _calls: dict[Hashable, int] = field(default_factory=dict)
     _captured: dict[Hashable, _Captured] = field(default_factory=dict)
-    _pool: tuple[int, int] | None = None  # They run one at a time, and so share their scratch.
+    _pool: Any = None  # They run one at a time, and so share their scratch.
 
     def call(self, name: Hashable, function: Function, inputs: list[Tensor]) -> list[Tensor]:
         """One name must always stand for the same function, on inputs of the same shapes."""

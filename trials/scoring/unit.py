@@ -76,10 +76,11 @@ class Unit:
         for fused in self._fused:
             fused.calibrate()
         inputs, norms = _inputs_of(call, values), JointNorms(self._norms, *shape)
+        unread = [x is UNREAD for x in inputs]
 
         def run(read: list[Tensor]) -> list[Tensor]:
             with norms.replaced() as moments:
-                outputs = self._forward(call, _with_unread(read, [x is UNREAD for x in inputs]))
+                outputs = self._forward(call, _with_unread(read, unread))
             return [*(y for y in outputs if y is not UNREAD), *moments]
 
         read = [x for x in inputs if x is not UNREAD]

@@ -43,7 +43,7 @@ def _named_cifar(folder: Path) -> list[Path]:
 
 
 def download(root: Path, classes: int) -> Path:
-    extras.require("torchvision", "The download")
+    extras.require("torchvision", "the download")
     from torchvision import datasets
 
     if root.name.lower().endswith(ARCHIVES):

@@ -54,7 +54,7 @@ def find(folder: Path) -> dict[str, Path]:
 
 
 def _download(name: str, folder: Path) -> None:
-    extras.require("torchvision", "The download")
+    extras.require("torchvision", "the download")
     import torchvision
 
     try:
