@@ -46,8 +46,8 @@ _FORMULAS: dict[Any, Callable[..., int]] = {
 
 # Operations with no convolution or matrix product in them, which torch's tags do not reveal.
 ACTIVATIONS = (
-    "abs|gelu|hardswish|mish|prelu_kernel|log_sigmoid_forward|threshold|rrelu_with_noise|rsub"
-    "|eq|ne|ge|gt|le|lt|floor_divide|masked_fill|native_dropout|to_copy|copy|fill|zero|tril|triu"
+    "abs|gelu|hard(swish|tanh)|mish|prelu_kernel|log_sigmoid_forward|threshold|rrelu_with_noise"
+    "|rsub|eq|ne|ge|gt|le|lt|floor_divide|masked_fill|native_dropout|to_copy|copy|fill|zero|tril|triu"
     "|fake_quantize.*|(de)?quantize(_per.*)?"
 )
 MOVES = (
