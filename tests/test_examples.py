@@ -66,7 +66,7 @@ def test_digits(cli, write):
 
 
 def test_fashion_mnist_from_config_to_onnx_runtime(write, fashion_folder):
-    changes = {"epochs=6": "epochs=1", "finalists=6": "finalists=2", r"0\.91": "0.3"}
+    changes = {"epochs=6": "epochs=3", "finalists=6": "finalists=2", r"0\.91": "0.3"}
     text = FEW + example("fashion_mnist", changes | FEW_SAMPLES | FEW_IMAGES)
     front = raynas("search", write(text))
     best = Results.load("runs/config").final[0]
