@@ -29,6 +29,8 @@ def hosts(tmp_path_factory):
         project = hosts.launcher.home / "project"
         project.mkdir()
         (project / "cluster.yaml").write_text(yaml.safe_dump(config))
-        shutil.copy(ROOT / "examples/digits.py", project)
+        for part in config["file_mounts"].values():
+            copy = shutil.copytree if (ROOT / part).is_dir() else shutil.copy
+            copy(ROOT / part, project / part)
         hosts.launcher.run("cd project && ray up -y --no-config-cache cluster.yaml")
         yield hosts

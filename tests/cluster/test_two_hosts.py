@@ -147,7 +147,7 @@ def test_a_super_net_search_gains_a_node_loses_the_worker_host_and_has_every_res
     hosts, wait_for
 ):
     head, worker, run = hosts.head, hosts.worker, hosts.head.home / "work/runs/config"
-    put(head, config=SUPERNET, shapes=(head.home / "raynas/digits.py").read_text())
+    put(head, config=SUPERNET, shapes=(head.home / "raynas/examples/digits.py").read_text())
     search = execute(hosts, "raynas search config.py")
 
     def seen(host):
