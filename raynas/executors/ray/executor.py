@@ -71,9 +71,7 @@ class RayExecutor(Executor):
         most = controller.remaining if isinstance(controller, StepwiseController) else None
         self._ahead = session.Ahead.of(search, trial, controller.remaining)
         cluster = self._cluster
-        resources = for_trial(
-            search, trial, most, self._nodes(trial)
-        )  # It refuses before training.
+        for_trial(search, trial, most, self._nodes(trial))  # A refusal comes before the training.
         evaluator = self._prepared(controller)
         gpu.release()
         resources = for_trial(search, trial, most, self._nodes(trial))
